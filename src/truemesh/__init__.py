@@ -1,0 +1,1 @@
+"""A trainer in which any mesh gives the single-device result."""

@@ -1,0 +1,108 @@
+"""What each command does. torch is imported only once the arguments have been read."""
+
+import math
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+from truemesh.cli.flags import recipe_overrides
+from truemesh.errors import InputError
+from truemesh.parallel import torchrun
+from truemesh.parallel.launch import launch, warm_up
+from truemesh.train.recipe import Recipe
+from truemesh.train.recipe_file import read_recipe
+
+_DEMO = {
+    "out": "runs/demo",
+    "data.seq_len": 256,
+    "train.steps": 200,
+    "train.batch": 8,
+    "train.device": "cpu",
+    "optim.lr": 3e-3,
+}
+
+
+class Outcome(NamedTuple):
+    result: dict[str, Any]
+    summary: str
+
+
+Command = Callable[[Namespace], Outcome]
+
+
+def train(arguments: Namespace) -> Outcome:
+    recipe = _recipe(arguments)
+    from truemesh.train import job, loop
+
+    result = _on_ranks(recipe, job.prepare_training, loop.train)
+    loss = "" if result["loss"] is None else f", last loss {result['loss']:.4f}"
+    return Outcome(result, f"Trained {result['steps']} steps{loss}. The run is in {result['out']}.")
+
+
+def evaluate(arguments: Namespace) -> Outcome:
+    recipe = _recipe(arguments)
+    from truemesh.train import job, loop
+
+    result = _on_ranks(recipe, job.prepare_evaluation, loop.evaluate)
+    perplexity = math.exp(min(result["loss"], 700))
+    return Outcome(result, f"Loss {result['loss']:.4f} (perplexity {perplexity:.4g}) over {result['tokens']:,} tokens.")
+
+
+def export(arguments: Namespace) -> Outcome:
+    run, dest = arguments.run.expanduser(), arguments.dest.expanduser()
+    if not run.is_dir():
+        raise InputError(f"There is no folder {run}. Name a run's folder, or one checkpoint's.")
+    if not 0 < arguments.shard_gb < math.inf:
+        raise InputError("--shard-gb must be a positive number.")
+    import torch
+
+    from truemesh.state import checkpoint, export
+    from truemesh.train.run_folder import RunFolder
+
+    with _files_as_input():
+        export.check_destination(dest, arguments.overwrite)
+        if (run / checkpoint.MANIFEST).exists():
+            source = checkpoint.open_checkpoint(run)
+        elif not (newest := checkpoint.newest_checkpoint(RunFolder(run).checkpoints)):
+            raise InputError(f"{run} holds no checkpoint. Name the --out folder of a run that has saved one.")
+        else:
+            source = newest
+        dtype = arguments.dtype and getattr(torch, arguments.dtype)
+        files = export.export(source, dest, dtype, int(arguments.shard_gb * 1e9))
+    return Outcome({"path": str(dest), "step": source.step, "files": files}, f"Exported step {source.step} to {dest}.")
+
+
+def _recipe(arguments: Namespace) -> Recipe:
+    overrides = recipe_overrides(arguments)
+    if arguments.recipe is None and not overrides.keys() & {"model.name", "data.train"}:
+        has_mesh = torchrun.torchrun_ranks() or any(key.startswith("mesh.") for key in overrides)
+        overrides = _DEMO | ({} if has_mesh else {"mesh.dp_shard": 2}) | overrides
+    recipe = read_recipe(arguments.recipe, overrides)
+    if recipe.mesh.ranks > 1 and not torchrun.torchrun_ranks():
+        warm_up("truemesh.train.loop")
+    return recipe
+
+
+def _on_ranks(recipe: Recipe, prepare: Callable[[Recipe, ExitStack], Any], work: Callable[[Any], Any]) -> Any:
+    from truemesh.train.layout import device_type
+
+    with ExitStack() as held:
+
+        def prepared() -> Callable[[], Any]:
+            with _files_as_input():
+                return partial(work, prepare(recipe, held))
+
+        if torchrun.torchrun_ranks():
+            return torchrun.join(prepared, device_type(recipe))
+        return launch(prepared(), recipe.mesh.ranks, device_type(recipe))
+
+
+@contextmanager
+def _files_as_input() -> Iterator[None]:
+    """A path that cannot be read or written is the user's to mend, and needs no traceback."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror}." if error.filename else f"{error}.") from None

@@ -1,0 +1,107 @@
+"""The command line: its grammar, its output and its exit status. Imports no torch, so `--help` answers at once."""
+
+import argparse
+import contextlib
+import importlib.metadata
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from truemesh.cli import commands
+from truemesh.cli.flags import Parser, add_recipe_flags, with_dashes
+from truemesh.console import note
+from truemesh.errors import InputError, RunError
+from truemesh.parallel.torchrun import is_first_process
+from truemesh.train.recipe_file import nearest_key
+
+_TRAIN = """\
+Train a model, starting the mesh's ranks on this machine. Under torchrun, join the
+ranks that it started. Run again with the same --out to resume, on any mesh.
+
+With no recipe, model or data, it trains a tiny model on two ranks on Python's own
+documentation, offline, in about a minute.
+
+examples:
+  truemesh train
+  truemesh train recipe.toml --mesh.dp-shard 2 --mesh.tp 2
+  truemesh train --model.name HuggingFaceTB/SmolLM2-135M --data.train 'corpus/*.jsonl'
+  torchrun --nproc-per-node 8 -m truemesh train recipe.toml"""
+
+_EVAL = """\
+Print the mean loss over all of data.validation, for the newest checkpoint in --out,
+or for the model as named if there is none.
+
+example:
+  truemesh eval runs/example/recipe.toml --data.validation held.jsonl"""
+
+_EXPORT = """\
+Write a checkpoint as a Hugging Face folder that from_pretrained opens: config,
+tokenizer, chat template and weights.
+
+example:
+  truemesh export runs/example my-model --dtype bfloat16"""
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="truemesh", description="Train language models on any mesh, with the single-device result.")
+    parser.add_argument("--version", action="version", version=f"truemesh {importlib.metadata.version('truemesh')}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
+
+    def add_command(name: str, command: commands.Command, summary: str, description: str, usage: str) -> Parser:
+        sub = subparsers.add_parser(name, help=summary, description=description, usage=f"truemesh {name} {usage}")
+        sub.add_argument("--json", action="store_true", help="Print the result as one JSON object.")
+        sub.set_defaults(command=command)
+        return sub
+
+    for name, command, summary, description in (
+        ("train", commands.train, "train a model, or resume a run", _TRAIN),
+        ("eval", commands.evaluate, "measure the loss on held-out data", _EVAL),
+    ):
+        sub = add_command(name, command, summary, description, "[RECIPE] [--KEY VALUE ...]")
+        sub.add_argument("recipe", nargs="?", type=Path, metavar="RECIPE", help="A TOML file. Flags win over its keys.")
+        add_recipe_flags(sub)
+
+    sub = add_command("export", commands.export, "write a Hugging Face folder", _EXPORT, "RUN DEST [options]")
+    sub.add_argument(
+        "run", type=Path, metavar="RUN", help="A run's folder, for its newest checkpoint, or one checkpoint's."
+    )
+    sub.add_argument("dest", type=Path, metavar="DEST", help="The folder to write.")
+    sub.add_argument(
+        "--dtype", choices=["bfloat16", "float16", "float32", "float64"], help="Default: the checkpoint's."
+    )
+    sub.add_argument("--shard-gb", type=float, default=5.0, metavar="X", help="The size of a weights file. Default: 5.")
+    sub.add_argument("--overwrite", action="store_true", help="Replace the model in DEST, and keep its other files.")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        arguments = _parse(sys.argv[1:] if argv is None else argv)
+        # Libraries and users' models print, and standard output is for the result alone.
+        with contextlib.redirect_stdout(sys.stderr):
+            outcome = arguments.command(arguments)
+    except (InputError, RunError) as error:
+        if is_first_process():
+            note(f"error: {error}", style="red")
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        note("Interrupted. The same command goes on from the last checkpoint.")
+        return 130
+    if is_first_process():
+        print(json.dumps(outcome.result) if arguments.json else outcome.summary)
+    return 0
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = build_parser()
+    arguments, extra = parser.parse_known_args([with_dashes(argument) for argument in argv])
+    if extra and extra[0].startswith("--") and "recipe" in arguments:
+        key = extra[0][2:].partition("=")[0].replace("-", "_")
+        raise InputError(f"Unknown key {key}.{nearest_key(key)}")
+    if extra:
+        parser.error(f"unexpected argument {extra[0]}")
+    if "command" not in arguments:
+        parser.print_help(sys.stderr)
+        raise InputError("Name a command. `truemesh train` alone runs a demo.")
+    return arguments

@@ -1,0 +1,49 @@
+"""Folders that are built once and then shared between runs."""
+
+import os
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock
+
+from truemesh.files import commit, file_digest, json_digest, staging_path
+
+# Part of every key: raise it when the same input would give other contents.
+_VERSION = 1
+# Timestamps are coarse, so a file this young could change again without its timestamps showing it.
+_SETTLED_SECONDS = 2
+
+
+def default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "truemesh"
+
+
+def cached_folder(parent: Path, kind: str, key: object, build: Callable[[Path], object]) -> Path:
+    """The folder for `key`, which `build` fills if no process has done so yet."""
+    folder = parent / f"{kind}-{json_digest([_VERSION, key])[:24]}"
+    if folder.exists():
+        return folder
+    parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(parent / f".{folder.name}.lock"):
+        if not folder.exists():
+            staged = staging_path(folder)
+            shutil.rmtree(staged, ignore_errors=True)
+            staged.mkdir()
+            try:
+                build(staged)
+                commit(staged, folder)
+            finally:
+                shutil.rmtree(staged, ignore_errors=True)
+    return folder
+
+
+def content_digest(path: Path, cache: Path) -> str:
+    """The file's SHA-256, remembered for as long as the file stays untouched."""
+    status = path.stat()
+    if time.time() - status.st_ctime < _SETTLED_SECONDS:
+        return file_digest(path)
+    key = [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    memo = cached_folder(cache / "digests", "file", key, lambda to: (to / "sha256").write_text(file_digest(path)))
+    return (memo / "sha256").read_text()

@@ -1,0 +1,139 @@
+"""Finding data files and reading their rows."""
+
+import codecs
+import glob
+import io
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TextIO
+
+from truemesh.errors import InputError, did_you_mean
+
+# Tokenising takes about a hundred times a text's size in memory, so a longer text file becomes several documents.
+MAX_TEXT_DOCUMENT = 1 << 20
+
+
+@dataclass(frozen=True)
+class Row:
+    """One document as its file gives it: text or token ids. With neither, it is empty and gets skipped."""
+
+    where: str
+    text: str = ""
+    input_ids: Sequence[int] = ()
+    labels: Sequence[int] | None = None
+
+
+def find_files(patterns: Sequence[str]) -> list[Path]:
+    """The files that each file name, folder or glob stands for, in the order given and then by name."""
+    return [path for pattern in patterns for path in _expand(pattern)]
+
+
+def read_rows(path: Path, on_bytes: Callable[[int], None] = lambda position: None) -> Iterator[Row]:
+    """The file's rows. `on_bytes` is told how far the reading has come."""
+    with path.open("rb") as raw:
+        start = raw.peek(2)[:2]
+        encoding = "utf-16" if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+        # Bad bytes pass as lone surrogates, so that the error can name their line.
+        text = io.TextIOWrapper(raw, encoding=encoding, errors="surrogateescape")
+        try:
+            for row in _READERS[path.suffix.lower()](path, text):
+                on_bytes(raw.tell())
+                yield row
+        except UnicodeError as error:
+            raise InputError(f"{path} is not valid {encoding} text ({error}). Save it as UTF-8.") from None
+
+
+def _expand(pattern: str) -> list[Path]:
+    path = Path(pattern).expanduser()
+    kinds = " or ".join(_READERS)
+    if path.is_file():
+        if path.suffix.lower() not in _READERS:
+            raise InputError(f"{path} is not a kind of data file that truemesh reads. Give {kinds} files.")
+        return [path]
+    matches = [path] if path.is_dir() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if not matches:
+        siblings = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()
+        raise InputError(f"No data file matches {pattern}.{did_you_mean(str(path), siblings)}")
+    # `**` matches both a folder and the files in it.
+    files = list(dict.fromkeys(file for match in matches for file in _readable_files(match)))
+    if not files:
+        raise InputError(f"{pattern} holds no {kinds} file.")
+    return files
+
+
+def _readable_files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path] if path.suffix.lower() in _READERS else []
+    return [file for entry in sorted(path.iterdir()) if entry.name[0] != "." for file in _readable_files(entry)]
+
+
+def _check_encoding(text: str, where: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{where}: the text is not valid Unicode. Save the file as UTF-8.") from None
+
+
+def _read_text(path: Path, file: TextIO) -> Iterator[Row]:
+    lines: list[str] = []
+    size, number, first = 0, 1, 1
+    while line := file.readline(MAX_TEXT_DOCUMENT):
+        _check_encoding(line, f"{path}:{number}")
+        if "\0" in line:
+            raise InputError(f"{path}:{number}: a NUL character, so this is not UTF-8 text. Save the file as UTF-8.")
+        if size + len(line) > MAX_TEXT_DOCUMENT:
+            yield Row(f"{path}:{first}", "".join(lines))
+            lines, size, first = [], 0, number
+        lines.append(line)
+        size += len(line)
+        number += line.endswith("\n")
+    yield Row(f"{path}:{first}", "".join(lines))
+
+
+def _read_jsonl(path: Path, file: TextIO) -> Iterator[Row]:
+    for number, line in enumerate(file, start=1):
+        if line.isspace():
+            continue
+        where = f"{path}:{number}"
+        try:
+            # Files joined with `cat` keep their byte-order marks.
+            value = json.loads(line.removeprefix("\ufeff"))
+        except (ValueError, RecursionError) as error:
+            cause = f"{error.msg}, column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
+            raise InputError(f"{where}: not valid JSON ({cause}). Each line must be one JSON object.") from None
+        yield _parse_row(value, where)
+
+
+def _parse_row(value: Any, where: str) -> Row:
+    shapes = 'A row is {"text": "..."} or {"input_ids": [...]}.'
+    if not isinstance(value, dict):
+        raise InputError(f"{where}: the line is not a JSON object. {shapes}")
+    if value.get("images"):
+        raise InputError(f'{where}: the row has "images", and the model reads only text.')
+    # A tokenised export often keeps its text column; the ids are the more exact of the two.
+    if value.get("input_ids") is not None:
+        return _parse_ids(value, where)
+    if "text" not in value and "input_ids" not in value:
+        raise InputError(f"{where}: the row's keys are {', '.join(list(value)[:8]) or 'none'}. {shapes}")
+    text = value.get("text")
+    if not isinstance(text, str | None):
+        raise InputError(f'{where}: "text" must be a string, not {type(text).__name__}.')
+    _check_encoding(text or "", where)
+    return Row(where, text or "")
+
+
+def _parse_ids(value: dict[str, Any], where: str) -> Row:
+    ids, labels = value["input_ids"], value.get("labels")
+    for key, numbers in (("input_ids", ids), ("labels", labels)):
+        if numbers is not None and not (isinstance(numbers, list) and set(map(type, numbers)) <= {int}):
+            raise InputError(f'{where}: "{key}" must be a list of whole numbers.')
+    if labels is not None and len(labels) != len(ids):
+        raise InputError(f"{where}: {len(ids)} input_ids but {len(labels)} labels. Give a label for each token.")
+    if isinstance(mask := value.get("attention_mask"), list) and 0 in mask:
+        raise InputError(f'{where}: "attention_mask" marks padding, which would be trained on. Give rows unpadded.')
+    return Row(where, input_ids=ids, labels=labels)
+
+
+_READERS = {".jsonl": _read_jsonl, ".txt": _read_text}

@@ -1,0 +1,83 @@
+"""The endless sequence of rows that a run trains on. Row k depends only on the data and the seed."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from truemesh.data.batch import NO_TARGET, Batch
+from truemesh.data.cache import cached_folder
+from truemesh.data.corpus import Corpus
+from truemesh.data.packing import assign_rows, cut_documents
+from truemesh.kernels.tiles import DOCUMENT_STRIDE
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A corpus laid out in rows. Holds only paths and numbers, so it is cheap to hand to the ranks."""
+
+    corpus: Corpus
+    folder: Path
+    seq_len: int
+    # None keeps the files' order.
+    seed: int | None
+
+    @classmethod
+    def lay_out(cls, corpus: Corpus, seq_len: int, pack: bool, seed: int | None) -> "Rows":
+        def build(folder: Path) -> None:
+            pieces = cut_documents(corpus.array("ends"), seq_len, keep_tails=pack)
+            if seed is not None:
+                pieces = pieces[_permutation(len(pieces), seed, 0)]
+            rows = assign_rows(pieces[:, 1], seq_len) if pack else np.arange(len(pieces))
+            np.save(folder / "pieces.npy", pieces[np.argsort(rows, kind="stable")])
+            np.save(folder / "bounds.npy", np.concatenate([[0], np.cumsum(np.bincount(rows))]))
+
+        return cls(corpus, cached_folder(corpus.folder, "rows", [seq_len, pack, seed], build), seq_len, seed)
+
+    def __len__(self) -> int:
+        """Rows in one epoch."""
+        return len(self._array("bounds")) - 1
+
+    def batch(self, indices: Sequence[int | None], multiple_of: int = 1) -> Batch:
+        """The rows at these indices, which count on through the epochs. None gives a row of padding alone.
+
+        Rows are padded on to a multiple of `multiple_of` tokens, so that they can be split between ranks.
+        """
+        shape = (len(indices), -(-self.seq_len // multiple_of) * multiple_of)
+        tokens, positions, documents = (np.zeros(shape, np.int64) for _ in range(3))
+        targets = np.full(shape, NO_TARGET, np.int64)
+        all_tokens, all_targets = self.corpus.array("tokens"), self.corpus.array("targets")
+        for row, pieces in enumerate(self._pieces(indices)):
+            used = 0
+            for start, length in pieces:
+                tokens[row, used : used + length] = all_tokens[start : start + length]
+                targets[row, used : used + length] = all_targets[start : start + length]
+                used += length
+            lengths = [*(length for _, length in pieces), shape[1] - used]
+            documents[row] = np.repeat(np.arange(len(lengths)), lengths)
+            positions[row] = np.concatenate([np.arange(length) for length in lengths])
+        return Batch(*map(torch.from_numpy, (tokens, targets, positions, documents * DOCUMENT_STRIDE + positions)))
+
+    def _pieces(self, indices: Sequence[int | None]) -> list[list[list[int]]]:
+        pieces, bounds = self._array("pieces"), self._array("bounds")
+        count = len(bounds) - 1
+
+        def of_row(index: int) -> list[list[int]]:
+            epoch, row = divmod(index, count)
+            if self.seed is not None:
+                row = _permutation(count, self.seed, epoch + 1)[row]
+            return pieces[bounds[row] : bounds[row + 1]].tolist()
+
+        return [[] if index is None else of_row(index) for index in indices]
+
+    def _array(self, name: str) -> np.ndarray:
+        return np.load(self.folder / f"{name}.npy", mmap_mode="r")
+
+
+@functools.lru_cache(maxsize=2)
+def _permutation(count: int, seed: int, stream: int) -> np.ndarray:
+    # NumPy promises RandomState's numbers for ever, and not Generator's; a resumed run needs the same order.
+    return np.random.RandomState([seed & 0xFFFFFFFF, seed >> 32, stream]).permutation(count)

@@ -1,0 +1,89 @@
+"""A Hugging Face tokenizer, carried as its files and opened only when there is text to tokenise."""
+
+import hashlib
+import json
+import tempfile
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer as Backend
+from tokenizers import decoders, models, pre_tokenizers
+
+from truemesh.errors import InputError
+from truemesh.files import json_digest, write_files
+
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+TOKENIZER_FILES = (
+    *VOCABULARY_FILES,
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+)
+
+
+class Tokenizer:
+    """Opened from the very files that an export will hold, so that training and the export tokenise alike."""
+
+    def __init__(self, files: dict[str, bytes]) -> None:
+        self.files = files
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return json_digest({name: hashlib.sha256(content).hexdigest() for name, content in self.files.items()})
+
+    @property
+    def exists(self) -> bool:
+        return any(name in self.files for name in VOCABULARY_FILES)
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        """Each text's tokens, with whatever the tokenizer puts in front, and one end-of-text token."""
+        rows = self._opened(texts, return_attention_mask=False, verbose=False)["input_ids"]
+        return [ids if ids[-1:] == [self._end_of_text] else [*ids, self._end_of_text] for ids in rows]
+
+    @cached_property
+    def _opened(self) -> Any:
+        with tempfile.TemporaryDirectory() as folder:
+            write_files(Path(folder), self.files)
+            return open_tokenizer(Path(folder))
+
+    @cached_property
+    def _end_of_text(self) -> int:
+        token = self._opened.eos_token_id
+        if token is None:
+            token = json.loads(self.files.get("config.json", b"{}")).get("eos_token_id")
+        if token is None or token == []:
+            raise InputError("The tokenizer has no end-of-text token. Set eos_token in its tokenizer_config.json.")
+        return token[0] if isinstance(token, list) else token
+
+
+def open_tokenizer(folder: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise InputError(f"The model's tokenizer does not open: {error}") from None
+
+
+BYTE_END_OF_TEXT = 256
+
+
+def byte_tokenizer_files() -> dict[str, bytes]:
+    """A tokenizer that needs no download: a token for each byte, and one for the end of a text."""
+    symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Backend(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(["<|endoftext|>"])
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": "<|endoftext|>",
+        "pad_token": "<|endoftext|>",
+        "model_input_names": ["input_ids", "attention_mask"],
+    }
+    return {"tokenizer.json": backend.to_str().encode(), "tokenizer_config.json": json.dumps(config).encode()}

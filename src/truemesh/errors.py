@@ -1,0 +1,18 @@
+"""The two failures that reach the user as a message, without a traceback of the command itself."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(Exception):
+    """Something that the user gave is wrong. The message names the cause and the way out."""
+
+
+class RunError(Exception):
+    """The input was accepted, and the work then failed."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing when no known word is near."""
+    nearest = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""

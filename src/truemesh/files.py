@@ -1,0 +1,69 @@
+"""Writing files so that a kill or a power cut leaves either the old state or the new."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from truemesh.errors import InputError
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def staging_path(path: Path) -> Path:
+    """Where `path` is built before `commit` gives it its name."""
+    return path.with_name(f".{path.name}.partial")
+
+
+def commit(staged: Path, path: Path) -> None:
+    """Rename a finished file or folder into place, after its contents have reached the disk."""
+    for entry in [*staged.rglob("*"), staged]:
+        sync(entry)
+    staged.replace(path)
+    sync(path.parent)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    staged = staging_path(path)
+    staged.write_text(text, encoding="utf-8")
+    commit(staged, path)
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def read_files(folder: Path, patterns: tuple[str, ...] = ("**/*",)) -> dict[str, bytes]:
+    paths = sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path} must hold a JSON object.")
+    return value
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def json_digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,1 @@
+"""Local maths: no collective, and no knowledge of the rank."""

@@ -1,0 +1,81 @@
+"""Which keys each query sees, as rectangles that skip everything between documents.
+
+A token's *place* is `document * DOCUMENT_STRIDE + position`. A query sees the keys of its row and document whose
+place is not above its own. The keys' places must ascend within a row.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+DOCUMENT_STRIDE = 1 << 24
+_ROW_STRIDE = 1 << 48
+# Bounds the queries of a tile that needs a mask or a score matrix, so that neither grows with the square of a row.
+_BLOCK = 256
+
+
+@dataclass(frozen=True)
+class Tile:
+    """`count` equal rectangles, one after another in the flattened rows. Each holds all the keys of its queries."""
+
+    query_start: int
+    queries: int
+    key_start: int
+    keys: int
+    count: int = 1
+
+    def of_queries(self, x: Tensor) -> Tensor:
+        """[tokens, heads, ...] -> [count, heads, queries, ...]"""
+        return _cut(x, self.query_start, self.queries, self.count)
+
+    def of_keys(self, x: Tensor) -> Tensor:
+        return _cut(x, self.key_start, self.keys, self.count)
+
+    def is_plain_causal(self, window: int | None) -> bool:
+        return self.queries == self.keys and (window is None or window >= self.keys)
+
+    def mask(self, window: int | None, like: Tensor) -> Tensor:
+        """What to add to the scores. The last query and the last key are the same token."""
+        query = torch.arange(self.keys - self.queries, self.keys, device=like.device)
+        distance = query[:, None] - torch.arange(self.keys, device=like.device)
+        hidden = (distance < 0) | (distance >= (window or self.keys))
+        return like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+
+
+def plan_tiles(query_places: Tensor, key_places: Tensor, window: int | None, whole_documents: bool) -> list[Tile]:
+    """Cover every query once. `whole_documents` is for kernels that do causal attention without a score matrix."""
+    queries, keys = _flatten(query_places), _flatten(key_places)
+    starts = np.flatnonzero(np.diff(queries, prepend=-2) != 1)
+    lengths = np.diff(starts, append=len(queries))
+    own_keys = np.searchsorted(keys, queries[starts])
+    document_keys = np.searchsorted(keys, queries[starts] // DOCUMENT_STRIDE * DOCUMENT_STRIDE)
+
+    tiles: list[Tile] = []
+    for start, length, own, first in np.stack([starts, lengths, own_keys, document_keys], axis=1).tolist():
+        tile = Tile(start, length, first, own + length - first)
+        if not (whole_documents and tile.is_plain_causal(window)):
+            for offset in range(0, length, _BLOCK):
+                block = min(_BLOCK, length - offset)
+                oldest = first if window is None else max(first, own + offset - window + 1)
+                tiles.append(Tile(start + offset, block, oldest, own + offset + block - oldest))
+        elif tiles and _continues(tiles[-1], tile):
+            tiles[-1] = replace(tiles[-1], count=tiles[-1].count + 1)
+        else:
+            tiles.append(tile)
+    return tiles
+
+
+def _continues(previous: Tile, tile: Tile) -> bool:
+    same_shape = (previous.queries, previous.keys) == (tile.queries, tile.keys)
+    return same_shape and previous.key_start + previous.count * previous.keys == tile.key_start
+
+
+def _flatten(places: Tensor) -> np.ndarray:
+    rows = places.cpu().numpy()
+    return (rows + np.arange(len(rows))[:, None] * _ROW_STRIDE).ravel()
+
+
+def _cut(x: Tensor, start: int, length: int, count: int) -> Tensor:
+    return x[start : start + count * length].unflatten(0, (count, length)).transpose(1, 2)

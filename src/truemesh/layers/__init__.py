@@ -1,0 +1,1 @@
+"""The parts that models are assembled from: plain tensors and explicit collectives."""

@@ -1,0 +1,70 @@
+"""Grouped-query attention, with its heads split over tp."""
+
+import math
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from truemesh.data.batch import Batch
+from truemesh.kernels.attention import attend
+from truemesh.layers.linear import ColumnLinear, RowLinear
+from truemesh.layers.norm import RMSNorm
+from truemesh.layers.parameter import Initialiser, Layer, share
+from truemesh.layers.rope import Rope
+from truemesh.spmd import Mesh, R, S, redistribute
+
+HEADS = 2
+
+
+class Attention(Layer):
+    """Query heads that do not divide over tp are padded with zero heads. KV heads that do not divide are shared."""
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        width: int,
+        *,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        rope: Rope,
+        init: Initialiser,
+        bias: bool = False,
+        qk_norm_eps: float | None = None,
+        window: int | None = None,
+    ) -> None:
+        super().__init__(mesh)
+        self.heads, self.kv_heads, self.head_dim, self.rope, self.window = heads, kv_heads, head_dim, rope, window
+        self.q_proj = ColumnLinear(mesh, width, heads * head_dim, init, bias, multiple_of=head_dim)
+        self.k_proj = ColumnLinear(mesh, width, kv_heads * head_dim, init, bias)
+        self.v_proj = ColumnLinear(mesh, width, kv_heads * head_dim, init, bias)
+        self.o_proj = RowLinear(mesh, heads * head_dim, width, init, bias, multiple_of=head_dim)
+        # R: each rank applies the one weight to its own heads.
+        self.q_norm, self.k_norm = (
+            nn.Identity() if qk_norm_eps is None else RMSNorm(mesh, head_dim, qk_norm_eps, tp=R) for _ in range(2)
+        )
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        x = redistribute(x, self.mesh.tp, self.mesh.stream, R)
+        q = self.q_norm(self.q_proj(x).unflatten(-1, (-1, self.head_dim)))
+        k = self.k_norm(self._own_kv_heads(self.k_proj(x)))
+        v = self._own_kv_heads(self.v_proj(x))
+        q, k = self.rope(q, k, batch.positions)
+        return self.o_proj(attend(q, k, v, batch.places, batch.places, self.window).flatten(HEADS))
+
+    def _own_kv_heads(self, x: Tensor) -> Tensor:
+        """From this rank's slice of the key or value features, the heads that its query heads read."""
+        tp = self.mesh.tp
+        if self.kv_heads % tp.size == 0:
+            return x.unflatten(-1, (-1, self.head_dim))
+        # Sharing the activations, and not the weights, leaves every weight with one owner and one gradient.
+        x = redistribute(x, tp, S(-1), R)[..., : self.kv_heads * self.head_dim].unflatten(-1, (-1, self.head_dim))
+        group, local_heads = self.heads // self.kv_heads, share(self.heads, tp.size)
+        readers = math.gcd(group, local_heads)  # so many adjacent query heads always have one rank and one KV head
+        x = x.repeat_interleave(group // readers, dim=HEADS)
+        x = F.pad(x, (0, 0, 0, (local_heads * tp.size - self.heads) // readers))
+        return redistribute(x, tp, R, S(HEADS))
+
+    def flops_per_token(self, seq_len: int) -> int:
+        # By convention the masked half counts too, which keeps MFU comparable with other trainers'.
+        return 4 * self.heads * self.head_dim * min(seq_len, self.window or seq_len)

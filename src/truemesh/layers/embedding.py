@@ -1,0 +1,34 @@
+"""The token embedding, with the vocabulary split over tp."""
+
+import torch
+from torch import Tensor
+
+from truemesh.data.batch import Batch
+from truemesh.kernels.vocabulary import lookup
+from truemesh.layers.parameter import Initialiser, Layer, share
+from truemesh.spmd import Mesh, P, R, S, redistribute
+
+
+def own_token_ids(mesh: Mesh, vocab_size: int) -> Tensor:
+    """The ids in this rank's slice of the vocabulary. Those from `vocab_size` up are padding."""
+    padded = share(vocab_size, mesh.tp.size) * mesh.tp.size
+    return redistribute(torch.arange(padded, device=mesh.device), mesh.tp, R, S(0))
+
+
+class Embedding(Layer):
+    """The first unit. As in transformers, looking up `padding_id` gives its row no gradient."""
+
+    weight: Tensor
+
+    def __init__(
+        self, mesh: Mesh, vocab_size: int, width: int, init: Initialiser, padding_id: int | None = None
+    ) -> None:
+        super().__init__(mesh)
+        self.vocab_size, self.padding_id = vocab_size, padding_id
+        self.declare("weight", (vocab_size, width), init, S(0))
+
+    def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
+        x = lookup(self.weight, tokens, own_token_ids(self.mesh, self.vocab_size))
+        if self.padding_id is not None:
+            x = torch.where((tokens == self.padding_id).unsqueeze(-1), x.detach(), x)
+        return redistribute(x, self.mesh.tp, P, self.mesh.stream)

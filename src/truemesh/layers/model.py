@@ -1,0 +1,67 @@
+"""A model is a list of units."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from truemesh.data.batch import Batch
+from truemesh.layers.parameter import Declaration, Layer
+
+
+class Declared(NamedTuple):
+    """One parameter: its declaration, and each (name, layer, attribute) that holds it. Tied ones have several."""
+
+    declaration: Declaration
+    holders: list[tuple[str, Layer, str]]
+
+
+class Model(nn.Module):
+    """Units run in order, each as `x = unit(x, batch)`: the first takes the tokens, the last gives the summed loss.
+
+    A unit is the boundary for gathering weights, recomputation and compilation. Its dotted name is its place in the
+    module tree, so a family that names its units as transformers does has transformers' parameter names.
+    """
+
+    def __init__(self, units: Mapping[str, nn.Module], vocab_size: int) -> None:
+        super().__init__()
+        self.units = list(units.values())
+        self.vocab_size = vocab_size
+        for name, unit in units.items():
+            *path, leaf = name.split(".")
+            parent: nn.Module = self
+            for part in path:
+                if not hasattr(parent, part):
+                    parent.add_module(part, nn.Module())
+                parent = parent.get_submodule(part)
+            parent.add_module(leaf, unit)
+
+    def forward(self, batch: Batch) -> Tensor:
+        x = batch.tokens
+        for unit in self.units:
+            x = unit(x, batch)
+        return x
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        """The units that are recomputed and compiled: those between the embedding and the loss."""
+        return self.units[1:-1]
+
+    def declared(self) -> dict[str, Declared]:
+        """Every parameter once, under the first of its names."""
+        found: dict[int, Declared] = {}
+        for name, layer, attribute, parameter in self._holders():
+            if not isinstance(layer, Layer) or attribute not in layer.declarations:
+                raise TypeError(f"parameter {name} has no declaration: make it with Layer.declare")
+            entry = found.setdefault(id(parameter), Declared(layer.declarations[attribute], []))
+            entry.holders.append((name, layer, attribute))
+        return {entry.holders[0][0]: entry for entry in found.values()}
+
+    def training_flops_per_token(self, seq_len: int) -> int:
+        """Forward and backward, without recomputation: the numerator of MFU."""
+        return 3 * sum(layer.flops_per_token(seq_len) for layer in self.modules() if isinstance(layer, Layer))
+
+    def _holders(self) -> Iterator[tuple[str, nn.Module, str, nn.Parameter]]:
+        for prefix, module in self.named_modules():
+            for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+                yield f"{prefix}.{attribute}", module, attribute, parameter

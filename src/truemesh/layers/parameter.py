@@ -1,0 +1,80 @@
+"""A parameter is declared once. Its slice, initial values, gradient sums and place in files follow from that."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+
+from truemesh.spmd import I, Mesh, P, R, S
+from truemesh.spmd.types import Sharding
+
+# Draws a block of the given shape. Blocks are drawn apart, so the values must not depend on each other.
+Initialiser = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
+
+
+def normal(std: float) -> Initialiser:
+    return lambda random, shape: random.standard_normal(shape, np.float32) * np.float32(std)
+
+
+def constant(value: float) -> Initialiser:
+    return lambda random, shape: np.full(shape, value, np.float32)
+
+
+def share(size: int, ranks: int, multiple_of: int = 1) -> int:
+    """What each rank holds of `size`, in whole multiples. Whatever that adds past the end is padding."""
+    return -(-size // (ranks * multiple_of)) * multiple_of
+
+
+@dataclass(frozen=True)
+class Declaration:
+    # Whole and unpadded, as in checkpoints.
+    shape: tuple[int, ...]
+    init: Initialiser
+    # S(d): split. I: every tp rank gets the whole gradient. R: each gets a term, and the step sums them.
+    tp: Sharding
+    # A split falls only between blocks of this size, such as heads.
+    multiple_of: int = 1
+
+    def local_shape(self, mesh: Mesh) -> tuple[int, ...]:
+        """The shape that the layer computes with: one tp rank's slice, padded with zeros."""
+        return tuple(
+            share(size, mesh.tp.size, self.multiple_of) if self.tp == S(dim) else size
+            for dim, size in enumerate(self.shape)
+        )
+
+    def local_offset(self, mesh: Mesh) -> tuple[int, ...]:
+        return tuple(size * mesh.tp.rank if self.tp == S(dim) else 0 for dim, size in enumerate(self.local_shape(mesh)))
+
+
+class Layer(nn.Module):
+    """A module that knows its mesh and declares its parameters."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        super().__init__()
+        self.mesh = mesh
+        self.declarations: dict[str, Declaration] = {}
+
+    def declare(self, name: str, shape: tuple[int, ...], init: Initialiser, tp: Sharding, multiple_of: int = 1) -> None:
+        """Add the parameter `name`. It takes no memory until a weight engine gives each rank its slice."""
+        if not shape or tp is P or (isinstance(tp, S) and not 0 <= tp.dim < len(shape)):
+            raise ValueError(
+                f"parameter {name} of shape {shape} cannot be {tp}: use I, R, or S of one of its dimensions"
+            )
+        self.declarations[name] = declaration = Declaration(tuple(shape), init, tp, multiple_of)
+        self.register_parameter(name, nn.Parameter(torch.empty(declaration.local_shape(self.mesh), device="meta")))
+
+    def tie(self, name: str, owner: "Layer") -> None:
+        """Use `owner`'s parameter `name` as this layer's too."""
+        self.declarations[name] = owner.declarations[name]
+        self.register_parameter(name, owner.get_parameter(name))
+
+    def flops_per_token(self, seq_len: int) -> int:
+        """The forward's matmul FLOPs over all ranks, without those of the layers inside this one."""
+        return 0
+
+
+def on_stream(mesh: Mesh) -> Sharding:
+    """The type of a whole parameter applied between layers: R when each tp rank sees only its own tokens."""
+    return R if mesh.sequence_parallel else I

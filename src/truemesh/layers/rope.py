@@ -1,0 +1,79 @@
+"""Rotary position embeddings, and their scalings for long contexts."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truemesh.kernels.precision import sum_dtype
+
+Settings = Mapping[str, Any]
+
+
+class Rope:
+    """`settings` is a transformers `rope_parameters` table."""
+
+    def __init__(self, width: int, settings: Settings, device: torch.device) -> None:
+        # float32 in every dtype: published weights were trained with these roundings.
+        base = 1.0 / settings["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32, device="cpu") / width)
+        frequencies, self.gain = SCALINGS[settings["rope_type"]](base, settings)
+        self.frequencies = frequencies.to(device)
+
+    def __call__(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Rotate [rows, tokens, heads, width]. Feature i pairs with feature i + width / 2."""
+        angles = (positions[..., None, None].float() * self.frequencies).to(sum_dtype(q.dtype))
+        cos, sin = (angles.cos() * self.gain).to(q.dtype), (angles.sin() * self.gain).to(q.dtype)
+        return _rotate(q, cos, sin), _rotate(k, cos, sin)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+
+def _stretch(frequencies: Tensor, factor: float, kept: Tensor) -> Tensor:
+    """Slow each frequency down by `factor`, except for the share of it that is `kept`."""
+    return torch.lerp(frequencies / factor, frequencies, kept.clamp(0, 1))
+
+
+def _llama3(frequencies: Tensor, settings: Settings) -> tuple[Tensor, float]:
+    turns = frequencies * (settings["original_max_position_embeddings"] / math.tau)
+    low, high = settings["low_freq_factor"], settings["high_freq_factor"]
+    kept = (turns - low) / (high - low) if high > low else (turns >= low).float()
+    return _stretch(frequencies, settings["factor"], kept), 1.0
+
+
+def _yarn(frequencies: Tensor, settings: Settings) -> tuple[Tensor, float]:
+    pairs, factor = len(frequencies), settings["factor"]
+
+    def pair_that_makes(turns: float) -> float:
+        """The index of the frequency that turns this often over the original context."""
+        return pairs * math.log(
+            settings["original_max_position_embeddings"] / (turns * math.tau), settings["rope_theta"]
+        )
+
+    fast, slow = pair_that_makes(settings.get("beta_fast") or 32), pair_that_makes(settings.get("beta_slow") or 1)
+    if settings.get("truncate", True):
+        fast, slow = math.floor(fast), math.ceil(slow)
+    fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)
+    kept = 1 - (torch.arange(pairs, device="cpu") - fast) / (slow - fast or 1e-3)
+
+    def gain_at(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    gain = settings.get("attention_factor")
+    if gain is None:
+        above, below = settings.get("mscale"), settings.get("mscale_all_dim")
+        gain = gain_at(above) / gain_at(below) if above and below else gain_at(1)
+    return _stretch(frequencies, factor, kept), gain
+
+
+# Each gives the scaled frequencies, and a gain on queries and keys.
+SCALINGS: dict[str, Callable[[Tensor, Settings], tuple[Tensor, float]]] = {
+    "default": lambda frequencies, settings: (frequencies, 1.0),
+    "linear": lambda frequencies, settings: (frequencies / settings["factor"], 1.0),
+    "llama3": _llama3,
+    "yarn": _yarn,
+}

@@ -1,0 +1,1 @@
+"""The model families, and finding a model by name."""

@@ -1,0 +1,118 @@
+"""Reading a config.json as transformers does, and refusing what truemesh would compute differently."""
+
+import copy
+import json
+import math
+from typing import Any
+
+from truemesh.console import warn
+from truemesh.errors import InputError
+from truemesh.layers.mlp import ACTIVATIONS
+from truemesh.layers.rope import SCALINGS
+from truemesh.models.family import Config
+from truemesh.models.registry import FAMILIES
+
+# Features that truemesh lacks, each with the values that turn it off.
+_OFF: dict[str, tuple[Any, ...]] = {
+    "attention_dropout": (None, 0),
+    "auto_map": (None, {}),
+    "is_causal": (None, True),
+    "partial_rotary_factor": (None, 1),
+    "per_layer_config": (None, {}),
+    "quantization_config": (None,),
+    "rope_interleaved": (None, False),
+}
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "max_position_embeddings",
+)
+# Keys that do not bear on what the model computes.
+_BOOKKEEPING = {"_name_or_path", "dtype", "is_llama_config", "torch_dtype", "transformers_version", "use_cache"}
+
+
+def read_config(raw: Config, origin: str) -> dict[str, Any]:
+    """Fill in the defaults and settle the spelling. `origin` names the file in messages."""
+    kind = raw.get("model_type")
+    if not isinstance(kind, str) or kind not in FAMILIES:
+        raise InputError(f"{origin}: model_type {kind!r} is not supported. truemesh trains {' and '.join(FAMILIES)}.")
+    architecture = FAMILIES[kind].architecture
+    if raw.get("architectures") not in (None, [], [architecture]):
+        raise InputError(f"{origin}: architectures {raw['architectures']} is not supported, only {architecture}.")
+    _refuse_features(raw, origin)
+
+    from transformers import AutoConfig
+
+    try:
+        parsed = AutoConfig.for_model(**copy.deepcopy(dict(raw)))
+    except Exception as error:  # its validators raise many kinds
+        raise InputError(f"{origin} is not a valid {kind} config: {' '.join(str(error).split())}") from None
+    known = type(parsed)().to_dict()
+    config = json.loads(parsed.to_json_string(use_diff=False))
+    if unknown := sorted(key for key in config.keys() - known.keys() - _BOOKKEEPING - _OFF.keys() if config[key]):
+        warn(f"{origin}: neither transformers nor truemesh reads {', '.join(unknown)} for a {kind} model.")
+    config["architectures"] = [architecture]
+    _check_sizes(config, origin)
+    _check_rope(config, origin)
+    return config
+
+
+def defining_keys(config: Config) -> dict[str, Any]:
+    """What two configs must agree on to be the same model."""
+    return {key: value for key, value in config.items() if key not in _BOOKKEEPING}
+
+
+def config_file(config: Config) -> bytes:
+    """A config.json that gives RoPE in both spellings: transformers 4 reads only the older one."""
+    scaling = dict(config["rope_parameters"])
+    theta = scaling.pop("rope_theta")
+    older = {"rope_theta": theta, "rope_scaling": None if scaling["rope_type"] == "default" else scaling}
+    return json.dumps({**config, **older, "_name_or_path": ""}, indent=2, sort_keys=True).encode() + b"\n"
+
+
+def _refuse_features(config: Config, origin: str) -> None:
+    for key, off in _OFF.items():
+        if config.get(key) not in off:
+            raise InputError(
+                f"{origin}: {key} = {json.dumps(config[key])[:80]} is not supported. "
+                "Use a model without it, or remove the key if the model does not need it."
+            )
+
+
+def _check_sizes(config: Config, origin: str) -> None:
+    for key in _SIZES:
+        if config[key] < 1:
+            raise InputError(f"{origin}: {key} must be positive, not {config[key]}.")
+    if config["num_attention_heads"] % config["num_key_value_heads"]:
+        raise InputError(f"{origin}: num_attention_heads must be a multiple of num_key_value_heads.")
+    if config["head_dim"] % 2:
+        raise InputError(f"{origin}: head_dim must be even for rotary embeddings, not {config['head_dim']}.")
+    if not -config["vocab_size"] <= (config["pad_token_id"] or 0) < config["vocab_size"]:
+        raise InputError(f"{origin}: pad_token_id {config['pad_token_id']} is outside the vocabulary.")
+    if config["hidden_act"] not in ACTIVATIONS:
+        raise InputError(
+            f"{origin}: hidden_act {config['hidden_act']} is not supported, only {', '.join(ACTIVATIONS)}."
+        )
+
+
+def _check_rope(config: dict[str, Any], origin: str) -> None:
+    rope = config["rope_parameters"]
+    _refuse_features(rope, origin)
+    rope.pop("type", None)  # the older name of rope_type
+    if rope.get("rope_type") not in list(SCALINGS):
+        raise InputError(
+            f"{origin}: RoPE scaling {rope.get('rope_type')!r} is not supported, only {', '.join(SCALINGS)}."
+        )
+    if rope["rope_type"] == "yarn" and rope.get("factor") is None:
+        rope["factor"] = config["max_position_embeddings"] / rope["original_max_position_embeddings"]
+    for key, value in rope.items():
+        required = key in ("rope_theta", "factor", "original_max_position_embeddings")
+        if key == "rope_type" or (not value and not required):
+            continue
+        if not isinstance(value, int | float) or not 0 < value < math.inf:
+            raise InputError(f"{origin}: the RoPE setting {key} = {json.dumps(value)[:80]} must be a positive number.")

@@ -1,0 +1,52 @@
+"""The assembly that the text-only families share."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from truemesh.layers.attention import Attention
+from truemesh.layers.block import Block
+from truemesh.layers.embedding import Embedding
+from truemesh.layers.head import Head
+from truemesh.layers.mlp import GatedMLP
+from truemesh.layers.model import Model
+from truemesh.layers.norm import RMSNorm
+from truemesh.layers.parameter import normal
+from truemesh.layers.rope import Rope
+from truemesh.models.family import Config
+from truemesh.spmd import Mesh
+
+
+def decoder(config: Config, mesh: Mesh, layers_of: Callable[[int], tuple[nn.Module, nn.Module]]) -> Model:
+    """`layers_of(index)` gives a block's sequence mixer and its feed-forward layer."""
+    vocab_size, width, eps = config["vocab_size"], config["hidden_size"], config["rms_norm_eps"]
+    init = normal(config["initializer_range"])
+    padding_id = None if config["pad_token_id"] is None else config["pad_token_id"] % vocab_size
+    embedding = Embedding(mesh, vocab_size, width, init, padding_id)
+    units = {
+        "model.embed_tokens": embedding,
+        **{f"model.layers.{i}": Block(mesh, width, eps, *layers_of(i)) for i in range(config["num_hidden_layers"])},
+        "model.norm": RMSNorm(mesh, width, eps),
+        "lm_head": Head(mesh, vocab_size, width, init, embedding if config["tie_word_embeddings"] else None),
+    }
+    return Model(units, vocab_size)
+
+
+def attention(config: Config, mesh: Mesh, **options: Any) -> Attention:
+    return Attention(
+        mesh,
+        config["hidden_size"],
+        heads=config["num_attention_heads"],
+        kv_heads=config["num_key_value_heads"],
+        head_dim=config["head_dim"],
+        rope=Rope(config["head_dim"], config["rope_parameters"], mesh.device),
+        init=normal(config["initializer_range"]),
+        bias=config["attention_bias"],
+        **options,
+    )
+
+
+def mlp(config: Config, mesh: Mesh, bias: bool = False) -> GatedMLP:
+    init = normal(config["initializer_range"])
+    return GatedMLP(mesh, config["hidden_size"], config["intermediate_size"], init, bias, config["hidden_act"])

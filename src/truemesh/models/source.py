@@ -1,0 +1,118 @@
+"""From a model's name to its config, its tokenizer and the folder of its weights."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from truemesh.console import console
+from truemesh.data.tokenizer import BYTE_END_OF_TEXT, TOKENIZER_FILES, byte_tokenizer_files, open_tokenizer
+from truemesh.errors import InputError, did_you_mean
+from truemesh.files import read_files, read_json_object
+from truemesh.models.config import config_file, read_config
+from truemesh.models.registry import PRESETS
+
+_SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
+_UNREAD_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack")
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    config: dict[str, Any]
+    # Everything that an export holds beside the weights, by file name.
+    files: dict[str, bytes]
+    # None for a preset.
+    folder: Path | None
+
+    def fetch_weights(self) -> Path | None:
+        """The folder with the model's safetensors files, downloaded if need be. None if it has no weights."""
+        if self.folder is None:
+            return None
+        local = Path(self.name).expanduser().is_dir()
+        folder = self.folder if local else _download(self.name, ("model*.safetensors", "model.safetensors.index.json"))
+        if any(folder.glob("*.safetensors")) or (folder / "model.safetensors.index.json").exists():
+            return folder
+        names = [path.name for path in folder.iterdir()] if local else _hub_file_names(self.name)
+        for name in sorted(names):
+            if name.endswith((*_UNREAD_WEIGHTS, ".safetensors")) and name != "training_args.bin":
+                raise InputError(
+                    f"{self.name} has its weights in {name}, and truemesh reads only Hugging Face safetensors. "
+                    "Convert them with save_pretrained, or set model.pretrained = false to start from random weights."
+                )
+        return None
+
+
+def find_model(name: str, tokenizer: str = "") -> ModelSource:
+    """`name` is a folder, else a preset, else a hub id. `tokenizer` replaces the model's own."""
+    if name.lower() in PRESETS and not Path(name).is_dir():
+        folder, files, tokenizer = None, {}, tokenizer or "bytes"
+        raw, origin = dict(PRESETS[name.lower()]), name
+    else:
+        folder = _find_folder(name)
+        if not (folder / "config.json").is_file():
+            hint = (
+                " To start from a run's weights, `truemesh export` them." if (folder / "checkpoints").exists() else ""
+            )
+            raise InputError(f"{name} has no config.json, so it is not a Hugging Face model folder.{hint}")
+        raw, origin = read_json_object(folder / "config.json"), f"{name}/config.json"
+        files = read_files(folder, _SMALL_FILES)
+    if tokenizer:
+        files, special_tokens = _other_tokenizer(tokenizer)
+        raw.update(special_tokens)
+    config = read_config(raw, origin)
+    return ModelSource(name, config, {**files, "config.json": config_file(config)}, folder)
+
+
+def _other_tokenizer(name: str) -> tuple[dict[str, bytes], dict[str, int | None]]:
+    """Its files, and the config keys that must agree with it for generation to stop."""
+    if name == "bytes":
+        return byte_tokenizer_files(), {"bos_token_id": None, "eos_token_id": BYTE_END_OF_TEXT}
+    opened = open_tokenizer(_find_folder(name))
+    # Saved anew, because the original files may lean on their own model's config.json to name their class.
+    with tempfile.TemporaryDirectory() as folder:
+        opened.save_pretrained(folder)
+        return read_files(Path(folder)), {"bos_token_id": opened.bos_token_id, "eos_token_id": opened.eos_token_id}
+
+
+def _find_folder(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path.resolve()
+    if path.exists():
+        raise InputError(f"{name} is a file. Name the folder that holds config.json.")
+    if "/" not in name:
+        advice = did_you_mean(name.lower(), PRESETS) or f" The presets are {', '.join(PRESETS)}."
+        raise InputError(f"{name} is not a folder, a preset or a hub id (owner/name).{advice}")
+    if name.count("/") > 1 or name[0] in "./~":
+        raise InputError(f"The folder {name} does not exist.")
+    return _download(name, _SMALL_FILES)
+
+
+def _download(repository: str, patterns: tuple[str, ...]) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    if not console.is_terminal:
+        disable_progress_bars()
+    try:
+        return Path(snapshot_download(repository, allow_patterns=list(patterns)))
+    except Exception as error:  # the hub's client passes on those of its HTTP library
+        raise _hub_error(repository, error) from None
+
+
+def _hub_file_names(repository: str) -> list[str]:
+    from huggingface_hub import list_repo_files
+
+    try:
+        return list_repo_files(repository)
+    except Exception as error:
+        raise _hub_error(repository, error) from None
+
+
+def _hub_error(repository: str, error: Exception) -> InputError:
+    cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+    return InputError(
+        f"{repository} is not a folder here, and the Hugging Face hub did not give it ({cause}). "
+        "Check the name and the connection; a gated model needs `hf auth login`."
+    )

@@ -1,0 +1,1 @@
+"""Weight engines, recomputation, compilation and launching. Knows no model family."""

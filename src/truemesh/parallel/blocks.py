@@ -1,0 +1,43 @@
+"""Recomputing and compiling a model's blocks.
+
+Both replace a block's `forward` and add no module around it: parameter names stay as they are, and FSDP2's hooks stay
+outside the compiled region.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+import truemesh.kernels.attention  # noqa: F401  (registers the op)
+from truemesh.data.batch import Batch
+from truemesh.layers.model import Model
+from truemesh.spmd.compat import SUMMING_COLLECTIVES
+
+Forward = Callable[[Tensor, Batch], Tensor]
+
+# Selective recomputation keeps what is costly to make again, and redoes the norms, activations and gathers.
+_KEPT = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.truemesh.attention.default]
+_selective = partial(create_selective_checkpoint_contexts, [*_KEPT, *SUMMING_COLLECTIVES])
+
+
+def recompute_blocks(model: Model, mode: str) -> None:
+    if mode != "none":
+        for block in model.blocks:
+            block.forward = _recomputed(block.forward, {"context_fn": _selective} if mode == "selective" else {})
+
+
+def compile_blocks(model: Model, backend: str) -> None:
+    """Equal blocks share one graph. `fullgraph` turns code that would silently stay eager into an error."""
+    for block in model.blocks:
+        block.forward = torch.compile(block.forward, backend=backend, fullgraph=True, dynamic=False)
+
+
+def _recomputed(forward: Forward, options: dict[str, Any]) -> Forward:
+    def recomputed(x: Tensor, batch: Batch) -> Tensor:
+        return checkpoint(forward, x, batch, use_reentrant=False, **options)
+
+    return recomputed

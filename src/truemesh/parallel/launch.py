@@ -1,0 +1,142 @@
+"""Starting a mesh's ranks on this machine, and stopping them all when one fails.
+
+torch is imported only inside functions, so that `warm_up` can run before the launcher's own import of it.
+"""
+
+import multiprocessing
+import multiprocessing.forkserver
+import os
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from truemesh.console import console
+from truemesh.errors import InputError, RunError
+
+T = TypeVar("T")
+
+# After an error, how long to look for a killed rank: the survivors' broken connections are only its echo.
+_ECHO_SECONDS = 0.3
+
+
+class _Report(NamedTuple):
+    result: Any = None
+    error: Exception | None = None
+
+
+def warm_up(*modules: str) -> None:
+    """Start importing `modules` in the server that CPU ranks are forked from, and return at once.
+
+    Forked ranks share the imported code's memory, and start in milliseconds.
+    """
+    multiprocessing.set_forkserver_preload(["torch._dynamo", *modules])
+    multiprocessing.forkserver.ensure_running()
+
+
+def launch(work: Callable[[], T], ranks: int, device_type: str) -> T:
+    """Run `work` on `ranks` connected processes, and return the first rank's result. One rank runs right here."""
+    if ranks == 1:
+        from truemesh.parallel.process import set_up_process
+
+        set_up_process(device_type, 0, 1)
+        return work()
+
+    # A GPU driver does not survive a fork.
+    context: Any = multiprocessing.get_context("forkserver" if device_type == "cpu" else "spawn")
+    processes: dict[Connection, BaseProcess] = {}
+    with tempfile.TemporaryDirectory(prefix="truemesh-") as folder:
+        try:
+            for rank in range(ranks):
+                receiver, sender = context.Pipe(duplex=False)
+                arguments = (work, rank, ranks, device_type, Path(folder) / "store", dict(os.environ), sender)
+                process = context.Process(target=_run_rank, args=arguments, name=f"Rank {rank}")
+                process.start()
+                sender.close()
+                processes[receiver] = process
+            return _supervise(processes)
+        finally:
+            for process in processes.values():
+                process.kill()
+            for receiver, process in processes.items():
+                process.join()
+                receiver.close()
+            console.show_cursor()  # a killed rank's progress bar leaves it hidden
+
+
+def _supervise(processes: dict[Connection, BaseProcess]) -> Any:
+    results: dict[Connection, Any] = {}
+    error: Exception | None = None
+    while waiting := [receiver for receiver in processes if receiver not in results]:
+        ready: list[Any] = wait(waiting, timeout=_ECHO_SECONDS if error else None)
+        if not ready:
+            break
+        for receiver in ready:
+            try:
+                report = receiver.recv()
+            except (EOFError, OSError):
+                raise _death_of(processes[receiver]) from None
+            results[receiver] = report.result
+            error = error or report.error
+    if error:
+        raise error
+    return results[next(iter(processes))]
+
+
+def _death_of(process: BaseProcess) -> RunError:
+    process.join(5)
+    code = process.exitcode or 0
+    if code >= 0:
+        return RunError(f"{process.name} exited with status {code} before it had finished.")
+    hint = " The usual cause is that the machine ran out of memory." if -code == signal.SIGKILL else ""
+    return RunError(f"{process.name} was killed by signal {-code} ({signal.strsignal(-code)}).{hint}")
+
+
+def _run_rank(
+    work: Callable[[], Any],
+    rank: int,
+    ranks: int,
+    device_type: str,
+    store: Path,
+    environment: dict[str, str],
+    launcher: Connection,
+) -> None:
+    # Ctrl-C reaches every process of the terminal. The launcher alone answers it.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    watchdog = threading.Thread(target=_exit_with_launcher, daemon=True)
+    watchdog.start()
+    # The ranks meet through a file and talk over loopback, so nothing listens on the network.
+    loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
+    os.environ.update(environment, GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    try:
+        import torch.distributed as dist
+
+        from truemesh.parallel.process import join_group, set_up_process
+
+        set_up_process(device_type, rank, ranks)
+        join_group(device_type, store=dist.FileStore(str(store), ranks), rank=rank, world_size=ranks)
+        result = work()
+        report = _Report(result if rank == 0 else None)
+    except (InputError, RunError) as error:
+        report = _Report(error=error)
+    except BaseException:
+        report = _Report(error=RunError(f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}"))
+    sys.stdout.flush()
+    launcher.send(report)
+    # Leaving now would break the connections of ranks that are still at work, and bury the first error under theirs.
+    watchdog.join()
+
+
+def _exit_with_launcher() -> None:
+    """Waits on a pipe that the kernel closes when the launcher ends, however it ends."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)

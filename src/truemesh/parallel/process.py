@@ -1,0 +1,36 @@
+"""Setting up one rank's process: its device, its threads and its process group."""
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def set_up_process(device_type: str, local_rank: int, local_ranks: int) -> torch.device:
+    threads = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # Numbers too small to matter slow a CPU down many times over. Set first, so that new threads inherit it.
+    torch.set_flush_denormal(True)
+    torch.set_num_threads(max(1, int(threads) if threads.isdecimal() else cores // local_ranks))
+    if device_type == "cuda":
+        torch.cuda.set_device(local_rank)
+    return current_device(device_type)
+
+
+def current_device(device_type: str) -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if device_type == "cuda" else torch.device("cpu")
+
+
+def join_group(device_type: str, **rendezvous: Any) -> None:
+    # ROCm's torch calls its GPUs "cuda", and RCCL "nccl".
+    dist.init_process_group("nccl" if device_type == "cuda" else "gloo", **rendezvous)
+
+
+def gather_objects(value: Any) -> list[Any]:
+    """Every rank's value, on every rank. No rank returns before all have called it."""
+    if not dist.is_initialized():
+        return [value]
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values

@@ -1,0 +1,52 @@
+"""Joining ranks that torchrun has started."""
+
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from truemesh.errors import InputError
+
+T = TypeVar("T")
+
+# The other ranks wait this long while the first one downloads and tokenises.
+_PREPARATION_LIMIT = timedelta(hours=24)
+
+
+def torchrun_ranks() -> int | None:
+    """How many ranks torchrun started, or None outside it."""
+    joined = all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
+    return int(os.environ["WORLD_SIZE"]) if joined else None
+
+
+def is_first_process() -> bool:
+    """Whether this process is the one that speaks to the user."""
+    return torchrun_ranks() is None or os.environ["RANK"] == "0"
+
+
+def local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def join(prepare: Callable[[], Callable[[], T]], device_type: str) -> T:
+    """The first rank prepares the work, and every rank runs it. Bad input stops them all."""
+    import torch.distributed as dist
+
+    from truemesh.parallel.process import join_group, set_up_process
+
+    set_up_process(device_type, int(os.environ.get("LOCAL_RANK", 0)), local_ranks())
+    join_group(device_type)
+    patient = dist.new_group(backend="gloo", timeout=_PREPARATION_LIMIT)
+    outcome: list[Any] = [None]
+    if is_first_process():
+        try:
+            outcome = [prepare()]
+        except InputError as error:
+            outcome = [error]
+    dist.broadcast_object_list(outcome, src=0, group=patient)
+    if isinstance(outcome[0], InputError):
+        raise outcome[0]
+    result = outcome[0]()
+    dist.barrier(patient)
+    dist.destroy_process_group()
+    return result

@@ -1,0 +1,91 @@
+"""Collectives that state the type they take and the type they return."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from truemesh.spmd import compat
+from truemesh.spmd.mesh import Axis
+from truemesh.spmd.types import P, S, Sharding, Unsplit, dual
+
+
+def redistribute(x: Tensor, axis: Axis, src: Sharding, dst: Sharding) -> Tensor:
+    """Turn `x`, which is `src` on `axis`, into the same whole value as `dst`.
+
+    The backward is `redistribute(grad, axis, dual(dst), dual(src))`. On an axis of one rank this returns `x`.
+    """
+    src, dst = _normalised(src, x), _normalised(dst, x)
+    if axis.size == 1 or src == dst:
+        return x
+    if isinstance(dst, S) and x.shape[dst.dim] % axis.size:
+        raise ValueError(
+            f"cannot split dimension {dst.dim}, of size {x.shape[dst.dim]}, over the {axis.size} ranks of {axis.name}"
+        )
+    return _Redistribute.apply(x, axis, src, dst)
+
+
+def maximum(x: Tensor, axis: Axis, dim: int) -> Tensor:
+    """The maximum over `dim`, which is split over `axis`. Keeps the dimension, and carries no gradient."""
+    local = x.detach().amax(dim, keepdim=True)
+    return local if axis.size == 1 else compat.all_reduce(local, "max", _group(axis))
+
+
+def _normalised(sharding: Sharding, x: Tensor) -> Sharding:
+    if isinstance(sharding, Unsplit):
+        return sharding
+    if not isinstance(sharding, S):
+        raise TypeError(f"a sharding type is I, R, P or S(dim), not {sharding!r}")
+    if not -x.ndim <= sharding.dim < x.ndim:
+        raise ValueError(f"{sharding} names no dimension of a tensor of shape {tuple(x.shape)}")
+    return sharding if sharding.dim >= 0 else S(sharding.dim + x.ndim)
+
+
+class _Redistribute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, axis: Axis, src: Sharding, dst: Sharding) -> Tensor:
+        ctx.axis, ctx.src, ctx.dst = axis, src, dst
+        return _move(x, axis, src, dst)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return _Redistribute.apply(grad, ctx.axis, dual(ctx.dst), dual(ctx.src)), None, None, None
+
+
+def _move(x: Tensor, axis: Axis, src: Sharding, dst: Sharding) -> Tensor:
+    if isinstance(src, S):
+        if isinstance(dst, S):
+            received = compat.all_to_all(_stack_slices(x, dst.dim, axis.size), axis.size, _group(axis))
+            return _join_slices(received, src.dim, axis.size)
+        if dst is P:
+            length = x.shape[src.dim]
+            around = (axis.rank * length, (axis.size - 1 - axis.rank) * length)
+            return F.pad(x, (0, 0) * (x.ndim - 1 - src.dim) + around)
+        return _join_slices(compat.all_gather(x, axis.size, _group(axis)), src.dim, axis.size)
+    if src is P:
+        if isinstance(dst, S):
+            return compat.reduce_scatter(_stack_slices(x, dst.dim, axis.size), axis.size, _group(axis))
+        return compat.all_reduce(x, "sum", _group(axis))
+    if isinstance(dst, S):
+        length = x.shape[dst.dim] // axis.size
+        # A copy, so that the slice does not keep the whole alive.
+        return x.narrow(dst.dim, axis.rank * length, length).clone(memory_format=torch.contiguous_format)
+    if dst is P:
+        return x.clone() if axis.rank == 0 else torch.zeros_like(x)
+    return x.view_as(x)
+
+
+def _stack_slices(x: Tensor, dim: int, count: int) -> Tensor:
+    """Lay the `count` slices of `dim` along dimension 0, the only one that collectives split."""
+    return x if dim == 0 else x.unflatten(dim, (count, x.shape[dim] // count)).movedim(dim, 0).flatten(0, 1)
+
+
+def _join_slices(x: Tensor, dim: int, count: int) -> Tensor:
+    return x if dim == 0 else x.unflatten(0, (count, x.shape[0] // count)).movedim(0, dim).flatten(dim, dim + 1)
+
+
+def _group(axis: Axis) -> str:
+    if axis.group is None:
+        raise ValueError(f"axis {axis.name} has no process group: make the mesh with Mesh.connect")
+    return axis.group

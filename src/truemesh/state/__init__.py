@@ -1,0 +1,1 @@
+"""Initial weights, the optimizer, checkpoints and Hugging Face files."""

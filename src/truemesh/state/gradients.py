@@ -1,0 +1,47 @@
+"""What happens to the gradients between the last backward and the update."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from truemesh.kernels.squares import sum_of_squares
+from truemesh.parallel.shard import Shard
+from truemesh.spmd import Axis, I, Mesh, P, R, redistribute
+
+
+def sum_over_tp(shards: Iterable[Shard], mesh: Mesh) -> None:
+    """Complete the gradients of the parameters declared R, with one collective for each shape."""
+    if mesh.tp.size == 1:
+        return
+    by_shape = defaultdict(list)
+    for shard in shards:
+        if shard.declaration.tp is R and (grad := shard.grad) is not None and grad.numel():
+            by_shape[grad.shape].append(grad)
+    for grads in by_shape.values():
+        for grad, total in zip(grads, redistribute(torch.stack(grads), mesh.tp, P, I), strict=True):
+            grad.copy_(total)
+
+
+def global_norm(shards: Iterable[Shard]) -> Tensor:
+    """The norm of the whole model's gradient, in which a copy on several ranks counts once."""
+    squares: dict[tuple[Axis, ...], list[Tensor]] = defaultdict(list)
+    for shard in shards:
+        if (grad := shard.grad) is not None:
+            squares[shard.split_over].append(sum_of_squares(grad))
+    totals = []
+    for axes, terms in squares.items():
+        total = torch.stack(terms).sum()
+        for axis in axes:
+            total = redistribute(total, axis, P, I)
+        totals.append(total)
+    return torch.stack(totals).sum().sqrt()
+
+
+def clip(shards: Iterable[Shard], norm: Tensor, limit: float) -> None:
+    """As torch.nn.utils.clip_grad_norm_ does it."""
+    scale = (limit / (norm + 1e-6)).clamp(max=1)
+    for shard in shards:
+        if (grad := shard.grad) is not None:
+            grad.mul_(scale)

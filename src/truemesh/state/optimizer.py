@@ -1,0 +1,54 @@
+"""AdamW on each rank's shards."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.optim.adamw import adamw
+
+from truemesh.parallel.shard import Shard
+
+
+@dataclass(frozen=True)
+class Group:
+    """The settings of one parameter. `lr` is the schedule's peak."""
+
+    lr: float
+    weight_decay: float
+
+
+class AdamW:
+    """torch's fused AdamW, with moments that exist from the start so that a checkpoint can be read into them."""
+
+    def __init__(
+        self, shards: dict[str, Shard], groups: dict[str, Group], betas: tuple[float, float], eps: float
+    ) -> None:
+        self.shards = {name: shard for name, shard in shards.items() if shard.parameter.requires_grad}
+        self.groups, self.betas, self.eps = groups, betas, eps
+        self.moments = {
+            kind: {name: torch.zeros_like(shard.tensor) for name, shard in self.shards.items()}
+            for kind in ("exp_avg", "exp_avg_sq")
+        }
+
+    def step(self, number: int, lr_scale: float) -> None:
+        """Apply the gradients as update `number`, counted from 1."""
+        grads = {name: grad for name, shard in self.shards.items() if (grad := shard.grad) is not None and grad.numel()}
+        for group in dict.fromkeys(self.groups[name] for name in grads):
+            names = [name for name in grads if self.groups[name] == group]
+            weights = [self.shards[name].tensor for name in names]
+            steps_so_far = torch.full((len(names),), number - 1, dtype=torch.float32, device=weights[0].device)
+            adamw(
+                weights,
+                [grads[name].contiguous() for name in names],
+                [self.moments["exp_avg"][name] for name in names],
+                [self.moments["exp_avg_sq"][name] for name in names],
+                [],
+                list(steps_so_far.unbind()),
+                fused=True,
+                amsgrad=False,
+                beta1=self.betas[0],
+                beta2=self.betas[1],
+                lr=group.lr * lr_scale,
+                weight_decay=group.weight_decay,
+                eps=self.eps,
+                maximize=False,
+            )

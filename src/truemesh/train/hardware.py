@@ -1,0 +1,43 @@
+"""What a device can do at best, and how much of its memory is in use."""
+
+import resource
+import sys
+import time
+
+import torch
+
+
+def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
+    """FLOP/s, the denominator of MFU: the maker's figure for a known GPU in bfloat16, else a measured one."""
+    if device.type == "cuda" and dtype == torch.bfloat16:
+        name = torch.cuda.get_device_name(device)
+        for model, teraflops in _DENSE_BFLOAT16_TERAFLOPS.items():
+            if model in name:
+                return teraflops * 1e12
+    size = 4096 if device.type == "cuda" else 768
+    square = torch.ones(size, size, dtype=dtype, device=device)
+    best = float("inf")
+    for _ in range(5):
+        started = time.perf_counter()
+        (square @ square)[0, 0].item()
+        best = min(best, time.perf_counter() - started)
+    return 2 * size**3 / best
+
+
+def peak_memory(device: torch.device) -> int:
+    """Bytes: tensors on a GPU, and the whole resident process on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+# The first match wins.
+_DENSE_BFLOAT16_TERAFLOPS = {
+    "A100": 312,
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H100": 989,
+    "H200 NVL": 835,
+    "H200": 989,
+    "MI300X": 1307,
+}

@@ -1,0 +1,147 @@
+"""Everything that is settled before a rank starts. All bad input is found here."""
+
+import math
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from truemesh.console import note, warn
+from truemesh.data.batch import Batch
+from truemesh.data.builtin import PYTHON_DOCS
+from truemesh.data.corpus import Corpus, open_corpus
+from truemesh.data.readers import find_files
+from truemesh.data.rows import Rows
+from truemesh.data.tokenizer import Tokenizer
+from truemesh.errors import InputError
+from truemesh.layers.model import Model
+from truemesh.models.registry import build_model
+from truemesh.models.source import ModelSource, find_model
+from truemesh.parallel.process import current_device
+from truemesh.parallel.shard import Shard
+from truemesh.spmd import Mesh
+from truemesh.state.checkpoint import Checkpoint, newest_checkpoint
+from truemesh.state.initialise import initialise
+from truemesh.state.optimizer import AdamW
+from truemesh.state.pretrained import Pretrained, find_pretrained
+from truemesh.train import identity
+from truemesh.train.layout import check_machine, fill_defaults
+from truemesh.train.recipe import Recipe
+from truemesh.train.recipe_file import recipe_toml
+from truemesh.train.run_folder import RunFolder
+from truemesh.train.schedule import assign_groups
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the ranks are handed. They need neither transformers nor the data files."""
+
+    recipe: Recipe
+    source: ModelSource
+    pretrained: Pretrained | None
+    checkpoint: Checkpoint | None
+    rows: Rows
+
+    @property
+    def run(self) -> RunFolder:
+        return _run_folder(self.recipe)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        model = identity.model_identity(self.source, self.pretrained)
+        return {"model": model, "data": identity.data_identity(self.recipe, self.rows.corpus)}
+
+    def connect(self) -> Mesh:
+        return Mesh.connect(**self.recipe.mesh.model_dump(), device=current_device(self.recipe.train.device or "cpu"))
+
+    def fill(self, shards: dict[str, Shard], optimizer: AdamW | None = None) -> None:
+        """From the checkpoint, else the model's own weights, else the seed."""
+        if self.checkpoint:
+            self.checkpoint.load(shards, optimizer)
+        elif self.pretrained:
+            self.pretrained.load(shards)
+        else:
+            initialise(shards, self.recipe.train.seed)
+
+    def micro_batches(self, step: int, mesh: Mesh, row_limit: float = math.inf) -> list[Batch]:
+        """This rank's share of the rows of `step` (from 1). Rows from `row_limit` on are left empty."""
+        batch, size = self.recipe.train.batch, self.recipe.train.micro_batch or 1
+        count = batch // mesh.dp.size
+        first = (step - 1) * batch + mesh.dp.rank * count
+        indices = [index if index < row_limit else None for index in range(first, first + count)]
+        return [self.rows.batch(indices[at : at + size], mesh.tp.size).to(mesh.device) for at in range(0, count, size)]
+
+
+def prepare_training(recipe: Recipe, held: ExitStack) -> Job:
+    """Locks the run's folder until `held` closes. The folder is not changed unless the job can start."""
+    find_files([name for name in (*recipe.data.train, *recipe.data.validation) if name != PYTHON_DOCS])
+    recipe, source, model = _settle(recipe)
+    assign_groups(recipe.optim, model.declared())
+    pretrained = _find_weights(recipe, source, model)
+    run, data, train = _run_folder(recipe), recipe.data, recipe.train
+    corpus = _open(data.train, recipe, source)
+    rows = Rows.lay_out(corpus, data.seq_len or 0, data.pack, train.seed if data.shuffle else None)
+
+    held.enter_context(run.locked())
+    job = Job(recipe, source, pretrained, newest_checkpoint(run.checkpoints), rows)
+    if job.checkpoint:
+        identity.check_same_model(job.checkpoint, job.identity["model"])
+        identity.check_same_data(job.checkpoint, job.identity["data"])
+        if job.checkpoint.step > train.steps:
+            raise InputError(
+                f"{run.path} is already at step {job.checkpoint.step}, past train.steps = {train.steps}. "
+                "Raise train.steps to go on, or choose another --out."
+            )
+    _describe(job, model)
+    run.start_from(job.checkpoint.step if job.checkpoint else 0, recipe_toml(recipe))
+    return job
+
+
+def prepare_evaluation(recipe: Recipe, held: ExitStack) -> Job:
+    if not recipe.data.validation:
+        raise InputError("There is nothing to evaluate: set data.validation, or pass --data.validation FILE.")
+    recipe, source, model = _settle(recipe)
+    pretrained = _find_weights(recipe, source, model)
+    checkpoint = newest_checkpoint(_run_folder(recipe).checkpoints)
+    if checkpoint:
+        identity.check_same_model(checkpoint, identity.model_identity(source, pretrained))
+    # Always packed: documents do not see each other, so the loss is the same, and a long one is not cut short.
+    rows = Rows.lay_out(_open(recipe.data.validation, recipe, source), recipe.data.seq_len or 0, pack=True, seed=None)
+    note(f"Evaluating {checkpoint.folder if checkpoint else f'{source.name} (no checkpoint in {recipe.out})'}")
+    return Job(recipe, source, pretrained, checkpoint, rows)
+
+
+def _settle(recipe: Recipe) -> tuple[Recipe, ModelSource, Model]:
+    source = find_model(recipe.model.name, recipe.model.tokenizer)
+    recipe = fill_defaults(recipe, source.config)
+    check_machine(recipe)
+    return recipe, source, build_model(source.config, Mesh())
+
+
+def _run_folder(recipe: Recipe) -> RunFolder:
+    return RunFolder(Path(recipe.out or "").expanduser())
+
+
+def _find_weights(recipe: Recipe, source: ModelSource, model: Model) -> Pretrained | None:
+    folder = source.fetch_weights() if recipe.model.pretrained else None
+    return find_pretrained(folder, model) if folder else None
+
+
+def _open(patterns: list[str], recipe: Recipe, source: ModelSource) -> Corpus:
+    cache = Path(recipe.data.cache or "").expanduser()
+    return open_corpus(patterns, Tokenizer(source.files), source.config["vocab_size"], cache)
+
+
+def _describe(job: Job, model: Model) -> None:
+    recipe, rows, corpus = job.recipe, job.rows, job.rows.corpus
+    parameters = sum(math.prod(entry.declaration.shape) for entry in model.declared().values())
+    start = "pretrained weights" if job.pretrained else f"random weights (seed {recipe.train.seed})"
+    epochs = recipe.train.steps * recipe.train.batch / len(rows)
+    note(f"Model  {job.source.name}: {parameters:,} parameters, from {start}")
+    note(f"Data   {', '.join(recipe.data.train)}: {corpus.tokens:,} tokens in {len(rows):,} rows, {epochs:.2f} epochs")
+    note(f"Mesh   {recipe.mesh}, on {recipe.train.device} in {recipe.train.dtype}")
+    note(f"Run    {job.run.path}" + (f", resumed after step {job.checkpoint.step}" if job.checkpoint else ""))
+    if not recipe.data.pack and (cut := (np.diff(corpus.array("ends"), prepend=0) > rows.seq_len).sum()):
+        warn(f"{cut:,} documents are cut at {rows.seq_len} tokens. Raise data.seq_len or set data.pack to keep it all.")

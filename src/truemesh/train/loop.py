@@ -1,0 +1,95 @@
+"""The training loop and the evaluation loop, as each rank runs them."""
+
+import math
+import time
+from typing import Any
+
+import torch
+
+from truemesh.console import note
+from truemesh.errors import RunError
+from truemesh.files import sync
+from truemesh.models.registry import build_model
+from truemesh.spmd import I, P, redistribute
+from truemesh.spmd.compat import compiled_graph_count
+from truemesh.state.checkpoint import save_checkpoint
+from truemesh.train.job import Job
+from truemesh.train.progress import TrainingProgress, counting
+from truemesh.train.schedule import lr_scale
+from truemesh.train.step import Trainer, count_targets, parallelise
+
+
+def train(job: Job) -> dict[str, Any]:
+    recipe, run = job.recipe, job.run
+    steps, done = recipe.train.steps, job.checkpoint.step if job.checkpoint else 0
+    graphs_before = compiled_graph_count()
+    if done < steps:
+        _run_steps(job, range(done + 1, steps + 1))
+    elif job.connect().rank == 0:
+        note(f"All {steps} steps are done. Raise train.steps to go on, or choose another --out to start again.")
+    metrics = run.read_metrics()
+    return {
+        "steps": steps,
+        "loss": metrics[-1]["loss"] if metrics else None,
+        "ranks": recipe.mesh.ranks,
+        "graphs": compiled_graph_count() - graphs_before,
+        "out": str(run.path),
+    }
+
+
+def _run_steps(job: Job, steps: range) -> None:
+    recipe, run, mesh = job.recipe, job.run, job.connect()
+    trainer = Trainer(build_model(job.source.config, mesh), mesh, recipe)
+    job.fill(trainer.shards, trainer.optimizer)
+    with TrainingProgress(trainer, steps, job.rows.seq_len) as progress:
+        for step in steps:
+            started = time.perf_counter()
+            result = trainer.step(step, job.micro_batches(step, mesh))
+            line = {
+                "step": step,
+                "loss": result.loss.item(),
+                "grad_norm": result.grad_norm.item(),
+                "lr": recipe.optim.lr * lr_scale(recipe.optim, step, recipe.train.steps),
+                "tokens": int(result.targets),
+                "seconds": time.perf_counter() - started,
+            }
+            if not math.isfinite(line["loss"] + line["grad_norm"]):
+                raise RunError(
+                    f"Step {step} has loss {line['loss']} and gradient norm {line['grad_norm']}, which is not finite. "
+                    "The run stopped without saving it. A lower optim.lr may help."
+                )
+            if mesh.rank == 0:
+                run.append_metrics(line)
+                progress.update(line)
+            if step == steps[-1] or (recipe.checkpoint.every and step % recipe.checkpoint.every == 0):
+                _save(job, trainer, step)
+
+
+def _save(job: Job, trainer: Trainer, step: int) -> None:
+    run, rank = job.run, trainer.mesh.rank
+    trainer.model.zero_grad()  # makes room for the writer's buffers
+    try:
+        if rank == 0:
+            sync(run.metrics)  # or a power cut could leave a gap before the checkpoint
+        save_checkpoint(run.checkpoints, step, trainer.shards, trainer.optimizer, job.source.files, job.identity, rank)
+    except OSError as error:
+        raise RunError(
+            f"Cannot save step {step} in {run.checkpoints}: {error}. Earlier checkpoints are intact."
+        ) from None
+
+
+@torch.no_grad()
+def evaluate(job: Job) -> dict[str, Any]:
+    mesh = job.connect()
+    model = build_model(job.source.config, mesh).eval()
+    job.fill(parallelise(model, mesh, job.recipe.train))
+    total, targets, rows = torch.zeros((), dtype=torch.float64, device=mesh.device), 0, len(job.rows)
+    for step in counting(range(1, math.ceil(rows / job.recipe.train.batch) + 1), "Evaluating", shown=mesh.rank == 0):
+        batches = job.micro_batches(step, mesh, row_limit=rows)
+        targets += int(count_targets(batches, mesh))
+        for batch in batches:
+            total += model(batch)
+    loss = redistribute(total, mesh.dp, P, I).item() / targets
+    if not math.isfinite(loss):
+        raise RunError(f"The loss is {loss}: the model's weights or activations are not finite.")
+    return {"loss": loss, "tokens": targets, "step": job.checkpoint.step if job.checkpoint else 0}

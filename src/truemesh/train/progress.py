@@ -1,0 +1,65 @@
+"""Live progress: a bar on a terminal, and a line now and then in a log."""
+
+import statistics
+import time
+from collections import deque
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from typing import Any
+
+import torch
+from rich.console import Group
+from rich.live import Live
+from rich.progress import track
+from rich.progress_bar import ProgressBar
+from rich.text import Text
+
+from truemesh.console import console, note
+from truemesh.train.hardware import matmul_peak, peak_memory
+from truemesh.train.step import Trainer
+
+_SECONDS_BETWEEN_LINES = 5
+
+
+def counting(items: range, description: str, shown: bool) -> Iterable[int]:
+    return track(items, description, console=console, transient=True, disable=not (shown and console.is_terminal))
+
+
+class TrainingProgress:
+    """Every rank enters it, and the first one shows it."""
+
+    def __init__(self, trainer: Trainer, steps: range, seq_len: int) -> None:
+        mesh, train = trainer.mesh, trainer.recipe.train
+        self.steps, self.device = steps, mesh.device
+        self.tokens = train.batch * seq_len
+        peak = matmul_peak(mesh.device, getattr(torch, train.dtype or "float32")) * mesh.size
+        self.seconds_at_peak = self.tokens * trainer.model.training_flops_per_token(seq_len) / peak
+        self.recent: deque[float] = deque(maxlen=20)
+        self.last_line = 0.0
+        waiting = "Compiling, then the first step" if train.compile != "none" else "Running the first step"
+        shown = mesh.rank == 0 and console.is_terminal
+        self.live = Live(Text(waiting), console=console, transient=True, redirect_stdout=False) if shown else None
+
+    def __enter__(self) -> "TrainingProgress":
+        if self.live:
+            self.live.start(refresh=True)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self.live:
+            self.live.stop()
+
+    def update(self, line: Mapping[str, Any]) -> None:
+        step, last = line["step"], self.steps[-1]
+        self.recent.append(line["seconds"])
+        seconds = statistics.median_low(self.recent)  # the first step, which may compile, must not colour the rest
+        status = (
+            f"step {step}/{last}  loss {line['loss']:.4f}  {self.tokens / seconds:,.0f} tokens/s  "
+            f"MFU {self.seconds_at_peak / seconds:.0%}  memory {peak_memory(self.device) / 2**30:.1f} GiB  "
+            f"{timedelta(seconds=round(seconds * (last - step)))} left"
+        )
+        if self.live:
+            self.live.update(Group(Text(status), ProgressBar(total=last, completed=step, width=len(status))))
+        if step in (self.steps[0], last) or time.monotonic() - self.last_line >= _SECONDS_BETWEEN_LINES:
+            self.last_line = time.monotonic()
+            note(status)

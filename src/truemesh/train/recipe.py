@@ -1,0 +1,127 @@
+"""Every key of a recipe. The flags, their help and the reference page are all made from these classes.
+
+A default of None is worked out from the model or the machine before the run starts. This module imports no torch, so
+that `--help` and mistakes in a recipe are answered at once.
+"""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from truemesh.data.builtin import PYTHON_DOCS
+
+Name = Annotated[str, Field(min_length=1)]
+Paths = Annotated[list[Name], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+
+
+def _key(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class ModelTable(Table):
+    name: Name = _key("llama-tiny", "A Hugging Face folder, else a preset, else a hub id.")
+    pretrained: bool = _key(True, "Load the model's weights if it has any. Otherwise initialise from train.seed.")
+    tokenizer: str = _key("", 'A folder, a hub id or "bytes", in place of the model\'s own. Presets use "bytes".')
+
+
+class DataTable(Table):
+    train: Paths = _key([PYTHON_DOCS], "Files (.jsonl, .txt), folders or globs to train on.", min_length=1)
+    validation: Paths = _key([], "Files, folders or globs for `truemesh eval`.")
+    seq_len: int | None = _key(None, "Tokens in a row. Default: 2048, or the model's limit if lower.", ge=2, lt=1 << 24)
+    pack: bool = _key(True, "Fill each row with several documents. false: one document a row, padded or cut.")
+    shuffle: bool = _key(True, "Shuffle by train.seed, anew in each epoch.")
+    cache: Name | None = _key(None, "Where tokenised data is kept. Default: truemesh in the user's cache folder.")
+
+
+class TrainTable(Table):
+    steps: int = _key(1000, "Optimizer steps.", ge=1)
+    batch: int = _key(8, "Rows in an optimizer step, over all ranks.", ge=1)
+    micro_batch: int | None = _key(
+        None, "Rows in one forward pass of one data rank. Default: as many as make up to 4096 tokens.", ge=1
+    )
+    dtype: Literal["bfloat16", "float32", "float64"] | None = _key(
+        None, "bfloat16 keeps float32 weights and sums. Default: bfloat16 on a GPU that has it, else float32."
+    )
+    device: Literal["cpu", "cuda"] | None = _key(None, "Default: cuda (which includes ROCm) if there is a GPU.")
+    recompute: Literal["none", "selective", "full"] = _key(
+        "none", "Redo work in the backward to save memory: all of each block, or all but its matmuls and attention."
+    )
+    compile: Literal["none", "blocks"] = _key("none", "Compile each block with torch.compile.")
+    compiler: Literal["inductor", "aot_eager"] = _key("inductor", "The backend. aot_eager only traces, for debugging.")
+    weights: Literal["fsdp2", "graph"] = _key(
+        "fsdp2", "What gathers sharded weights: FSDP2's hooks, or ordinary differentiable ops."
+    )
+    seed: int = _key(0, "Decides the initial weights and the order of the data.", ge=0, lt=1 << 63)
+
+
+class GroupTable(Table):
+    match: Name = Field(description="A glob over parameter names.")
+    lr: float | None = _key(None, "The group's peak learning rate.", ge=0)
+    weight_decay: float | None = _key(None, "The group's weight decay, on parameters of any shape.", ge=0)
+
+
+class OptimTable(Table):
+    lr: float = _key(3e-4, "AdamW's peak learning rate.", ge=0)
+    betas: list[Annotated[float, Field(ge=0, lt=1)]] = _key([0.9, 0.95], "AdamW's betas.", min_length=2, max_length=2)
+    eps: float = _key(1e-8, "AdamW's epsilon.", gt=0)
+    weight_decay: float = _key(0.1, "On every parameter of two or more dimensions.", ge=0)
+    clip: float = _key(1.0, "The limit on the global gradient norm. 0 turns clipping off.", ge=0)
+    schedule: Literal["cosine", "constant", "wsd"] = _key("cosine", "What the learning rate does after the warm-up.")
+    warmup: int | None = _key(None, "Steps of linear warm-up. Default: a tenth of train.steps, at most 100.", ge=0)
+    final_lr_ratio: float = _key(0.1, "The last step's share of the peak rate, for cosine and wsd.", ge=0, le=1)
+    decay_ratio: float = _key(0.2, "The share of the steps over which wsd decays, linearly.", gt=0, le=1)
+    groups: list[GroupTable] = _key(
+        [],
+        'Settings by parameter name, as [{ match = "*embed*", lr = 1e-4, weight_decay = 0.0 }]. The first match wins.',
+    )
+
+
+class MeshTable(Table):
+    dp_replicate: int = _key(1, "Data parallelism with a copy of the weights on each rank.", ge=1)
+    dp_shard: int = _key(1, "Data parallelism with the weights, gradients and optimizer split between ranks.", ge=1)
+    tp: int = _key(1, "Tensor parallelism: heads, hidden features and the vocabulary split between ranks.", ge=1)
+    sequence_parallel: bool = _key(True, "Under tp, also split the tokens between layers.")
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return self.model_dump(exclude={"sequence_parallel"})
+
+    @property
+    def data_ranks(self) -> int:
+        return self.dp_replicate * self.dp_shard
+
+    @property
+    def ranks(self) -> int:
+        return self.data_ranks * self.tp
+
+    def __str__(self) -> str:
+        return ", ".join(f"{axis}={size}" for axis, size in self.sizes.items() if size > 1) or "one device"
+
+
+class CheckpointTable(Table):
+    every: int = _key(100, "Steps between checkpoints. The last step is always saved; 0 saves only that.", ge=0)
+
+
+class Recipe(Table):
+    out: Name | None = _key(None, "The run's folder. A run that is already there is resumed. Default: runs/MODEL.")
+    model: ModelTable = Field(default_factory=ModelTable)
+    data: DataTable = Field(default_factory=DataTable)
+    train: TrainTable = Field(default_factory=TrainTable)
+    optim: OptimTable = Field(default_factory=OptimTable)
+    mesh: MeshTable = Field(default_factory=MeshTable)
+    checkpoint: CheckpointTable = Field(default_factory=CheckpointTable)
+
+
+def recipe_keys() -> dict[str, Any]:
+    """Each dotted key, with its pydantic field."""
+    keys = {}
+    for name, field in Recipe.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Table):
+            keys |= {f"{name}.{key}": inner for key, inner in field.annotation.model_fields.items()}
+        else:
+            keys[name] = field
+    return keys

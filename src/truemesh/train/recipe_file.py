@@ -1,0 +1,67 @@
+"""Reading a recipe from a TOML file and flags, and writing one back."""
+
+import codecs
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic import ValidationError
+
+from truemesh.errors import InputError, did_you_mean
+from truemesh.train.recipe import GroupTable, Recipe, recipe_keys
+
+
+def read_recipe(path: Path | None, overrides: Mapping[str, Any]) -> Recipe:
+    """`overrides` has dotted keys, and wins over the file."""
+    tables = _read_toml(path) if path else {}
+    for key, value in overrides.items():
+        table, _, name = key.rpartition(".")
+        target = tables.setdefault(table, {}) if table else tables
+        if isinstance(target, dict):  # anything else is refused below
+            target[name] = value
+    try:
+        return Recipe.model_validate(tables)
+    except ValidationError as errors:
+        error = errors.errors()[0]
+        key = ".".join(part for part in error["loc"] if isinstance(part, str))
+        origin = "" if path is None or any(f"{key}.".startswith(f"{flag}.") for flag in overrides) else f"{path}: "
+        raise InputError(origin + _explain(key, error)) from None
+
+
+def recipe_toml(recipe: Recipe) -> str:
+    return tomli_w.dumps(recipe.model_dump(exclude_none=True))
+
+
+def nearest_key(key: str) -> str:
+    """Advice for an unknown key. The right name in the wrong table comes before a near spelling."""
+    keys = [*recipe_keys(), *(f"optim.groups.{name}" for name in GroupTable.model_fields)]
+    same_name = [known for known in keys if known.rpartition(".")[2] == key.rpartition(".")[2]]
+    if same_name:
+        return f" Did you mean {same_name[0]}?"
+    return did_you_mean(key, [*keys, *Recipe.model_fields]) or " `truemesh train --help` lists the keys."
+
+
+def _explain(key: str, error: Any) -> str:
+    if error["type"] == "extra_forbidden":
+        return f"Unknown key {key}.{nearest_key(key)}"
+    if error["type"] == "missing":
+        return f"{key} is missing."
+    wanted = "should be a table" if error["type"] == "model_type" else error["msg"].partition(" ")[2]
+    return f"{key} {wanted.partition(' after validation')[0]}, not {error['input']!r:.80}."
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        content = path.read_bytes()
+        utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return tomllib.loads(content.decode("utf-16" if utf16 else "utf-8-sig"))
+    except OSError as error:
+        inside = path / "recipe.toml"
+        hint = f" Did you mean {inside}?" if inside.is_file() else ""
+        raise InputError(f"Cannot read the recipe {path}: {error.strerror}.{hint}") from None
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save the recipe as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None

@@ -1,0 +1,67 @@
+"""A run's folder: its recipe, its metrics and its checkpoints."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from truemesh.errors import InputError
+from truemesh.files import write_atomically
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def recipe(self) -> Path:
+        return self.path / "recipe.toml"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Make the folder, and keep other runs out of it. The lock ends with the process, however that ends."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise InputError(f"Another run is using {self.path}. Stop it, or choose another --out.") from None
+        except OSError as error:
+            raise InputError(
+                f"Cannot use {self.path} as the run's folder: {error.strerror}. Choose another --out."
+            ) from None
+        with lock:
+            yield
+
+    def start_from(self, step: int, recipe_text: str) -> None:
+        """Record the recipe, and drop the metrics of the steps after `step`, which will be run again."""
+        write_atomically(self.recipe, recipe_text)
+        kept = [line for line in self.read_metrics() if line["step"] <= step]
+        write_atomically(self.metrics, "".join(json.dumps(line) + "\n" for line in kept))
+
+    def append_metrics(self, line: Mapping[str, Any]) -> None:
+        with self.metrics.open("a") as file:
+            file.write(json.dumps(line) + "\n")
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """The whole lines. A kill can leave half of the last one."""
+        lines = []
+        for text in self.metrics.read_bytes().splitlines() if self.metrics.exists() else ():
+            try:
+                line = json.loads(text)
+            except ValueError:
+                continue
+            if isinstance(line, dict) and isinstance(line.get("step"), int):
+                lines.append(line)
+        return lines

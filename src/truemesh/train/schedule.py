@@ -1,0 +1,44 @@
+"""The learning rate of each step and each parameter."""
+
+import math
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+
+from truemesh.errors import InputError
+from truemesh.layers.model import Declared
+from truemesh.state.optimizer import Group
+from truemesh.train.recipe import OptimTable
+
+
+def lr_scale(optim: OptimTable, step: int, steps: int) -> float:
+    """The share of the peak rate that `step` (from 1) uses. Depends on nothing else, so a resume cannot lose it."""
+    peak = max(optim.warmup or 0, 1)
+    if step <= peak:
+        return step / peak
+    if optim.schedule == "constant":
+        return 1.0
+    if optim.schedule == "cosine":
+        remaining = (1 + math.cos(math.pi * (step - peak) / (steps - peak))) / 2
+    else:
+        decay_steps = min(max(1, round(optim.decay_ratio * steps)), steps - peak)
+        remaining = min(1.0, (steps - step) / decay_steps)
+    return 1 - (1 - optim.final_lr_ratio) * (1 - remaining)
+
+
+def assign_groups(optim: OptimTable, declared: Mapping[str, Declared]) -> dict[str, Group]:
+    """A tied parameter answers to each of its names."""
+    groups = {}
+    unmatched = {group.match for group in optim.groups}
+    for name, (declaration, holders) in declared.items():
+        matches = [group for group in optim.groups if any(fnmatchcase(alias, group.match) for alias, _, _ in holders)]
+        unmatched -= {group.match for group in matches}
+        settings = {"lr": optim.lr, "weight_decay": optim.weight_decay if len(declaration.shape) >= 2 else 0.0}
+        if matches:
+            settings |= matches[0].model_dump(exclude={"match"}, exclude_none=True)
+        groups[name] = Group(**settings)
+    if unmatched:
+        raise InputError(
+            f'optim.groups: "{min(unmatched)}" matches no parameter. A pattern must match a whole name, such as '
+            f"{' or '.join(list(declared)[:3])}; use * for the rest."
+        )
+    return groups

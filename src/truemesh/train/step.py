@@ -1,0 +1,73 @@
+"""One rank's model, and the training step."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from truemesh.data.batch import NO_TARGET, Batch
+from truemesh.layers.model import Model
+from truemesh.parallel.blocks import compile_blocks, recompute_blocks
+from truemesh.parallel.shard import Shard
+from truemesh.parallel.weights import shard_weights, sum_replicas_in_next_backward
+from truemesh.spmd import I, Mesh, P, redistribute
+from truemesh.state import gradients
+from truemesh.state.optimizer import AdamW
+from truemesh.train.recipe import Recipe, TrainTable
+from truemesh.train.schedule import assign_groups, lr_scale
+
+
+class StepResult(NamedTuple):
+    """The same on every rank."""
+
+    loss: Tensor
+    grad_norm: Tensor
+    targets: Tensor
+
+
+def parallelise(model: Model, mesh: Mesh, train: TrainTable) -> dict[str, Shard]:
+    recompute_blocks(model, train.recompute)
+    if train.compile == "blocks":
+        compile_blocks(model, train.compiler)
+    return shard_weights(model, mesh, getattr(torch, train.dtype or "float32"), train.weights)
+
+
+def count_targets(batches: Sequence[Batch], mesh: Mesh) -> Tensor:
+    """Over all the data ranks."""
+    own = torch.stack([(batch.targets != NO_TARGET).sum() for batch in batches]).sum()
+    return redistribute(own, mesh.dp, P, I)
+
+
+class Trainer:
+    """A sharded model with its optimizer. The weights start as zeros, for the caller to fill."""
+
+    def __init__(self, model: Model, mesh: Mesh, recipe: Recipe) -> None:
+        self.model, self.mesh, self.recipe = model, mesh, recipe
+        groups = assign_groups(recipe.optim, model.declared())
+        self.shards = parallelise(model, mesh, recipe.train)
+        self.optimizer = AdamW(self.shards, groups, (recipe.optim.betas[0], recipe.optim.betas[1]), recipe.optim.eps)
+
+    def step(self, number: int, batches: Sequence[Batch]) -> StepResult:
+        """Step `number` (from 1), on this rank's micro-batches. The clipped gradients stay until the next step."""
+        optim, shards = self.recipe.optim, self.shards.values()
+        for shard in shards:
+            shard.parameter.grad = None
+        targets = count_targets(batches, self.mesh)
+        loss = self._accumulate(batches, targets.clamp(min=1))
+        gradients.sum_over_tp(shards, self.mesh)
+        norm = gradients.global_norm(shards)
+        if optim.clip:
+            gradients.clip(shards, norm, optim.clip)
+        self.optimizer.step(number, lr_scale(optim, number, self.recipe.train.steps))
+        return StepResult(loss, norm, targets)
+
+    def _accumulate(self, batches: Sequence[Batch], targets: Tensor) -> Tensor:
+        losses = []
+        for index, batch in enumerate(batches):
+            sum_replicas_in_next_backward(self.model, index == len(batches) - 1)
+            # Divided by the whole step's targets, so that every sum of gradients is a plain sum.
+            loss = self.model(batch) / targets
+            loss.backward()
+            losses.append(loss.detach())
+        return redistribute(torch.stack(losses).sum(), self.mesh.dp, P, I)
