@@ -11,6 +11,7 @@ from truemesh.cli.flags import recipe_overrides
 from truemesh.errors import InputError
 from truemesh.parallel import torchrun
 from truemesh.parallel.launch import launch, warm_up
+from truemesh.parallel.memory import prefer_huge_pages
 from truemesh.train.recipe import Recipe
 from truemesh.train.recipe_file import read_recipe
 
@@ -80,6 +81,7 @@ def _recipe(arguments: Namespace) -> Recipe:
         has_mesh = torchrun.torchrun_ranks() or any(key.startswith("mesh.") for key in overrides)
         overrides = _DEMO | ({} if has_mesh else {"mesh.dp_shard": 2}) | overrides
     recipe = read_recipe(arguments.recipe, overrides)
+    prefer_huge_pages()
     if recipe.mesh.ranks > 1 and not torchrun.torchrun_ranks():
         warm_up("truemesh.train.loop")
     return recipe

@@ -54,10 +54,9 @@ def _apply_graph(model: Model, mesh: Mesh, dtype: torch.dtype) -> None:
     for declaration, holders in model.declared().values():
         rows, *rest = declaration.local_shape(mesh)
         shard = torch.zeros(share(rows, mesh.dp_shard.size), *rest, dtype=sum_dtype(dtype), device=mesh.device)
-        _, layer, attribute = holders[0]
-        parameter = nn.Parameter(shard, requires_grad=layer.get_parameter(attribute).requires_grad)
-        for _, layer, attribute in holders:
-            layer.register_parameter(attribute, parameter)
+        parameter = nn.Parameter(shard, requires_grad=model.get_parameter(holders[0][0]).requires_grad)
+        for _, holder, attribute in holders:
+            holder.register_parameter(attribute, parameter)
     if mesh.dp.size > 1 or dtype != sum_dtype(dtype):
         classes: dict[Any, type] = {}
         for layer in model.modules():

@@ -66,7 +66,7 @@ def _write_weights(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype | No
     dtype = dtype or next(iter(stored.values())).properties.dtype
     sizes = {name: entry.size.numel() * dtype.itemsize for name, entry in stored.items()}
     runs = split_by_size(sizes, shard_bytes)
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for index, names in enumerate(runs, start=1):
         file = SINGLE_FILE if len(runs) == 1 else f"model-{index:05}-of-{len(runs):05}.safetensors"
         tensors = {name: torch.empty(stored[name].size, dtype=dtype) for name in names}

@@ -10,6 +10,7 @@ from truemesh.console import note
 from truemesh.errors import RunError
 from truemesh.files import sync
 from truemesh.models.registry import build_model
+from truemesh.parallel.memory import release_free_memory
 from truemesh.spmd import I, P, redistribute
 from truemesh.spmd.compat import compiled_graph_count
 from truemesh.state.checkpoint import save_checkpoint
@@ -67,7 +68,9 @@ def _run_steps(job: Job, steps: range) -> None:
 
 def _save(job: Job, trainer: Trainer, step: int) -> None:
     run, rank = job.run, trainer.mesh.rank
-    trainer.model.zero_grad()  # makes room for the writer's buffers
+    # Room for the writer's buffers.
+    trainer.model.zero_grad()
+    release_free_memory()
     try:
         if rank == 0:
             sync(run.metrics)  # or a power cut could leave a gap before the checkpoint
@@ -76,6 +79,7 @@ def _save(job: Job, trainer: Trainer, step: int) -> None:
         raise RunError(
             f"Cannot save step {step} in {run.checkpoints}: {error}. Earlier checkpoints are intact."
         ) from None
+    release_free_memory()
 
 
 @torch.no_grad()

@@ -118,7 +118,7 @@ class Recipe(Table):
 
 def recipe_keys() -> dict[str, Any]:
     """Each dotted key, with its pydantic field."""
-    keys = {}
+    keys: dict[str, Any] = {}
     for name, field in Recipe.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Table):
             keys |= {f"{name}.{key}": inner for key, inner in field.annotation.model_fields.items()}

@@ -1,0 +1,49 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests import fixtures
+from truemesh.parallel.launch import warm_up
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache_and_quick_ranks(tmp_path_factory):
+    from huggingface_hub import constants
+
+    os.environ["HF_HOME"] = constants.HF_HOME  # downloads stay where they are
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["OMP_NUM_THREADS"] = "1"
+    warm_up("truemesh.train.loop", "pytest")
+
+
+@pytest.fixture(scope="session")
+def awkward(tmp_path_factory):
+    """`awkward(name)` is a recipe's keys for that fixture model, on rows that can show a wrong scale."""
+    root = tmp_path_factory.mktemp("awkward")
+    data = fixtures.write_jsonl(root / "rows.jsonl", fixtures.documents(40))
+
+    def keys(name="llama"):
+        if not (root / name).exists():
+            fixtures.save_model(root / name, fixtures.CONFIGS[name])
+        return {"model.name": str(root / name), "data.train": [str(data)], **fixtures.RECIPE}
+
+    return keys
+
+
+@pytest.fixture
+def truemesh(capfd):
+    """Runs the command in this process. Keys become flags."""
+    from truemesh.cli.main import main
+
+    def run(*arguments, keys=None, status=0):
+        capfd.readouterr()
+        code = main([*map(str, arguments), *fixtures.flags(keys or {})])
+        output = capfd.readouterr()
+        assert code == status, output.err
+        return output
+
+    return run

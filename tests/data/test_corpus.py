@@ -1,0 +1,125 @@
+import json
+
+import numpy as np
+import pytest
+
+from truemesh.data import cache, readers
+from truemesh.data.corpus import open_corpus
+from truemesh.data.tokenizer import BYTE_END_OF_TEXT, Tokenizer, byte_tokenizer_files
+from truemesh.errors import InputError
+
+BYTES = Tokenizer(byte_tokenizer_files())
+TEXTS = ["one\u2028line", "zwölf\nlines"]
+CLEAN = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def corpus_of(content, name="data.jsonl", tokenizer=BYTES):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return open_corpus([str(tmp_path / name)], tokenizer, 257, tmp_path / "cache")
+
+    return corpus_of
+
+
+def documents(corpus, array="tokens"):
+    return [part.tolist() for part in np.split(corpus.array(array), corpus.array("ends")[:-1])]
+
+
+def test_text_gets_an_end_token_and_every_later_token_is_a_target(read):
+    corpus = read(CLEAN)
+    for text, tokens, targets in zip(TEXTS, documents(corpus), documents(corpus, "targets"), strict=True):
+        assert len(tokens) == len(text.encode()) + 1
+        assert tokens[-1] == BYTE_END_OF_TEXT
+        assert targets == [*tokens[1:], -100]
+
+
+def test_ids_are_taken_as_they_are_without_a_tokenizer(read):
+    corpus = read('{"input_ids": [5, 6, 7]}\n{"input_ids": [1, 2, 3], "labels": [1, -100, 9]}', tokenizer=Tokenizer({}))
+    assert documents(corpus) == [[5, 6, 7], [1, 2, 3]]
+    assert documents(corpus, "targets") == [[6, 7, -100], [-100, 9, -100]]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\n \n").strip(),
+    ],
+    ids=["bom", "utf-16", "crlf", "blank lines"],
+)
+def test_the_way_a_file_was_saved_changes_no_token(read, content):
+    assert read(content, "other.JSONL").fingerprint == read(CLEAN).fingerprint
+
+
+def test_empty_rows_are_skipped_and_counted(read, capfd):
+    assert read('{"text": ""}\n{"text": null}\n{"input_ids": []}\n' + CLEAN).fingerprint == read(CLEAN).fingerprint
+    assert "Skipped 3 empty" in capfd.readouterr().err
+
+
+def test_a_text_file_is_one_document_and_a_huge_one_is_cut_between_lines(read, monkeypatch):
+    assert documents(read("ab\r\n\r\ncd", "a.txt")) == BYTES.encode(["ab\n\ncd"])
+    monkeypatch.setattr(readers, "MAX_TEXT_DOCUMENT", 6)
+    assert documents(read("ab\ncd\nef\n0123456789", "b.txt")) == BYTES.encode(["ab\ncd\n", "ef\n", "012345", "6789"])
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"text": "open', "not valid JSON"),
+        (b"[" * 100_000, "not valid JSON"),
+        (b'["text"]', "not a JSON object"),
+        (b'{"body": "x"}', "keys are body"),
+        (b'{"text": 5}', "must be a string"),
+        (b'{"text": "caf\xe9"}', "UTF-8"),
+        (b'{"text": "x", "images": ["a.png"]}', "images"),
+        (b'{"input_ids": [1, 257]}', "token 257 is outside"),
+        (b'{"input_ids": [1, -1]}', "token -1 is outside"),
+        (b'{"input_ids": [1, 99999999999999999999]}', "is outside"),
+        (b'{"input_ids": [1, 2], "labels": [1, 300]}', "label 300 is outside"),
+        (b'{"input_ids": [1, 2], "labels": [1]}', "1 labels"),
+        (b'{"input_ids": [1, 2.5]}', "whole numbers"),
+        (b'{"input_ids": [1, 0], "attention_mask": [1, 0]}', "padding"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_row_is_named_by_its_line(read, tmp_path, line, cause):
+    with pytest.raises(InputError, match=rf"data\.jsonl:3: .*{cause}"):
+        read(CLEAN.encode() + line)
+    assert not [path for path in (tmp_path / "cache").iterdir() if path.name.startswith("corpus")]
+
+
+def test_data_that_cannot_be_trained_on_is_refused(read):
+    with pytest.raises(InputError, match="Nothing to predict"):
+        read('{"input_ids": [1, 2], "labels": [1, -100]}')
+    with pytest.raises(InputError, match="no tokenizer"):
+        read(CLEAN, tokenizer=Tokenizer({}))
+
+
+def test_data_is_read_once_and_again_when_it_changes(read, tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_SETTLED_SECONDS", 0)
+    first = read('{"text": "aaa"}')
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "file_digest", None)
+        patch.setattr(Tokenizer, "encode", None)
+        assert open_corpus([str(tmp_path / "data.jsonl")], BYTES, 257, tmp_path / "cache") == first
+    assert read('{"text": "bbb"}').fingerprint != first.fingerprint
+
+
+def test_files_folders_and_globs(tmp_path):
+    for name in ("b.txt", "a.jsonl", "sub/c.txt", ".hidden/d.txt", "notes.md", "odd[1].txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+
+    def found(pattern):
+        return [path.name for path in readers.find_files([str(tmp_path / pattern)])]
+
+    assert found(".") == found("**") == ["a.jsonl", "b.txt", "odd[1].txt", "c.txt"]
+    assert found("*.jsonl") == ["a.jsonl"]
+    assert found("odd[1].txt") == ["odd[1].txt"]
+    with pytest.raises(InputError, match=r"Did you mean .*a\.jsonl"):
+        found("a.json")
+    with pytest.raises(InputError, match=r"\.jsonl or \.txt"):
+        found("notes.md")

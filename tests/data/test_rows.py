@@ -1,0 +1,67 @@
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.fixtures import write_jsonl
+from truemesh.data.corpus import open_corpus
+from truemesh.data.packing import assign_rows
+from truemesh.data.rows import Rows
+from truemesh.data.tokenizer import Tokenizer
+from truemesh.kernels.tiles import DOCUMENT_STRIDE
+
+
+def numbered(folder, lengths):
+    """A corpus in which every token is another number, from 1."""
+    documents = [part.tolist() for part in np.split(np.arange(1, sum(lengths) + 1), np.cumsum(lengths)[:-1])]
+    path = write_jsonl(folder / "rows.jsonl", [{"input_ids": ids} for ids in documents])
+    return documents, open_corpus([str(path)], Tokenizer({}), 1 << 20, folder / "cache")
+
+
+def pieces_in(batch):
+    return [
+        tokens[places // DOCUMENT_STRIDE == document].tolist()
+        for tokens, places in zip(batch.tokens, batch.places, strict=True)
+        for document in (places // DOCUMENT_STRIDE).unique()
+    ]
+
+
+@given(st.lists(st.integers(2, 30), min_size=1, max_size=20), st.integers(2, 12), st.none() | st.integers(0, 2**40))
+def test_each_epoch_has_every_target_once_and_splits_no_document_that_fits(lengths, seq_len, seed):
+    with tempfile.TemporaryDirectory() as folder:
+        documents, corpus = numbered(Path(folder), lengths)
+        rows = Rows.lay_out(corpus, seq_len, pack=True, seed=seed)
+        for epoch in (0, 3):
+            batch = rows.batch(range(epoch * len(rows), (epoch + 1) * len(rows)), multiple_of=4)
+            counted = batch.targets != -100
+            assert Counter(batch.targets[counted].tolist()) == Counter(token for ids in documents for token in ids[1:])
+            assert torch.equal(batch.tokens[counted] + 1, batch.targets[counted])
+            assert torch.equal(batch.positions, batch.places % DOCUMENT_STRIDE)
+            assert batch.tokens.shape[1] % 4 == 0
+            assert all(ids in pieces_in(batch) for ids in documents if len(ids) <= seq_len)
+
+
+def test_unpacked_and_unshuffled_rows_are_the_documents_in_order(tmp_path):
+    _, corpus = numbered(tmp_path, [2, 6, 3])
+    batch = Rows.lay_out(corpus, 4, pack=False, seed=None).batch([0, 1, 2, 3, None])
+    assert batch.tokens.tolist() == [[1, 2, 0, 0], [3, 4, 5, 6], [9, 10, 11, 0], [1, 2, 0, 0], [0, 0, 0, 0]]
+    assert (batch.targets != -100).sum(1).tolist() == [1, 4, 2, 1, 0]
+
+
+def test_the_order_depends_on_the_seed_and_the_epoch(tmp_path):
+    _, corpus = numbered(tmp_path, [4] * 30)
+
+    def order(seed, epoch):
+        return Rows.lay_out(corpus, 4, True, seed).batch(range(30 * epoch, 30 * epoch + 30)).tokens[:, 0].tolist()
+
+    assert order(0, 0) == order(0, 0)
+    assert len({tuple(order(*case)) for case in [(0, 0), (0, 1), (1, 0), (None, 0)]}) == 4
+
+
+def test_packing_wastes_little():
+    lengths = np.random.default_rng(0).lognormal(5.5, 1, 5000).clip(2, 2048).astype(int)
+    assert lengths.sum() / ((assign_rows(lengths, 2048).max() + 1) * 2048) > 0.98

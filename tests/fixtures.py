@@ -1,0 +1,115 @@
+"""Models and data on which a parallel bug cannot hide.
+
+Nothing divides evenly, no bias is zero, no norm is one, rows have unequal numbers of targets, gradients are
+accumulated, and clipping fires.
+"""
+
+import json
+import random
+
+import torch
+
+VOCABULARY = 67
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 24,
+    "intermediate_size": 37,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 64,
+    "attention_bias": True,
+    "pad_token_id": 3,
+}
+_LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 4.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 16,
+}
+_YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+CONFIGS = {
+    "llama": {
+        **_COMMON,
+        "model_type": "llama",
+        "mlp_bias": True,
+        "tie_word_embeddings": True,
+        "rope_theta": 50.0,
+        "rope_scaling": _LLAMA3,
+    },
+    "qwen3": {
+        **_COMMON,
+        "model_type": "qwen3",
+        "rope_theta": 50.0,
+        "rope_scaling": _YARN,
+        "use_sliding_window": True,
+        "sliding_window": 5,
+        "max_window_layers": 1,
+    },
+    # SmolLM2's heads.
+    "nine-heads": {**_COMMON, "model_type": "qwen3", "num_attention_heads": 9, "num_key_value_heads": 3},
+    "one-kv-head": {**_COMMON, "model_type": "llama", "num_key_value_heads": 1, "hidden_act": "gelu_pytorch_tanh"},
+}
+
+RECIPE = {
+    "data.seq_len": 23,
+    "train.steps": 3,
+    "train.batch": 8,
+    "train.micro_batch": 1,
+    "train.dtype": "float64",
+    "train.device": "cpu",
+    "optim.lr": 1e-2,
+    # Above the rounding noise of a gradient that is zero in theory, which Adam would blow up to a full step.
+    "optim.eps": 1e-4,
+    "optim.clip": 0.25,
+    "optim.warmup": 2,
+    "optim.groups": [{"match": "*embed*", "lr": 3e-3, "weight_decay": 0.0}],
+}
+
+
+def save_model(folder, config, **options):
+    import transformers
+
+    torch.manual_seed(0)
+    parsed = transformers.AutoConfig.for_model(**json.loads(json.dumps(config)))
+    model = transformers.AutoModelForCausalLM.from_config(parsed)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.normal_(1.0 if "norm" in name else 0.0, 0.2)
+    model.save_pretrained(folder, **options)
+    return folder
+
+
+def documents(count, longest=23, seed=0):
+    draw = random.Random(seed)
+    rows = []
+    for _ in range(count):
+        ids = [draw.randrange(VOCABULARY) for _ in range(draw.randint(2, longest))]
+        masked = draw.random() * 0.8
+        rows.append({"input_ids": ids, "labels": [-100 if draw.random() < masked else token for token in ids]})
+    return rows
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def flags(keys):
+    return [
+        part for key, value in keys.items() for part in (f"--{key}", value if type(value) is str else json.dumps(value))
+    ]
+
+
+def mesh_keys(layout):
+    """'dp_shard=2,train.recompute=full' as recipe keys. A name with no table is the mesh's."""
+    pairs = (item.split("=") for item in layout.split(",") if item)
+    return {key if "." in key else f"mesh.{key}": value if "." in key else json.loads(value) for key, value in pairs}
+
+
+def metrics(out):
+    """A run's metrics, without the timings."""
+    lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    return [{key: value for key, value in line.items() if key != "seconds"} for line in lines]

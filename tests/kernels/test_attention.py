@@ -1,0 +1,70 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from truemesh.kernels import tiles
+from truemesh.kernels.attention import attend, attention
+from truemesh.kernels.tiles import DOCUMENT_STRIDE, plan_tiles
+from truemesh.spmd import compat
+
+
+def places_of(rows):
+    return torch.stack([torch.cat([i * DOCUMENT_STRIDE + torch.arange(n) for i, n in enumerate(row)]) for row in rows])
+
+
+def with_a_full_mask(q, k, v, query_places, key_places, window):
+    query, key = query_places[:, None, :, None], key_places[:, None, None, :]
+    seen = (query // DOCUMENT_STRIDE == key // DOCUMENT_STRIDE) & (key <= query) & (query - key < (window or 1 << 20))
+    return F.scaled_dot_product_attention(*(t.transpose(1, 2) for t in (q, k, v)), seen, enable_gqa=True).transpose(
+        1, 2
+    )
+
+
+def compare(places, first_query, window, tolerance, **kind):
+    torch.manual_seed(0)
+    q = torch.randn(*places[:, first_query:].shape, 4, 8, **kind, requires_grad=True)
+    k, v = (torch.randn(*places.shape, 2, 8, **kind, requires_grad=True) for _ in range(2))
+    grad = torch.randn_like(q)
+    results = []
+    for kernel in (attend, with_a_full_mask):
+        out = kernel(q, k, v, places[:, first_query:], places, window)
+        results.append((out, *torch.autograd.grad(out, (q, k, v), grad)))
+    torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
+
+
+@st.composite
+def packed_rows(draw, length=12):
+    cuts = draw(st.lists(st.sets(st.integers(1, length - 1), max_size=4), min_size=1, max_size=3))
+    return [torch.tensor([0, *sorted(row), length]).diff().tolist() for row in cuts]
+
+
+@given(packed_rows(), st.sampled_from([0, 0, 5]), st.none() | st.integers(1, 12), st.booleans())
+def test_matches_attention_with_a_full_mask(rows, first_query, window, flash):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compat, "HAS_CPU_FLASH", flash)
+        patch.setattr(tiles, "_BLOCK", 5)
+        compare(places_of(rows), first_query, window, 1e-12, dtype=torch.float64)
+
+
+def test_nothing_between_documents_is_computed():
+    places = places_of([[100, 900], [500, 500]])
+    plan = plan_tiles(places, places, None, whole_documents=True)
+    assert [(tile.queries, tile.keys, tile.count) for tile in plan] == [(100, 100, 1), (900, 900, 1), (500, 500, 2)]
+
+
+def test_a_window_bounds_the_work():
+    places = places_of([[10_000]])
+    assert max(tile.keys for tile in plan_tiles(places, places, 64, whole_documents=True)) < 400
+
+
+def test_the_op_is_registered_soundly():
+    q, k, v = (torch.randn(2, 6, heads, 8, requires_grad=True) for heads in (4, 2, 2))
+    places = places_of([[2, 4], [6]])
+    assert set(torch.library.opcheck(attention, (q, k, v, places, places, None, 0.5)).values()) == {"SUCCESS"}
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_gpu_flash_kernel():
+    compare(places_of([[100, 28], [1, 127]]).cuda(), 0, None, 5e-2, dtype=torch.bfloat16, device="cuda")

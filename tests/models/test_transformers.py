@@ -1,0 +1,94 @@
+"""A model is right when it matches transformers."""
+
+import json
+import math
+
+import pytest
+import torch
+import transformers
+
+from tests import fixtures
+from tests.tracing import trace
+from truemesh.models.config import read_config
+from truemesh.models.registry import PRESETS, build_model
+from truemesh.spmd import Mesh
+
+
+def summed_loss(model, rows):
+    """Each document alone, so that neither padding nor packing is taken on trust."""
+    total, count = 0, 0
+    for row in rows:
+        logits = model(torch.tensor([row["input_ids"]])).logits[0, :-1]
+        labels = torch.tensor(row["labels"][1:])
+        total = total + torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
+        count += int((labels != -100).sum())
+    return total, count
+
+
+@pytest.mark.parametrize("name", fixtures.CONFIGS)
+def test_three_steps_match(truemesh, awkward, tmp_path, name):
+    keys = awkward(name) | {"data.pack": False, "data.shuffle": False, "train.dtype": "float32", "train.micro_batch": 4}
+    ours = trace(keys)
+    truemesh("train", "--out", tmp_path / "run", keys=keys)
+    truemesh("export", tmp_path / "run", tmp_path / "export")
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(keys["model.name"]).train()
+    groups = [
+        {
+            "params": [parameter],
+            "lr": 3e-3 if "embed" in key else 1e-2,
+            "weight_decay": 0.1 * (parameter.ndim > 1 and "embed" not in key),
+        }
+        for key, parameter in model.named_parameters()
+    ]
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=keys["optim.eps"])
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: [0.5, 1, 0.1, 0][done])
+    for step, line in enumerate(fixtures.metrics(tmp_path / "run"), start=1):
+        optimizer.zero_grad()
+        total, count = summed_loss(model, fixtures.documents(40)[(step - 1) * 8 : step * 8])
+        (total / count).backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), keys["optim.clip"])
+        assert line["loss"] == pytest.approx(total.item() / count, abs=1e-5)
+        assert (line["step"], line["tokens"], line["grad_norm"]) == (step, count, pytest.approx(norm.item(), rel=1e-5))
+        for key, parameter in model.named_parameters():
+            torch.testing.assert_close(ours[f"{step}/grad/{key}"], parameter.grad, rtol=1e-4, atol=2e-7)
+        optimizer.step()
+        schedule.step()
+    assert step == 3
+
+    exported, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export", output_loading_info=True)
+    assert not any(report.values())
+    torch.testing.assert_close(exported.state_dict(), model.state_dict(), rtol=0, atol=1e-5)
+    tokens = torch.arange(20)[None]
+    torch.testing.assert_close(exported(tokens).logits, model(tokens).logits, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("layout", ["", "dp_shard=2,tp=2"])
+def test_packed_evaluation_gives_each_document_its_own_loss(truemesh, awkward, tmp_path, layout):
+    keys = awkward("qwen3") | fixtures.mesh_keys(layout)
+    keys["data.validation"] = keys["data.train"]
+    result = json.loads(truemesh("eval", "--json", "--out", tmp_path / "none", keys=keys).out)
+    total, count = summed_loss(
+        transformers.AutoModelForCausalLM.from_pretrained(keys["model.name"]), fixtures.documents(40)
+    )
+    assert result == {"loss": pytest.approx(total.item() / count, abs=1e-5), "tokens": count, "step": 0}
+    assert not (tmp_path / "none").exists()
+
+
+def shapes_of(preset):
+    config = read_config(PRESETS[preset], preset)
+    return config, {name: entry.declaration.shape for name, entry in build_model(config, Mesh()).declared().items()}
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_presets_have_the_parameters_of_transformers(preset):
+    config, shapes = shapes_of(preset)
+    with torch.device("meta"):
+        theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+    assert shapes == {name: tuple(parameter.shape) for name, parameter in theirs.named_parameters()}
+
+
+@pytest.mark.parametrize("preset", [name for name in PRESETS if name.endswith("b")])
+def test_presets_are_about_the_size_in_their_name(preset):
+    billions = sum(map(math.prod, shapes_of(preset)[1].values())) / 1e9
+    assert billions == pytest.approx(float(preset.rpartition("-")[2][:-1]), rel=0.06, abs=0.25)

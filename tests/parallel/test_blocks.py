@@ -1,0 +1,34 @@
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from truemesh.data.batch import Batch
+from truemesh.models.config import read_config
+from truemesh.models.registry import PRESETS, build_model
+from truemesh.spmd import Mesh
+from truemesh.train.recipe import TrainTable
+from truemesh.train.step import parallelise
+
+
+def bytes_kept_for_backward(recompute):
+    model = build_model(read_config(PRESETS["llama-tiny"], "preset"), Mesh())
+    parallelise(model, Mesh(), TrainTable(recompute=recompute))
+    positions = torch.arange(256)[None]
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
+        loss = model(Batch(positions, positions, positions, positions))
+    assert loss.requires_grad
+    return sum(event.self_cpu_memory_usage for event in recorded.key_averages())
+
+
+def test_recomputation_saves_memory():
+    none, selective, full = map(bytes_kept_for_backward, ("none", "selective", "full"))
+    assert full < 0.2 * none
+    assert full < selective < 0.7 * none
+
+
+@pytest.mark.parametrize("weights", ["fsdp2", "graph"])
+def test_equal_blocks_compile_once_whatever_the_documents(truemesh, awkward, tmp_path, weights):
+    keys = {"mesh.dp_shard": 2, "train.compile": "blocks", "train.compiler": "aot_eager", "train.weights": weights}
+    keys["model.name"] = "llama-tiny"
+    # One for its four blocks, and one for the final norm.
+    assert '"graphs": 2,' in truemesh("train", "--json", "--out", tmp_path, keys=awkward() | keys).out

@@ -1,0 +1,65 @@
+"""Running a recipe on real ranks, and putting every tensor back together."""
+
+import tempfile
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+
+from truemesh.models.registry import build_model
+from truemesh.parallel.launch import launch
+from truemesh.parallel.process import gather_objects
+from truemesh.train.job import prepare_training
+from truemesh.train.recipe_file import read_recipe
+from truemesh.train.step import Trainer
+
+
+def trace(keys):
+    """The initial weights, then for each step its loss, gradient norm, clipped gradients and updated weights."""
+    with tempfile.TemporaryDirectory() as out, ExitStack() as held:
+        job = prepare_training(read_recipe(None, {"out": out, **keys}), held)
+        arrays = launch(partial(_trace_rank, job), job.recipe.mesh.ranks, job.recipe.train.device)
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+def assert_same(got, expected, tolerance):
+    assert got.keys() == expected.keys()
+    for name in expected:
+        torch.testing.assert_close(
+            got[name], expected[name], rtol=0, atol=tolerance, msg=lambda text, n=name: f"{n}: {text}"
+        )
+
+
+def _trace_rank(job):
+    mesh = job.connect()
+    trainer = Trainer(build_model(job.source.config, mesh), mesh, job.recipe)
+    job.fill(trainer.shards)
+    record = _assemble(trainer.shards, "tensor", "initial")
+    for step in range(1, job.recipe.train.steps + 1):
+        result = trainer.step(step, job.micro_batches(step, mesh))
+        record |= {f"{step}/{name}": value.cpu().numpy() for name, value in result._asdict().items()}
+        record |= _assemble(trainer.shards, "grad", f"{step}/grad") | _assemble(
+            trainer.shards, "tensor", f"{step}/weight"
+        )
+    return record
+
+
+def _assemble(shards, attribute, prefix):
+    """Also asserts that padding is zero, that the pieces cover the whole, and that copies have the same bits."""
+    own = {}
+    for name, shard in shards.items():
+        tensor = getattr(shard, attribute)
+        piece = shard.piece(tensor)
+        assert tensor.count_nonzero() == piece.values.count_nonzero(), f"the padding of {name} is not zero"
+        own[name] = (piece.box, piece.values.cpu().numpy())
+    of_ranks = gather_objects(own)
+    wholes = {}
+    for name, shard in shards.items():
+        whole = torch.full(shard.declaration.shape, torch.nan, dtype=shard.tensor.dtype)
+        for box, values in (pieces[name] for pieces in of_ranks):
+            values = torch.from_numpy(values)
+            assert whole[box].isnan().all() or torch.equal(whole[box], values), f"the copies of {name} differ"
+            whole[box] = values
+        assert not whole.isnan().any(), f"no rank holds part of {name}"
+        wholes[f"{prefix}/{name}"] = whole.numpy()
+    return wholes

@@ -1,0 +1,54 @@
+import json
+import tomllib
+
+from tests.fixtures import metrics, write_jsonl
+from truemesh.train.recipe import recipe_keys
+from truemesh.train.run_folder import RunFolder
+
+
+def test_the_demo_learns_on_two_ranks(truemesh, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    output = truemesh("train", "--json")
+    lines = metrics(tmp_path / "runs" / "demo")
+    assert json.loads(output.out) == {
+        "steps": len(lines),
+        "loss": lines[-1]["loss"],
+        "ranks": 2,
+        "graphs": 0,
+        "out": "runs/demo",
+    }
+    assert lines[-1]["loss"] < 0.6 * lines[0]["loss"]
+
+
+def test_the_runs_recipe_is_complete_and_eval_reads_its_checkpoint(truemesh, awkward, tmp_path):
+    keys = {key: awkward()[key] for key in ("model.name", "data.train")}
+    keys |= {"data.validation": keys["data.train"], "train.steps": 10, "optim.lr": 1e-2, "out": str(tmp_path)}
+    before = json.loads(truemesh("eval", "--json", keys=keys).out)
+    progress = truemesh("train", keys=keys).err
+    assert all(word in progress for word in ("loss", "tokens/s", "MFU", "memory", "left"))
+
+    saved = tomllib.loads((tmp_path / "recipe.toml").read_text())
+    assert {f"{table}.{key}" for table in saved.keys() - {"out"} for key in saved[table]} == recipe_keys().keys() - {
+        "out"
+    }
+    after = json.loads(truemesh("eval", tmp_path / "recipe.toml", "--json").out)
+    assert (after["step"], after["tokens"]) == (10, before["tokens"])
+    assert after["loss"] < before["loss"]
+
+
+def test_a_step_without_targets_is_harmless(truemesh, awkward, tmp_path):
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": [1, 2], "labels": [-100, -100]}, {"input_ids": [1, 2]}])
+    keys = {"data.train": [str(data)], "data.pack": False, "data.shuffle": False, "train.batch": 1}
+    truemesh("train", "--out", tmp_path, keys=awkward() | keys)
+    assert [(line["tokens"], line["loss"] > 0) for line in metrics(tmp_path)] == [(0, False), (1, True), (0, False)]
+
+
+def test_a_diverged_run_stops_without_saving(truemesh, awkward, tmp_path):
+    keys = awkward() | {"optim.lr": 1e30, "train.dtype": "float32", "train.steps": 9, "mesh.dp_shard": 2}
+    assert truemesh("train", "--out", tmp_path, keys=keys, status=1).err.count("not finite") == 1
+    assert not (tmp_path / "checkpoints").exists()
+
+
+def test_two_runs_cannot_share_a_folder(truemesh, awkward, tmp_path):
+    with RunFolder(tmp_path).locked():
+        assert "Another run" in truemesh("train", "--out", tmp_path, keys=awkward(), status=2).err
