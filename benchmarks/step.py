@@ -1,6 +1,6 @@
 """Time a training step beside transformers': the same model, weights, rows, threads and optimizer, in turns.
 
-    python benchmarks/step.py [--models llama-small qwen3-small] [--modes eager compiled] [--rounds 12]
+    python benchmarks/step.py [--models llama-small qwen3-small] [--modes eager compiled] [--rounds 20]
 
 Both sides run forward, backward, clipping and a fused AdamW. Compiled means torch.compile on the whole model for
 transformers, and `compile = "blocks"` for truemesh. A ratio above 1 means that truemesh is faster.
@@ -85,7 +85,7 @@ def main():
     parser.add_argument("--vocab-size", type=int, default=8192)
     parser.add_argument("--rows", type=int, default=2)
     parser.add_argument("--seq-len", type=int, default=512)
-    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=20)
     options = parser.parse_args()
 
     device = set_up_process("cuda" if torch.cuda.is_available() else "cpu", 0, 1)
