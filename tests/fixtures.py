@@ -60,6 +60,7 @@ RECIPE = {
     "train.micro_batch": 1,
     "train.dtype": "float64",
     "train.device": "cpu",
+    "train.check": False,
     "optim.lr": 1e-2,
     # Above the rounding noise of a gradient that is zero in theory, which Adam would blow up to a full step.
     "optim.eps": 1e-4,

@@ -6,7 +6,6 @@ from functools import partial
 
 import torch
 
-from truemesh.models.registry import build_model
 from truemesh.parallel.launch import launch
 from truemesh.parallel.process import gather_objects
 from truemesh.train.job import prepare_training
@@ -32,8 +31,8 @@ def assert_same(got, expected, tolerance):
 
 def _trace_rank(job):
     mesh = job.connect()
-    trainer = Trainer(build_model(job.source.config, mesh), mesh, job.recipe)
-    job.fill(trainer.shards)
+    trainer = Trainer(job.source.build(mesh), mesh, job.recipe)
+    job.fill(trainer.state)
     record = _assemble(trainer.shards, "tensor", "initial")
     for step in range(1, job.recipe.train.steps + 1):
         result = trainer.step(step, job.micro_batches(step, mesh))

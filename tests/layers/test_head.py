@@ -8,7 +8,7 @@ from truemesh.layers.parameter import constant
 from truemesh.parallel.launch import launch
 from truemesh.spmd import Mesh
 
-TOKENS, VOCABULARY, WIDTH, CHUNK = 40, 101, 4, 7
+TOKENS, VOCABULARY, WIDTH, CHUNK = 40, 101, 4, 6
 
 
 class LargestTensor(TorchDispatchMode):

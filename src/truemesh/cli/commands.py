@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from truemesh.cli.flags import recipe_overrides
+from truemesh.console import note
 from truemesh.errors import InputError
 from truemesh.parallel import torchrun
 from truemesh.parallel.launch import launch, warm_up
@@ -35,9 +36,10 @@ Command = Callable[[Namespace], Outcome]
 
 def train(arguments: Namespace) -> Outcome:
     recipe = _recipe(arguments)
+    from truemesh.audit.check import check_before_training
     from truemesh.train import job, loop
 
-    result = _on_ranks(recipe, job.prepare_training, loop.train)
+    result = _on_ranks(recipe, partial(job.prepare_training, check=check_before_training), loop.train)
     loss = "" if result["loss"] is None else f", last loss {result['loss']:.4f}"
     return Outcome(result, f"Trained {result['steps']} steps{loss}. The run is in {result['out']}.")
 
@@ -49,6 +51,42 @@ def evaluate(arguments: Namespace) -> Outcome:
     result = _on_ranks(recipe, job.prepare_evaluation, loop.evaluate)
     perplexity = math.exp(min(result["loss"], 700))
     return Outcome(result, f"Loss {result['loss']:.4f} (perplexity {perplexity:.4g}) over {result['tokens']:,} tokens.")
+
+
+def check(arguments: Namespace) -> Outcome:
+    recipe = _recipe(arguments, starts_ranks=False)
+    from truemesh.audit import check, explain
+
+    with _files_as_input():
+        report = check.check(*check.settle_for_audit(recipe))
+    result = {
+        "ok": not report.errors,
+        "ranks": report.ranks,
+        "errors": report.errors,
+        "bytes": report.bytes,
+        "verdict": report.verdict,
+    }
+    details = explain.explanation(report) if arguments.explain else ""
+    if details and arguments.json:
+        note(details)
+    return Outcome(result, details + explain.summary(report))
+
+
+def verify(arguments: Namespace) -> Outcome:
+    if arguments.timeout is not None and not 0 < arguments.timeout < 1e6:
+        raise InputError("--timeout must be a positive number of seconds.")
+    if torchrun.torchrun_ranks():
+        raise InputError("verify starts its own ranks. Run it without torchrun.")
+    recipe = _recipe(arguments)
+    from truemesh.audit.verify import verify
+
+    with _files_as_input():
+        verdict = verify(recipe, arguments.full, arguments.timeout)
+    if verdict.first_difference:
+        summary = f"The layout does not match one device.\n{verdict.first_difference}"
+    else:
+        summary = f"The layout matches one device. The largest relative error is {verdict.max_error:.1e}."
+    return Outcome({"ok": verdict.first_difference is None, **verdict._asdict()}, summary)
 
 
 def export(arguments: Namespace) -> Outcome:
@@ -75,14 +113,14 @@ def export(arguments: Namespace) -> Outcome:
     return Outcome({"path": str(dest), "step": source.step, "files": files}, f"Exported step {source.step} to {dest}.")
 
 
-def _recipe(arguments: Namespace) -> Recipe:
+def _recipe(arguments: Namespace, starts_ranks: bool = True) -> Recipe:
     overrides = recipe_overrides(arguments)
     if arguments.recipe is None and not overrides.keys() & {"model.name", "data.train"}:
         has_mesh = torchrun.torchrun_ranks() or any(key.startswith("mesh.") for key in overrides)
         overrides = _DEMO | ({} if has_mesh else {"mesh.dp_shard": 2}) | overrides
     recipe = read_recipe(arguments.recipe, overrides)
     prefer_huge_pages()
-    if recipe.mesh.ranks > 1 and not torchrun.torchrun_ranks():
+    if starts_ranks and recipe.mesh.ranks > 1 and not torchrun.torchrun_ranks():
         warm_up("truemesh.train.loop")
     return recipe
 

@@ -35,6 +35,21 @@ or for the model as named if there is none.
 example:
   truemesh eval runs/example/recipe.toml --data.validation held.jsonl"""
 
+_CHECK = """\
+Type-check one whole training step at the recipe's full size, on fake tensors. It needs
+no devices, weights or data, and finds missing or extra sums, wrong slices and hangs.
+
+example:
+  truemesh check --model.name llama-3.1-405b --mesh.dp-shard 512 --mesh.tp 8 --explain"""
+
+_VERIFY = """\
+Run the layout on real ranks in float64, and compare it with one device: the initial
+weights, then the loss, every gradient and every update over four steps and two resumes.
+By default the model and the mesh are first shrunk to a size that a laptop runs.
+
+example:
+  truemesh verify recipe.toml"""
+
 _EXPORT = """\
 Write a checkpoint as a Hugging Face folder that from_pretrained opens: config,
 tokenizer, chat template and weights.
@@ -54,13 +69,26 @@ def build_parser() -> Parser:
         sub.set_defaults(command=command)
         return sub
 
+    with_recipe = {}
     for name, command, summary, description in (
         ("train", commands.train, "train a model, or resume a run", _TRAIN),
         ("eval", commands.evaluate, "measure the loss on held-out data", _EVAL),
+        ("check", commands.check, "type-check a layout, without devices", _CHECK),
+        ("verify", commands.verify, "compare a layout's numbers with one device's", _VERIFY),
     ):
-        sub = add_command(name, command, summary, description, "[RECIPE] [--KEY VALUE ...]")
+        sub = with_recipe[name] = add_command(name, command, summary, description, "[RECIPE] [--KEY VALUE ...]")
         sub.add_argument("recipe", nargs="?", type=Path, metavar="RECIPE", help="A TOML file. Flags win over its keys.")
         add_recipe_flags(sub)
+    with_recipe["check"].add_argument(
+        "--explain", action="store_true", help="Show each module's types and each collective."
+    )
+    with_recipe["verify"].add_argument("--full", action="store_true", help="Run the recipe's own model, mesh and data.")
+    with_recipe["verify"].add_argument(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help="Take ranks that run longer as hung. Default: 120, or none with --full.",
+    )
 
     sub = add_command("export", commands.export, "write a Hugging Face folder", _EXPORT, "RUN DEST [options]")
     sub.add_argument(
@@ -90,7 +118,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     if is_first_process():
         print(json.dumps(outcome.result) if arguments.json else outcome.summary)
-    return 0
+    return 0 if outcome.result.get("ok", True) else 1
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from truemesh.kernels.precision import sum_dtype
 from truemesh.kernels.tiles import Tile, plan_tiles
-from truemesh.spmd import compat
+from truemesh.spmd import compat, register_signature
 
 
 def attend(
@@ -99,6 +99,7 @@ def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
 
 
 attention.register_autograd(_backward, setup_context=_save)
+register_signature(attention, "b t h D, b S h D, b S h D, b t, b S -> b t h D, b t h", backward=attention_backward)
 
 
 def _flat(*tensors: Tensor) -> list[Tensor]:

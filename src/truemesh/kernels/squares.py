@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from truemesh.spmd import register_signature
+
 
 @torch.library.custom_op("truemesh::sum_of_squares", mutates_args=())
 def sum_of_squares(x: Tensor) -> Tensor:
@@ -13,3 +15,6 @@ def sum_of_squares(x: Tensor) -> Tensor:
 @sum_of_squares.register_fake
 def _(x: Tensor) -> Tensor:
     return x.new_empty((), dtype=torch.float64)
+
+
+register_signature(sum_of_squares, "... ->")

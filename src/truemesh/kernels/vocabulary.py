@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from truemesh.kernels.precision import sum_dtype
+from truemesh.spmd import register_signature
 
 
 def _locate(tokens: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
@@ -70,3 +71,7 @@ def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
 
 
 lookup.register_autograd(lambda ctx, grad: (lookup_backward(grad, *ctx.saved_tensors), None, None), setup_context=_save)
+
+register_signature(lookup, "v e, ..., v -> ... e", linear=[0], backward=lookup_backward)
+register_signature(pick, "t v, t, v -> t", linear=[0])
+register_signature(add_at_, "t v, t, t, v -> t v")

@@ -1,1 +1,31 @@
 """The parts that models are assembled from: plain tensors and explicit collectives."""
+
+from truemesh.data.batch import Batch
+from truemesh.layers.attention import Attention
+from truemesh.layers.block import Block
+from truemesh.layers.embedding import Embedding
+from truemesh.layers.head import Head
+from truemesh.layers.linear import ColumnLinear, RowLinear
+from truemesh.layers.mlp import GatedMLP
+from truemesh.layers.model import Model
+from truemesh.layers.norm import RMSNorm
+from truemesh.layers.parameter import Contract, Layer, constant, normal
+from truemesh.layers.rope import Rope
+
+__all__ = [
+    "Attention",
+    "Batch",
+    "Block",
+    "ColumnLinear",
+    "Contract",
+    "Embedding",
+    "GatedMLP",
+    "Head",
+    "Layer",
+    "Model",
+    "RMSNorm",
+    "Rope",
+    "RowLinear",
+    "constant",
+    "normal",
+]

@@ -9,7 +9,7 @@ from truemesh.data.batch import Batch
 from truemesh.kernels.attention import attend
 from truemesh.layers.linear import ColumnLinear, RowLinear
 from truemesh.layers.norm import RMSNorm
-from truemesh.layers.parameter import Initialiser, Layer, share
+from truemesh.layers.parameter import Contract, Initialiser, Layer, share
 from truemesh.layers.rope import Rope
 from truemesh.spmd import Mesh, R, S, redistribute
 
@@ -34,14 +34,14 @@ class Attention(Layer):
         window: int | None = None,
     ) -> None:
         super().__init__(mesh)
+        self.contract = Contract(mesh.stream, mesh.stream)
         self.heads, self.kv_heads, self.head_dim, self.rope, self.window = heads, kv_heads, head_dim, rope, window
         self.q_proj = ColumnLinear(mesh, width, heads * head_dim, init, bias, multiple_of=head_dim)
         self.k_proj = ColumnLinear(mesh, width, kv_heads * head_dim, init, bias)
         self.v_proj = ColumnLinear(mesh, width, kv_heads * head_dim, init, bias)
         self.o_proj = RowLinear(mesh, heads * head_dim, width, init, bias, multiple_of=head_dim)
-        # R: each rank applies the one weight to its own heads.
         self.q_norm, self.k_norm = (
-            nn.Identity() if qk_norm_eps is None else RMSNorm(mesh, head_dim, qk_norm_eps, tp=R) for _ in range(2)
+            nn.Identity() if qk_norm_eps is None else RMSNorm(mesh, head_dim, qk_norm_eps, S(HEADS)) for _ in range(2)
         )
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from truemesh.data.batch import Batch
 from truemesh.kernels.vocabulary import lookup
-from truemesh.layers.parameter import Initialiser, Layer, share
+from truemesh.layers.parameter import Contract, Initialiser, Layer, share
 from truemesh.spmd import Mesh, P, R, S, redistribute
 
 
@@ -24,6 +24,7 @@ class Embedding(Layer):
         self, mesh: Mesh, vocab_size: int, width: int, init: Initialiser, padding_id: int | None = None
     ) -> None:
         super().__init__(mesh)
+        self.contract = Contract(R, mesh.stream)
         self.vocab_size, self.padding_id = vocab_size, padding_id
         self.declare("weight", (vocab_size, width), init, S(0))
 

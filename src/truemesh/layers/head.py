@@ -9,8 +9,9 @@ from truemesh.data.batch import NO_TARGET, Batch
 from truemesh.kernels.precision import sum_dtype
 from truemesh.kernels.vocabulary import add_at_, pick
 from truemesh.layers.embedding import Embedding, own_token_ids
-from truemesh.layers.parameter import Initialiser, Layer
+from truemesh.layers.parameter import Contract, Initialiser, Layer
 from truemesh.spmd import I, Mesh, P, R, S, maximum, redistribute
+from truemesh.spmd.mesh import TOKENS
 
 
 class Head(Layer):
@@ -22,6 +23,7 @@ class Head(Layer):
         self, mesh: Mesh, vocab_size: int, width: int, init: Initialiser, tied_to: Embedding | None = None
     ) -> None:
         super().__init__(mesh)
+        self.contract = Contract(mesh.stream, I)
         self.vocab_size, self.width = vocab_size, width
         # Tokens whose logits exist at a time. Each chunk reads the whole weight, so a GPU needs larger ones.
         self.chunk = 512 if mesh.device.type == "cpu" else 2048
@@ -33,7 +35,7 @@ class Head(Layer):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         x, weight = redistribute(x, self.mesh.tp, self.mesh.stream, R), self.weight
         wanted = [torch.is_grad_enabled() and t.requires_grad for t in (x, weight)]
-        return _ChunkedLoss.apply(x.flatten(0, 1), weight, batch.targets.flatten(), self, *wanted)
+        return _ChunkedLoss.apply(x, weight, batch.targets, self, *wanted)
 
     def flops_per_token(self, seq_len: int) -> int:
         return 2 * self.vocab_size * self.width
@@ -49,17 +51,20 @@ class _ChunkedLoss(torch.autograd.Function):
         wide = sum_dtype(x.dtype)
         ids = own_token_ids(head.mesh, head.vocab_size)
         losses, dx, dweight = [], [], None
-        for hidden, labels in zip(x.split(head.chunk), targets.split(head.chunk), strict=True):
-            loss, dlogits, scale = _cross_entropy((hidden @ weight.T).to(wide), labels, ids, head)
+        # Chunks are cut along the tokens, which every rank has whole; the rows are split over dp.
+        length = max(1, head.chunk // len(x))
+        for part, labels in zip(x.split(length, TOKENS), targets.split(length, TOKENS), strict=True):
+            hidden = part.flatten(0, 1)
+            loss, dlogits, scale = _cross_entropy((hidden @ weight.T).to(wide), labels.flatten(), ids, head)
             losses.append(loss)
             # The scale goes on the narrow operands, which saves a pass over the logits.
             dlogits = dlogits.to(x.dtype)
             if wants_dx:
-                dx.append(dlogits @ weight * scale)
+                dx.append((dlogits @ weight * scale).view(part.shape))
             if wants_dweight:
                 dweight = _add_product(dweight, dlogits.T, (hidden * scale).to(x.dtype), wide)
         ctx.dtype = x.dtype
-        ctx.save_for_backward(torch.cat(dx) if wants_dx else None, dweight)
+        ctx.save_for_backward(torch.cat(dx, TOKENS) if wants_dx else None, dweight)
         return torch.stack(losses).sum()
 
     @staticmethod

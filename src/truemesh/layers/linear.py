@@ -3,8 +3,8 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from truemesh.layers.parameter import Initialiser, Layer, constant, on_stream
-from truemesh.spmd import Mesh, P, S, redistribute
+from truemesh.layers.parameter import Contract, Initialiser, Layer, constant, on_stream
+from truemesh.spmd import Mesh, P, R, S, redistribute
 
 
 class _Linear(Layer):
@@ -23,6 +23,7 @@ class ColumnLinear(_Linear):
         self, mesh: Mesh, inputs: int, outputs: int, init: Initialiser, bias: bool = False, multiple_of: int = 1
     ) -> None:
         super().__init__(mesh)
+        self.contract = Contract(R, S(-1))
         self.declare("weight", (outputs, inputs), init, S(0), multiple_of)
         if bias:
             self.declare("bias", (outputs,), constant(0), S(0), multiple_of)
@@ -40,6 +41,7 @@ class RowLinear(_Linear):
         self, mesh: Mesh, inputs: int, outputs: int, init: Initialiser, bias: bool = False, multiple_of: int = 1
     ) -> None:
         super().__init__(mesh)
+        self.contract = Contract(S(-1), mesh.stream)
         self.declare("weight", (outputs, inputs), init, S(1), multiple_of)
         if bias:
             self.declare("bias", (outputs,), constant(0), on_stream(mesh))

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from truemesh.layers.linear import ColumnLinear, RowLinear
-from truemesh.layers.parameter import Initialiser, Layer
+from truemesh.layers.parameter import Contract, Initialiser, Layer
 from truemesh.spmd import Mesh, R, redistribute
 
 # Under transformers' names.
@@ -26,6 +26,7 @@ class GatedMLP(Layer):
         self, mesh: Mesh, width: int, hidden: int, init: Initialiser, bias: bool = False, activation: str = "silu"
     ) -> None:
         super().__init__(mesh)
+        self.contract = Contract(mesh.stream, mesh.stream)
         self.activation = ACTIVATIONS[activation]
         self.gate_proj = ColumnLinear(mesh, width, hidden, init, bias)
         self.up_proj = ColumnLinear(mesh, width, hidden, init, bias)

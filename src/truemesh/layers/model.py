@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from truemesh.data.batch import Batch
+from truemesh.errors import InputError
 from truemesh.layers.parameter import Declaration, Layer
 
 
@@ -25,7 +26,7 @@ class Model(nn.Module):
 
     def __init__(self, units: Mapping[str, nn.Module], vocab_size: int) -> None:
         super().__init__()
-        self.units = list(units.values())
+        self.units = dict(units)
         self.vocab_size = vocab_size
         for name, unit in units.items():
             *path, leaf = name.split(".")
@@ -38,21 +39,34 @@ class Model(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         x = batch.tokens
-        for unit in self.units:
+        for unit in self.units.values():
             x = unit(x, batch)
         return x
 
     @property
     def blocks(self) -> list[nn.Module]:
         """The units that are recomputed and compiled: those between the embedding and the loss."""
-        return self.units[1:-1]
+        return list(self.units.values())[1:-1]
+
+    def remove_unit(self, name: str) -> None:
+        parent, _, leaf = name.rpartition(".")
+        delattr(self.get_submodule(parent), leaf)
+        del self.units[name]
+
+    def saved_buffers(self) -> dict[str, Tensor]:
+        """The persistent buffers. Every rank holds the same whole copy of each."""
+        persistent = self.state_dict(keep_vars=True).keys() if next(self.buffers(), None) is not None else ()
+        return {name: buffer for name, buffer in self.named_buffers() if name in persistent}
 
     def declared(self) -> dict[str, Declared]:
         """Every parameter once, under the first of its names."""
         found: dict[int, Declared] = {}
         for name, layer, attribute, parameter in self._holders():
             if not isinstance(layer, Layer) or attribute not in layer.declarations:
-                raise TypeError(f"parameter {name} has no declaration: make it with Layer.declare")
+                raise InputError(
+                    f"The parameter {name} has no declaration, so nothing says how it is split. Make it with "
+                    "Layer.declare, or use a layer of truemesh.layers."
+                )
             entry = found.setdefault(id(parameter), Declared(layer.declarations[attribute], []))
             entry.holders.append((name, layer, attribute))
         return {entry.holders[0][0]: entry for entry in found.values()}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -48,13 +49,24 @@ class Declaration:
         return tuple(size * mesh.tp.rank if self.tp == S(dim) else 0 for dim, size in enumerate(self.local_shape(mesh)))
 
 
+class Contract(NamedTuple):
+    """The types on tp of a layer's first argument and of its result. On dp, both are split by rows.
+
+    Only `truemesh check` reads it, so it costs nothing in training.
+    """
+
+    takes: Sharding
+    returns: Sharding
+
+
 class Layer(nn.Module):
-    """A module that knows its mesh and declares its parameters."""
+    """A module that knows its mesh, declares its parameters, and may state a contract."""
 
     def __init__(self, mesh: Mesh) -> None:
         super().__init__()
         self.mesh = mesh
         self.declarations: dict[str, Declaration] = {}
+        self.contract: Contract | None = None
 
     def declare(self, name: str, shape: tuple[int, ...], init: Initialiser, tp: Sharding, multiple_of: int = 1) -> None:
         """Add the parameter `name`. It takes no memory until a weight engine gives each rank its slice."""

@@ -1,5 +1,6 @@
 """From a model's name to its config, its tokenizer and the folder of its weights."""
 
+import json
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +10,11 @@ from truemesh.console import console
 from truemesh.data.tokenizer import BYTE_END_OF_TEXT, TOKENIZER_FILES, byte_tokenizer_files, open_tokenizer
 from truemesh.errors import InputError, did_you_mean
 from truemesh.files import read_files, read_json_object
+from truemesh.layers.model import Model
+from truemesh.models import custom
 from truemesh.models.config import config_file, read_config
-from truemesh.models.registry import PRESETS
+from truemesh.models.registry import PRESETS, build_model
+from truemesh.spmd import Mesh
 
 _SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
 _UNREAD_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack")
@@ -22,8 +26,16 @@ class ModelSource:
     config: dict[str, Any]
     # Everything that an export holds beside the weights, by file name.
     files: dict[str, bytes]
-    # None for a preset.
+    # None for a preset or a user's function.
     folder: Path | None
+    # Asks a user's function for its miniature.
+    small: bool = False
+
+    def build(self, mesh: Mesh) -> Model:
+        """The model for one rank of `mesh`. Its parameters take no memory yet."""
+        if self.config["model_type"] == custom.MODEL_TYPE:
+            return custom.build(self.name, mesh, self.small)
+        return build_model(self.config, mesh)
 
     def fetch_weights(self) -> Path | None:
         """The folder with the model's safetensors files, downloaded if need be. None if it has no weights."""
@@ -44,7 +56,11 @@ class ModelSource:
 
 
 def find_model(name: str, tokenizer: str = "") -> ModelSource:
-    """`name` is a folder, else a preset, else a hub id. `tokenizer` replaces the model's own."""
+    """`name` is a folder, else a preset, else a hub id; or module:function. `tokenizer` replaces the model's own."""
+    if custom.is_function_name(name):
+        files, special_tokens = _other_tokenizer(tokenizer or "bytes")
+        config = custom.describe(name, small=False) | special_tokens
+        return ModelSource(name, config, {**files, "config.json": json.dumps(config).encode()}, None)
     if name.lower() in PRESETS and not Path(name).is_dir():
         folder, files, tokenizer = None, {}, tokenizer or "bytes"
         raw, origin = dict(PRESETS[name.lower()]), name

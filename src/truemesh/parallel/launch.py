@@ -13,6 +13,7 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable
+from datetime import timedelta
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -41,8 +42,11 @@ def warm_up(*modules: str) -> None:
     multiprocessing.forkserver.ensure_running()
 
 
-def launch(work: Callable[[], T], ranks: int, device_type: str) -> T:
-    """Run `work` on `ranks` connected processes, and return the first rank's result. One rank runs right here."""
+def launch(work: Callable[[], T], ranks: int, device_type: str, patience: timedelta | None = None) -> T:
+    """Run `work` on `ranks` connected processes, and return the first rank's result. One rank runs right here.
+
+    With `patience`, ranks that have not all finished by then are stopped.
+    """
     if ranks == 1:
         from truemesh.parallel.process import set_up_process
 
@@ -61,7 +65,7 @@ def launch(work: Callable[[], T], ranks: int, device_type: str) -> T:
                 process.start()
                 sender.close()
                 processes[receiver] = process
-            return _supervise(processes)
+            return _supervise(processes, patience)
         finally:
             for process in processes.values():
                 process.kill()
@@ -71,12 +75,16 @@ def launch(work: Callable[[], T], ranks: int, device_type: str) -> T:
             console.show_cursor()  # a killed rank's progress bar leaves it hidden
 
 
-def _supervise(processes: dict[Connection, BaseProcess]) -> Any:
+def _supervise(processes: dict[Connection, BaseProcess], patience: timedelta | None) -> Any:
+    limit = patience.total_seconds() if patience else None
     results: dict[Connection, Any] = {}
     error: Exception | None = None
     while waiting := [receiver for receiver in processes if receiver not in results]:
-        ready: list[Any] = wait(waiting, timeout=_ECHO_SECONDS if error else None)
+        ready: list[Any] = wait(waiting, timeout=_ECHO_SECONDS if error else limit)
         if not ready:
+            error = error or RunError(
+                f"The ranks had not finished after {limit:g} s. They may wait in different collectives."
+            )
             break
         for receiver in ready:
             try:

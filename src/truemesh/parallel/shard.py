@@ -18,6 +18,10 @@ class Piece(NamedTuple):
     offset: tuple[int, ...]
     shape: tuple[int, ...]
 
+    @classmethod
+    def whole(cls, tensor: Tensor) -> "Piece":
+        return cls(tensor, (0,) * tensor.ndim, tuple(tensor.shape))
+
     @property
     def box(self) -> tuple[slice, ...]:
         return tuple(slice(start, start + size) for start, size in zip(self.offset, self.values.shape, strict=True))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from truemesh.errors import InputError
+from truemesh.errors import InputError, RunError
 
 T = TypeVar("T")
 
@@ -30,10 +30,16 @@ def local_ranks() -> int:
 
 def join(prepare: Callable[[], Callable[[], T]], device_type: str) -> T:
     """The first rank prepares the work, and every rank runs it. Bad input stops them all."""
+    import torch
     import torch.distributed as dist
 
     from truemesh.parallel.process import join_group, set_up_process
 
+    if device_type == "cuda" and local_ranks() > torch.cuda.device_count():
+        raise InputError(
+            f"torchrun started {local_ranks()} ranks on a machine with {torch.cuda.device_count()} GPUs. "
+            "Lower --nproc-per-node, or pass --train.device cpu."
+        )
     set_up_process(device_type, int(os.environ.get("LOCAL_RANK", 0)), local_ranks())
     join_group(device_type)
     patient = dist.new_group(backend="gloo", timeout=_PREPARATION_LIMIT)
@@ -41,10 +47,10 @@ def join(prepare: Callable[[], Callable[[], T]], device_type: str) -> T:
     if is_first_process():
         try:
             outcome = [prepare()]
-        except InputError as error:
+        except (InputError, RunError) as error:
             outcome = [error]
     dist.broadcast_object_list(outcome, src=0, group=patient)
-    if isinstance(outcome[0], InputError):
+    if isinstance(outcome[0], Exception):
         raise outcome[0]
     result = outcome[0]()
     dist.barrier(patient)

@@ -17,11 +17,16 @@ from truemesh.spmd import I, Mesh, P, R, S, redistribute
 
 def shard_weights(model: Model, mesh: Mesh, dtype: torch.dtype, engine: str) -> dict[str, Shard]:
     """Give this rank its shards, all zero. After a backward their gradients are summed over the data ranks."""
+    buffers = dict(model.named_buffers(remove_duplicate=False))
     # With one data rank there is nothing to gather, and FSDP2 would only add copies.
     if engine == "fsdp2" and mesh.dp.size > 1:
         _apply_fsdp2(model, mesh, dtype)
     else:
         _apply_graph(model, mesh, dtype)
+    for name, buffer in buffers.items():
+        owner, _, attribute = name.rpartition(".")
+        kept = sum_dtype(dtype) if buffer.is_floating_point() else buffer.dtype
+        setattr(model.get_submodule(owner), attribute, buffer.to(mesh.device, kept))
     parameters, declared = dict(model.named_parameters()), model.declared()
     return {name: Shard(entry.declaration, parameters[name], mesh) for name, entry in declared.items()}
 
@@ -32,14 +37,17 @@ def sum_replicas_in_next_backward(model: Model, wanted: bool) -> None:
         model.set_requires_all_reduce(wanted)
 
 
+def gathered_apart(model: Model) -> list[nn.Module]:
+    """The units that FSDP2 gathers one by one. Those that share a weight are held through the whole pass instead."""
+    users = Counter(id(parameter) for unit in model.units.values() for parameter in unit.parameters())
+    return [unit for unit in model.units.values() if all(users[id(p)] == 1 for p in unit.parameters())]
+
+
 def _apply_fsdp2(model: Model, mesh: Mesh, dtype: torch.dtype) -> None:
     model.to(sum_dtype(dtype))
     atoms = ("dp_replicate", "dp_shard") if mesh.dp_replicate.size > 1 else ("dp_shard",)
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=sum_dtype(dtype), cast_forward_inputs=False)
-    users = Counter(id(parameter) for unit in model.units for parameter in unit.parameters())
-    # Units that share a weight are left to the root, which holds its weights through the whole pass.
-    apart = [unit for unit in model.units if all(users[id(parameter)] == 1 for parameter in unit.parameters())]
-    for module in [*apart, model]:
+    for module in [*gathered_apart(model), model]:
         sharded: Any = fully_shard(module, mesh=mesh.device_mesh(*atoms), mp_policy=policy)
         # The loss is already divided by the step's targets, so gradients are summed and not averaged.
         sharded.set_gradient_divide_factor(1.0)
@@ -81,11 +89,18 @@ class _Gather(torch.autograd.Function):
     def forward(ctx: Any, shard: Tensor, mesh: Mesh, rows: int, dtype: torch.dtype) -> Tensor:
         ctx.mesh, ctx.dtype = mesh, shard.dtype
         copy = redistribute(shard.to(dtype), mesh.dp_replicate, I, R)
-        return redistribute(copy, mesh.dp_shard, S(0), R)[:rows]
+        return _resized(redistribute(copy, mesh.dp_shard, S(0), R), rows)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        grad, mesh = grad.to(ctx.dtype), ctx.mesh
-        if padding := -len(grad) % mesh.dp_shard.size:
-            grad = F.pad(grad, (0, 0) * (grad.ndim - 1) + (0, padding))
-        return redistribute(redistribute(grad, mesh.dp_shard, P, S(0)), mesh.dp_replicate, P, I), None, None, None
+        mesh, ranks = ctx.mesh, ctx.mesh.dp_shard.size
+        grad = redistribute(_resized(grad.to(ctx.dtype), share(len(grad), ranks) * ranks), mesh.dp_shard, P, S(0))
+        return redistribute(grad, mesh.dp_replicate, P, I), None, None, None
+
+
+def _resized(weight: Tensor, rows: int) -> Tensor:
+    """Add or drop the padding of dp_shard. It lies within a tp slice, which the dimension in front stands for."""
+    if rows == len(weight):
+        return weight
+    padding = (0, 0) * (weight.ndim - 1) + (0, rows - len(weight))
+    return F.pad(weight.reshape(1, *weight.shape), padding).flatten(0, 1)

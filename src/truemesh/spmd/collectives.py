@@ -8,7 +8,7 @@ from torch import Tensor
 
 from truemesh.spmd import compat
 from truemesh.spmd.mesh import Axis
-from truemesh.spmd.types import P, S, Sharding, Unsplit, dual
+from truemesh.spmd.types import P, S, Sharding, dual, normalised
 
 
 def redistribute(x: Tensor, axis: Axis, src: Sharding, dst: Sharding) -> Tensor:
@@ -16,8 +16,10 @@ def redistribute(x: Tensor, axis: Axis, src: Sharding, dst: Sharding) -> Tensor:
 
     The backward is `redistribute(grad, axis, dual(dst), dual(src))`. On an axis of one rank this returns `x`.
     """
-    src, dst = _normalised(src, x), _normalised(dst, x)
+    src, dst = normalised(src, x.shape), normalised(dst, x.shape)
     if axis.size == 1 or src == dst:
+        if axis.checker is not None:
+            axis.checker.expect(x, {axis: src}, f"The input of redistribute({axis.name}, {src}, {dst})")
         return x
     if isinstance(dst, S) and x.shape[dst.dim] % axis.size:
         raise ValueError(
@@ -28,25 +30,22 @@ def redistribute(x: Tensor, axis: Axis, src: Sharding, dst: Sharding) -> Tensor:
 
 def maximum(x: Tensor, axis: Axis, dim: int) -> Tensor:
     """The maximum over `dim`, which is split over `axis`. Keeps the dimension, and carries no gradient."""
-    local = x.detach().amax(dim, keepdim=True)
-    return local if axis.size == 1 else compat.all_reduce(local, "max", _group(axis))
+    if axis.size == 1:
+        return x.detach().amax(dim, keepdim=True)
 
+    def run() -> Tensor:
+        return compat.all_reduce(x.detach().amax(dim, keepdim=True), "max", _group(axis))
 
-def _normalised(sharding: Sharding, x: Tensor) -> Sharding:
-    if isinstance(sharding, Unsplit):
-        return sharding
-    if not isinstance(sharding, S):
-        raise TypeError(f"a sharding type is I, R, P or S(dim), not {sharding!r}")
-    if not -x.ndim <= sharding.dim < x.ndim:
-        raise ValueError(f"{sharding} names no dimension of a tensor of shape {tuple(x.shape)}")
-    return sharding if sharding.dim >= 0 else S(sharding.dim + x.ndim)
+    return run() if axis.checker is None else axis.checker.maximum(x, axis, dim % x.ndim, run)
 
 
 class _Redistribute(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, axis: Axis, src: Sharding, dst: Sharding) -> Tensor:
         ctx.axis, ctx.src, ctx.dst = axis, src, dst
-        return _move(x, axis, src, dst)
+        if axis.checker is None:
+            return _move(x, axis, src, dst)
+        return axis.checker.collective(x, axis, src, dst, lambda: _move(x, axis, src, dst))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:

@@ -1,8 +1,12 @@
 """Every private torch API that truemesh uses. Each is probed by capability, never by version."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 import torch.distributed._functional_collectives  # registers the ops' shape functions
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _aten = torch.ops.aten
 _c10d = torch.ops._c10d_functional
@@ -76,3 +80,80 @@ def gpu_flash_backward(
     return _aten._flash_attention_backward(
         grad, q, k, v, out, lse, bounds, bounds, longest, longest, 0.0, True, random_state, unused, scale=scale
     )
+
+
+# What the checker needs.
+
+DispatchMode = TorchDispatchMode
+COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd")
+COLLECTIVE_KINDS = {
+    _c10d.all_reduce.default: "all-reduce",
+    _c10d.all_gather_into_tensor.default: "all-gather",
+    _c10d.reduce_scatter_tensor.default: "reduce-scatter",
+    _c10d.all_to_all_single.default: "all-to-all",
+}
+# Functions whose frames show that the autograd engine, or a checkpoint's second forward, is running.
+AUTOGRAD_ENGINE_FRAME = "_engine_run_backward"
+RECOMPUTATION_FRAME = "recompute_fn"
+
+
+def fake_tensor_mode() -> Any:
+    """Tensors with shapes and no memory. They claim to be on the CPU, since fake GPU tensors abort a CPU build."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
+
+
+def value_dependent_errors() -> tuple[type[Exception], ...]:
+    """What fake tensors raise when the code needs a value."""
+    from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    return DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode
+
+
+def running_autograd_node() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def newest_autograd_node() -> int:
+    return torch.autograd._get_sequence_nr() - 1
+
+
+def schema_of(op: Any) -> Any:
+    """Of an overload, of an op's default overload, or of a function made by torch.library.custom_op."""
+    op = getattr(op, "_opoverload", op)
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        op = getattr(op, "default" if "default" in op.overloads() else op.overloads()[0])
+    if not hasattr(op, "_schema"):
+        raise TypeError(f"{op!r} is not a torch op: make it one with torch.library.custom_op")
+    return op._schema
+
+
+def returns_values(op: Any) -> bool:
+    """False for the ops that only ask for a device or a size, or mark a profile."""
+    return op.namespace not in ("prim", "profiler") and not op._schema.name.startswith(("aten::sym_", "aten::is_"))
+
+
+def bind_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[dict[str, Any], list[Tensor]]:
+    """The arguments by name with their defaults, less any `out=`, and the tensors that the op writes."""
+    bound, written = {}, []
+    for index, argument in enumerate(op._schema.arguments):
+        value = args[index] if index < len(args) else kwargs.get(argument.name, argument.default_value)
+        if argument.alias_info is not None and argument.alias_info.is_write and value is not None:
+            written += value if isinstance(value, list | tuple) else [value]
+        if not argument.is_out:
+            bound[argument.name] = value
+    return bound, written
+
+
+def decomposition_of(op: Any) -> Callable[..., Any] | None:
+    """The op's own composite kernel, else the entry in torch's table, else a primitive's eager form."""
+    from torch._decomp import decomposition_table
+
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    if key in op.py_kernels or torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+        return op.decompose
+    return decomposition_table.get(op) or getattr(op, "impl_aten", None)

@@ -1,7 +1,8 @@
 """The grid of ranks, and one rank's place in it."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,15 +19,18 @@ AXES = {**{atom: (atom,) for atom in ATOMS}, "dp": ("dp_replicate", "dp_shard")}
 ROWS, TOKENS = 0, 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Axis:
     """A set of ranks that communicate, seen from one of them."""
 
     name: str
     size: int
     rank: int
+    atoms: tuple[str, ...]
     # The process group's name and not the group: the compiler takes a string as a constant.
-    group: str | None = field(default=None, repr=False, compare=False)
+    group: str | None = field(default=None, repr=False)
+    # Set only while code is being type-checked.
+    checker: Any = field(default=None, repr=False)
 
 
 class Mesh:
@@ -61,7 +65,7 @@ class Mesh:
         self._grid: DeviceMesh | None = None
         for name in AXES:
             _, size, inner = self._sizes_around(name)
-            setattr(self, name, Axis(name, size, rank // inner % size))
+            setattr(self, name, Axis(name, size, rank // inner % size, AXES[name]))
 
     @classmethod
     def connect(
@@ -100,6 +104,12 @@ class Mesh:
             raise ValueError("this mesh has no process groups: make it with Mesh.connect, on two ranks or more")
         return self._grid[atoms]
 
+    def report_to(self, checker: Any) -> None:
+        """Make the collectives go to the type checker, in place of other ranks."""
+        for name, axis in list(vars(self).items()):
+            if isinstance(axis, Axis):
+                setattr(self, name, replace(axis, group=name, checker=checker))
+
     def _sizes_around(self, axis: str) -> tuple[int, int, int]:
         """The grid as three dimensions: what lies outside the axis, the axis, and what lies inside it."""
         sizes = list(self.sizes.values())
@@ -117,5 +127,4 @@ class Mesh:
             else:
                 # A second view of the same ranks, because flattening a DeviceMesh is private and not in every torch.
                 group = init_device_mesh(self.device.type, self._sizes_around(name)).get_group(1)
-            axis = getattr(self, name)
-            setattr(self, name, Axis(name, axis.size, axis.rank, group.group_name))
+            setattr(self, name, replace(getattr(self, name), group=group.group_name))

@@ -1,6 +1,7 @@
 """What the ranks of one mesh axis hold of a tensor."""
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -40,3 +41,14 @@ def dual(sharding: Sharding) -> Sharding:
     if sharding is P:
         return R
     return sharding
+
+
+def normalised(sharding: Sharding, shape: Sequence[int]) -> Sharding:
+    """With its dimension counted from the front."""
+    if isinstance(sharding, Unsplit):
+        return sharding
+    if not isinstance(sharding, S):
+        raise TypeError(f"a sharding type is I, R, P or S(dim), not {sharding!r}")
+    if not -len(shape) <= sharding.dim < len(shape):
+        raise ValueError(f"{sharding} names no dimension of a tensor of shape {tuple(shape)}")
+    return sharding if sharding.dim >= 0 else S(sharding.dim + len(shape))

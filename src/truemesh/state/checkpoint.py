@@ -13,13 +13,11 @@ from truemesh.console import warn
 from truemesh.errors import InputError
 from truemesh.files import commit, file_digest, json_digest, read_files, read_json_object, staging_path, write_files
 from truemesh.parallel.process import gather_objects
-from truemesh.parallel.shard import Piece, Shard
-from truemesh.state.optimizer import AdamW
+from truemesh.state.contents import State
 from truemesh.state.pieces import PieceReader, write_pieces
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
-WEIGHTS = "weights/"
 
 
 class DamagedCheckpoint(InputError):
@@ -33,8 +31,8 @@ class Checkpoint:
     # What the run must still agree with to resume from here.
     identity: dict[str, Any]
 
-    def load(self, shards: Mapping[str, Shard], optimizer: AdamW | None = None) -> None:
-        PieceReader(str(self.folder)).fill({name: piece for name, _, piece in _pieces(shards, optimizer)})
+    def load(self, state: State) -> None:
+        PieceReader(str(self.folder)).fill(state.pieces())
 
     def model_files(self) -> dict[str, bytes]:
         return read_files(self.folder / "model")
@@ -43,8 +41,7 @@ class Checkpoint:
 def save_checkpoint(
     parent: Path,
     step: int,
-    shards: Mapping[str, Shard],
-    optimizer: AdamW,
+    state: State,
     model_files: Mapping[str, bytes],
     identity: Mapping[str, Any],
     rank: int,
@@ -58,7 +55,7 @@ def save_checkpoint(
         write_files(staged / "model", model_files)
     gather_objects(None)
 
-    own = {name: piece for name, shard, piece in _pieces(shards, optimizer) if shard.is_first_copy}
+    own = state.pieces(written_by=rank)
     files = write_pieces(own, staged, rank) + [staged / "model" / name for name in model_files if rank == 0]
     entries = {
         path.relative_to(staged).as_posix(): {"bytes": path.stat().st_size, "sha256": file_digest(path)}
@@ -134,14 +131,3 @@ def _set_aside(folder: Path) -> None:
     while aside.exists():
         aside = aside.with_name(f"{aside.name}.damaged")
     folder.rename(aside)
-
-
-def _pieces(shards: Mapping[str, Shard], optimizer: AdamW | None) -> list[tuple[str, Shard, Piece]]:
-    tensors = {WEIGHTS: {name: shard.tensor for name, shard in shards.items()}}
-    if optimizer is not None:
-        tensors |= {f"{kind}/": moments for kind, moments in optimizer.moments.items()}
-    return [
-        (prefix + name, shards[name], shards[name].piece(tensor))
-        for prefix, named in tensors.items()
-        for name, tensor in named.items()
-    ]

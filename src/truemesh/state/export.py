@@ -12,7 +12,8 @@ from truemesh.data.tokenizer import TOKENIZER_FILES
 from truemesh.errors import InputError
 from truemesh.files import commit, staging_path, write_files
 from truemesh.parallel.shard import Piece
-from truemesh.state.checkpoint import WEIGHTS, Checkpoint
+from truemesh.state.checkpoint import Checkpoint
+from truemesh.state.contents import WEIGHTS
 from truemesh.state.pieces import PieceReader, split_by_size
 from truemesh.state.pretrained import INDEX, SINGLE_FILE
 
@@ -63,14 +64,16 @@ def _write_weights(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype | No
     reader = PieceReader(str(checkpoint.folder))
     metadata: dict[str, Any] = reader.read_metadata().state_dict_metadata
     stored = {key.removeprefix(WEIGHTS): entry for key, entry in sorted(metadata.items()) if key.startswith(WEIGHTS)}
-    dtype = dtype or next(iter(stored.values())).properties.dtype
-    sizes = {name: entry.size.numel() * dtype.itemsize for name, entry in stored.items()}
+    dtypes = {name: entry.properties.dtype for name, entry in stored.items()}
+    dtype = dtype or next(kind for kind in dtypes.values() if kind.is_floating_point)
+    dtypes = {name: dtype if kind.is_floating_point else kind for name, kind in dtypes.items()}
+    sizes = {name: entry.size.numel() * dtypes[name].itemsize for name, entry in stored.items()}
     runs = split_by_size(sizes, shard_bytes)
     weight_map: dict[str, str] = {}
     for index, names in enumerate(runs, start=1):
         file = SINGLE_FILE if len(runs) == 1 else f"model-{index:05}-of-{len(runs):05}.safetensors"
-        tensors = {name: torch.empty(stored[name].size, dtype=dtype) for name in names}
-        reader.fill({WEIGHTS + name: Piece(t, (0,) * t.ndim, tuple(t.shape)) for name, t in tensors.items()})
+        tensors = {name: torch.empty(stored[name].size, dtype=dtypes[name]) for name in names}
+        reader.fill({WEIGHTS + name: Piece.whole(t) for name, t in tensors.items()})
         save_file(tensors, folder / file, metadata={"format": "pt"})
         # safetensors makes its files private to their owner; the folder shows what the umask allows.
         (folder / file).chmod(folder.stat().st_mode & 0o666)

@@ -16,13 +16,13 @@ _BLOCK = (64, 1024)
 
 def initialise(shards: dict[str, Shard], seed: int) -> None:
     for name, shard in shards.items():
-        name_key = int.from_bytes(hashlib.sha256(name.encode()).digest()[:16])
-        _fill(shard.piece(shard.tensor), shard.declaration.init, [name_key, seed])
+        draw(shard.piece(shard.tensor), shard.declaration.init, name, seed)
 
 
-def _fill(piece: Piece, init: Initialiser, key: list[int]) -> None:
+def draw(piece: Piece, init: Initialiser, name: str, seed: int) -> None:
     if not piece.values.numel():
         return
+    key = [int.from_bytes(hashlib.sha256(name.encode()).digest()[:16]), seed]
     steps = ((1,) * len(piece.shape) + _BLOCK)[-len(piece.shape) :]
     corners = [range(span.start // step * step, span.stop, step) for span, step in zip(piece.box, steps, strict=True)]
     for corner in itertools.product(*corners):

@@ -1,8 +1,9 @@
 """Everything that is settled before a rank starts. All bad input is found here."""
 
 import math
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,21 +18,19 @@ from truemesh.data.rows import Rows
 from truemesh.data.tokenizer import Tokenizer
 from truemesh.errors import InputError
 from truemesh.layers.model import Model
-from truemesh.models.registry import build_model
 from truemesh.models.source import ModelSource, find_model
 from truemesh.parallel.process import current_device
-from truemesh.parallel.shard import Shard
 from truemesh.spmd import Mesh
 from truemesh.state.checkpoint import Checkpoint, newest_checkpoint
+from truemesh.state.contents import State
 from truemesh.state.initialise import initialise
-from truemesh.state.optimizer import AdamW
 from truemesh.state.pretrained import Pretrained, find_pretrained
 from truemesh.train import identity
 from truemesh.train.layout import check_machine, fill_defaults
 from truemesh.train.recipe import Recipe
 from truemesh.train.recipe_file import recipe_toml
 from truemesh.train.run_folder import RunFolder
-from truemesh.train.schedule import assign_groups
+from truemesh.train.schedule import check_groups
 
 
 @dataclass(frozen=True)
@@ -56,14 +55,14 @@ class Job:
     def connect(self) -> Mesh:
         return Mesh.connect(**self.recipe.mesh.model_dump(), device=current_device(self.recipe.train.device or "cpu"))
 
-    def fill(self, shards: dict[str, Shard], optimizer: AdamW | None = None) -> None:
+    def fill(self, state: State) -> None:
         """From the checkpoint, else the model's own weights, else the seed."""
         if self.checkpoint:
-            self.checkpoint.load(shards, optimizer)
+            self.checkpoint.load(state)
         elif self.pretrained:
-            self.pretrained.load(shards)
+            self.pretrained.load(state.shards)
         else:
-            initialise(shards, self.recipe.train.seed)
+            initialise(state.shards, self.recipe.train.seed)
 
     def micro_batches(self, step: int, mesh: Mesh, row_limit: float = math.inf) -> list[Batch]:
         """This rank's share of the rows of `step` (from 1). Rows from `row_limit` on are left empty."""
@@ -74,18 +73,40 @@ class Job:
         return [self.rows.batch(indices[at : at + size], mesh.tp.size).to(mesh.device) for at in range(0, count, size)]
 
 
-def prepare_training(recipe: Recipe, held: ExitStack) -> Job:
+def settle(recipe: Recipe) -> tuple[Recipe, ModelSource, Model]:
+    """The recipe with its defaults filled in, and its model. Needs neither devices, weights nor data."""
+    source = find_model(recipe.model.name, recipe.model.tokenizer)
+    model = source.build(Mesh())
+    check_groups(recipe.optim, model.declared())
+    return fill_defaults(recipe, source.config), source, model
+
+
+def new_job(recipe: Recipe, source: ModelSource, model: Model) -> Job:
+    """A job that starts at step 1, for a settled recipe."""
+    data, pretrained = recipe.data, _find_weights(recipe, source, model)
+    seed = recipe.train.seed if data.shuffle else None
+    return Job(
+        recipe,
+        source,
+        pretrained,
+        None,
+        Rows.lay_out(_open(data.train, recipe, source), data.seq_len or 0, data.pack, seed),
+    )
+
+
+def prepare_training(
+    recipe: Recipe, held: ExitStack, check: Callable[[Recipe, ModelSource], None] | None = None
+) -> Job:
     """Locks the run's folder until `held` closes. The folder is not changed unless the job can start."""
     find_files([name for name in (*recipe.data.train, *recipe.data.validation) if name != PYTHON_DOCS])
-    recipe, source, model = _settle(recipe)
-    assign_groups(recipe.optim, model.declared())
-    pretrained = _find_weights(recipe, source, model)
-    run, data, train = _run_folder(recipe), recipe.data, recipe.train
-    corpus = _open(data.train, recipe, source)
-    rows = Rows.lay_out(corpus, data.seq_len or 0, data.pack, train.seed if data.shuffle else None)
-
+    recipe, source, model = settle(recipe)
+    check_machine(recipe)
+    if check:
+        check(recipe, source)
+    job, train = new_job(recipe, source, model), recipe.train
+    run = job.run
     held.enter_context(run.locked())
-    job = Job(recipe, source, pretrained, newest_checkpoint(run.checkpoints), rows)
+    job = replace(job, checkpoint=newest_checkpoint(run.checkpoints))
     if job.checkpoint:
         identity.check_same_model(job.checkpoint, job.identity["model"])
         identity.check_same_data(job.checkpoint, job.identity["data"])
@@ -102,7 +123,8 @@ def prepare_training(recipe: Recipe, held: ExitStack) -> Job:
 def prepare_evaluation(recipe: Recipe, held: ExitStack) -> Job:
     if not recipe.data.validation:
         raise InputError("There is nothing to evaluate: set data.validation, or pass --data.validation FILE.")
-    recipe, source, model = _settle(recipe)
+    recipe, source, model = settle(recipe)
+    check_machine(recipe)
     pretrained = _find_weights(recipe, source, model)
     checkpoint = newest_checkpoint(_run_folder(recipe).checkpoints)
     if checkpoint:
@@ -111,13 +133,6 @@ def prepare_evaluation(recipe: Recipe, held: ExitStack) -> Job:
     rows = Rows.lay_out(_open(recipe.data.validation, recipe, source), recipe.data.seq_len or 0, pack=True, seed=None)
     note(f"Evaluating {checkpoint.folder if checkpoint else f'{source.name} (no checkpoint in {recipe.out})'}")
     return Job(recipe, source, pretrained, checkpoint, rows)
-
-
-def _settle(recipe: Recipe) -> tuple[Recipe, ModelSource, Model]:
-    source = find_model(recipe.model.name, recipe.model.tokenizer)
-    recipe = fill_defaults(recipe, source.config)
-    check_machine(recipe)
-    return recipe, source, build_model(source.config, Mesh())
 
 
 def _run_folder(recipe: Recipe) -> RunFolder:

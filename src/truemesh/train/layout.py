@@ -1,5 +1,6 @@
 """Filling in the defaults that depend on the model and the machine, and refusing a layout that cannot run."""
 
+import math
 import os
 import shutil
 from pathlib import Path
@@ -10,7 +11,7 @@ from truemesh.console import warn
 from truemesh.data.cache import default_cache
 from truemesh.errors import InputError
 from truemesh.models.family import Config
-from truemesh.parallel.torchrun import local_ranks, torchrun_ranks
+from truemesh.parallel.torchrun import torchrun_ranks
 from truemesh.train.recipe import MeshTable, Recipe
 
 _DEFAULT_SEQ_LEN = 2048
@@ -18,8 +19,6 @@ _DEFAULT_PASS_TOKENS = 4096
 
 
 def device_type(recipe: Recipe) -> str:
-    if recipe.train.device == "cuda" and not torch.cuda.is_available():
-        raise InputError("train.device is cuda, but torch sees no GPU. Leave the key out to use the CPU.")
     return recipe.train.device or ("cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -31,15 +30,17 @@ def fill_defaults(recipe: Recipe, config: Config) -> Recipe:
         mesh.dp_shard = ranks
     _check_mesh(recipe, config)
 
-    recipe.out = recipe.out or str(Path("runs") / Path(recipe.model.name).resolve().name)
+    recipe.out = recipe.out or str(Path("runs") / Path(recipe.model.name).resolve().name.replace(":", "-"))
     data.cache = data.cache or str(default_cache())
-    limit = config["max_position_embeddings"]
+    limit = config.get("max_position_embeddings", math.inf)
     data.seq_len = data.seq_len or min(_DEFAULT_SEQ_LEN, limit)
     if data.seq_len > limit:
         warn(f"data.seq_len is {data.seq_len}, above the model's max_position_embeddings of {limit}.")
     on_gpu = device_type(recipe) == "cuda"
     train.device = "cuda" if on_gpu else "cpu"
-    fast_bfloat16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+    fast_bfloat16 = on_gpu and (
+        not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False)
+    )
     train.dtype = train.dtype or ("bfloat16" if fast_bfloat16 else "float32")
     fitting = _divisors(train.batch // mesh.data_ranks, at_most=_DEFAULT_PASS_TOKENS // data.seq_len)
     train.micro_batch = train.micro_batch or fitting[-1]
@@ -51,15 +52,16 @@ def fill_defaults(recipe: Recipe, config: Config) -> Recipe:
 def check_machine(recipe: Recipe) -> None:
     """Whether this machine can run the recipe's ranks."""
     mesh, given = recipe.mesh, torchrun_ranks()
+    if recipe.train.device == "cuda" and not torch.cuda.is_available():
+        raise InputError("train.device is cuda, but torch sees no GPU. Leave the key out to use the CPU.")
     if given is not None and given != mesh.ranks:
         raise InputError(
             f"The mesh ({mesh}) has {mesh.ranks} ranks, but torchrun started {given}. "
             f"This would work: {_flags_for(recipe, given, mesh.tp)}."
         )
-    needed = mesh.ranks if given is None else local_ranks()
-    if recipe.train.device == "cuda" and needed > (gpus := torch.cuda.device_count()):
+    if given is None and recipe.train.device == "cuda" and mesh.ranks > (gpus := torch.cuda.device_count()):
         raise InputError(
-            f"The mesh ({mesh}) needs {needed} GPUs on this machine, which has {gpus}. "
+            f"The mesh ({mesh}) needs {mesh.ranks} GPUs on this machine, which has {gpus}. "
             f"This would work: {_flags_for(recipe, gpus, mesh.tp)}, or --train.device cpu."
         )
     needs_compiler = (recipe.train.compile, recipe.train.compiler, recipe.train.device) == ("blocks", "inductor", "cpu")
@@ -69,7 +71,7 @@ def check_machine(recipe: Recipe) -> None:
 
 def _check_mesh(recipe: Recipe, config: Config) -> None:
     mesh, batch, micro_batch = recipe.mesh, recipe.train.batch, recipe.train.micro_batch
-    if mesh.tp > (heads := config["num_attention_heads"]):
+    if mesh.tp > (heads := config.get("num_attention_heads", math.inf)):
         tp = max(size for size in _divisors(mesh.ranks, at_most=heads) if heads % size == 0)
         raise InputError(
             f"mesh.tp is {mesh.tp}, but the model has only {heads} attention heads to split. "
@@ -79,7 +81,7 @@ def _check_mesh(recipe: Recipe, config: Config) -> None:
         smaller = _divisors(batch, at_most=mesh.data_ranks)[-1] * mesh.tp
         raise InputError(
             f"train.batch is {batch}, which does not divide between the {mesh.data_ranks} data ranks of the mesh "
-            f"({mesh}). This would work: --train.batch {_batch_for(recipe, mesh.data_ranks)}, "
+            f"({mesh}). This would work: --train.batch {batch_for(recipe, mesh.data_ranks)}, "
             f"or {_flags_for(recipe, smaller, mesh.tp)}."
         )
     rows = batch // mesh.data_ranks
@@ -96,12 +98,13 @@ def _flags_for(recipe: Recipe, ranks: int, tp: int) -> str:
     tp = _divisors(ranks, at_most=tp)[-1]
     sizes = MeshTable(dp_shard=ranks // tp, tp=tp).sizes
     flags = [f"--mesh.{axis.replace('_', '-')} {n}" for axis, n in sizes.items() if n != recipe.mesh.sizes[axis]]
-    if (batch := _batch_for(recipe, ranks // tp)) != recipe.train.batch:
+    if (batch := batch_for(recipe, ranks // tp)) != recipe.train.batch:
         flags.append(f"--train.batch {batch}")
     return " ".join(flags)
 
 
-def _batch_for(recipe: Recipe, data_ranks: int) -> int:
+def batch_for(recipe: Recipe, data_ranks: int) -> int:
+    """The recipe's batch, rounded up to one that divides between the data ranks."""
     unit = data_ranks * (recipe.train.micro_batch or 1)
     return -(-recipe.train.batch // unit) * unit
 

@@ -9,11 +9,11 @@ import torch
 from truemesh.console import note
 from truemesh.errors import RunError
 from truemesh.files import sync
-from truemesh.models.registry import build_model
 from truemesh.parallel.memory import release_free_memory
 from truemesh.spmd import I, P, redistribute
 from truemesh.spmd.compat import compiled_graph_count
 from truemesh.state.checkpoint import save_checkpoint
+from truemesh.state.contents import State
 from truemesh.train.job import Job
 from truemesh.train.progress import TrainingProgress, counting
 from truemesh.train.schedule import lr_scale
@@ -21,12 +21,11 @@ from truemesh.train.step import Trainer, count_targets, parallelise
 
 
 def train(job: Job) -> dict[str, Any]:
-    recipe, run = job.recipe, job.run
-    steps, done = recipe.train.steps, job.checkpoint.step if job.checkpoint else 0
-    graphs_before = compiled_graph_count()
-    if done < steps:
-        _run_steps(job, range(done + 1, steps + 1))
-    elif job.connect().rank == 0:
+    recipe, run, mesh = job.recipe, job.run, job.connect()
+    steps, graphs_before = recipe.train.steps, compiled_graph_count()
+    if job.checkpoint is None or job.checkpoint.step < steps:
+        run_steps(job, Trainer(job.source.build(mesh), mesh, recipe), steps)
+    elif mesh.rank == 0:
         note(f"All {steps} steps are done. Raise train.steps to go on, or choose another --out to start again.")
     metrics = run.read_metrics()
     return {
@@ -38,12 +37,15 @@ def train(job: Job) -> dict[str, Any]:
     }
 
 
-def _run_steps(job: Job, steps: range) -> None:
-    recipe, run, mesh = job.recipe, job.run, job.connect()
-    trainer = Trainer(build_model(job.source.config, mesh), mesh, recipe)
-    job.fill(trainer.shards, trainer.optimizer)
-    with TrainingProgress(trainer, steps, job.rows.seq_len) as progress:
+def run_steps(job: Job, trainer: Trainer, last: int, shown: bool = True) -> None:
+    """Fill the trainer from the job, train up to step `last`, and save."""
+    recipe, run, mesh = job.recipe, job.run, trainer.mesh
+    job.fill(trainer.state)
+    steps = range(job.checkpoint.step + 1 if job.checkpoint else 1, last + 1)
+    with TrainingProgress(trainer, steps, job.rows.seq_len, shown and mesh.rank == 0) as progress:
         for step in steps:
+            # For a model with dropout: each rank draws its own numbers, and a resumed run draws the same again.
+            torch.manual_seed(hash((recipe.train.seed, step, mesh.rank)))
             started = time.perf_counter()
             result = trainer.step(step, job.micro_batches(step, mesh))
             line = {
@@ -61,8 +63,8 @@ def _run_steps(job: Job, steps: range) -> None:
                 )
             if mesh.rank == 0:
                 run.append_metrics(line)
-                progress.update(line)
-            if step == steps[-1] or (recipe.checkpoint.every and step % recipe.checkpoint.every == 0):
+            progress.update(line)
+            if step == last or (recipe.checkpoint.every and step % recipe.checkpoint.every == 0):
                 _save(job, trainer, step)
 
 
@@ -74,7 +76,7 @@ def _save(job: Job, trainer: Trainer, step: int) -> None:
     try:
         if rank == 0:
             sync(run.metrics)  # or a power cut could leave a gap before the checkpoint
-        save_checkpoint(run.checkpoints, step, trainer.shards, trainer.optimizer, job.source.files, job.identity, rank)
+        save_checkpoint(run.checkpoints, step, trainer.state, job.source.files, job.identity, rank)
     except OSError as error:
         raise RunError(
             f"Cannot save step {step} in {run.checkpoints}: {error}. Earlier checkpoints are intact."
@@ -85,8 +87,8 @@ def _save(job: Job, trainer: Trainer, step: int) -> None:
 @torch.no_grad()
 def evaluate(job: Job) -> dict[str, Any]:
     mesh = job.connect()
-    model = build_model(job.source.config, mesh).eval()
-    job.fill(parallelise(model, mesh, job.recipe.train))
+    model = job.source.build(mesh).eval()
+    job.fill(State(model, parallelise(model, mesh, job.recipe.train)))
     total, targets, rows = torch.zeros((), dtype=torch.float64, device=mesh.device), 0, len(job.rows)
     for step in counting(range(1, math.ceil(rows / job.recipe.train.batch) + 1), "Evaluating", shown=mesh.rank == 0):
         batches = job.micro_batches(step, mesh, row_limit=rows)

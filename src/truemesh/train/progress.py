@@ -1,5 +1,6 @@
 """Live progress: a bar on a terminal, and a line now and then in a log."""
 
+import math
 import statistics
 import time
 from collections import deque
@@ -26,19 +27,17 @@ def counting(items: range, description: str, shown: bool) -> Iterable[int]:
 
 
 class TrainingProgress:
-    """Every rank enters it, and the first one shows it."""
-
-    def __init__(self, trainer: Trainer, steps: range, seq_len: int) -> None:
+    def __init__(self, trainer: Trainer, steps: range, seq_len: int, shown: bool) -> None:
         mesh, train = trainer.mesh, trainer.recipe.train
-        self.steps, self.device = steps, mesh.device
+        self.steps, self.device, self.shown = steps, mesh.device, shown
         self.tokens = train.batch * seq_len
-        peak = matmul_peak(mesh.device, getattr(torch, train.dtype or "float32")) * mesh.size
+        peak = matmul_peak(mesh.device, getattr(torch, train.dtype or "float32")) * mesh.size if shown else math.inf
         self.seconds_at_peak = self.tokens * trainer.model.training_flops_per_token(seq_len) / peak
         self.recent: deque[float] = deque(maxlen=20)
         self.last_line = 0.0
         waiting = "Compiling, then the first step" if train.compile != "none" else "Running the first step"
-        shown = mesh.rank == 0 and console.is_terminal
-        self.live = Live(Text(waiting), console=console, transient=True, redirect_stdout=False) if shown else None
+        live = shown and console.is_terminal
+        self.live = Live(Text(waiting), console=console, transient=True, redirect_stdout=False) if live else None
 
     def __enter__(self) -> "TrainingProgress":
         if self.live:
@@ -50,6 +49,8 @@ class TrainingProgress:
             self.live.stop()
 
     def update(self, line: Mapping[str, Any]) -> None:
+        if not self.shown:
+            return
         step, last = line["step"], self.steps[-1]
         self.recent.append(line["seconds"])
         seconds = statistics.median_low(self.recent)  # the first step, which may compile, must not colour the rest

@@ -23,7 +23,7 @@ class Table(BaseModel):
 
 
 class ModelTable(Table):
-    name: Name = _key("llama-tiny", "A Hugging Face folder, else a preset, else a hub id.")
+    name: Name = _key("llama-tiny", "A Hugging Face folder, else a preset, else a hub id; or my.module:function.")
     pretrained: bool = _key(True, "Load the model's weights if it has any. Otherwise initialise from train.seed.")
     tokenizer: str = _key("", 'A folder, a hub id or "bytes", in place of the model\'s own. Presets use "bytes".')
 
@@ -55,6 +55,7 @@ class TrainTable(Table):
     weights: Literal["fsdp2", "graph"] = _key(
         "fsdp2", "What gathers sharded weights: FSDP2's hooks, or ordinary differentiable ops."
     )
+    check: bool = _key(True, "Type-check the step before starting more than one rank, as `truemesh check` does.")
     seed: int = _key(0, "Decides the initial weights and the order of the data.", ge=0, lt=1 << 63)
 
 

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from truemesh.errors import InputError
 from truemesh.layers.model import Declared
 from truemesh.state.optimizer import Group
-from truemesh.train.recipe import OptimTable
+from truemesh.train.recipe import GroupTable, OptimTable
 
 
 def lr_scale(optim: OptimTable, step: int, steps: int) -> float:
@@ -26,19 +26,24 @@ def lr_scale(optim: OptimTable, step: int, steps: int) -> float:
 
 
 def assign_groups(optim: OptimTable, declared: Mapping[str, Declared]) -> dict[str, Group]:
-    """A tied parameter answers to each of its names."""
     groups = {}
-    unmatched = {group.match for group in optim.groups}
-    for name, (declaration, holders) in declared.items():
-        matches = [group for group in optim.groups if any(fnmatchcase(alias, group.match) for alias, _, _ in holders)]
-        unmatched -= {group.match for group in matches}
-        settings = {"lr": optim.lr, "weight_decay": optim.weight_decay if len(declaration.shape) >= 2 else 0.0}
-        if matches:
-            settings |= matches[0].model_dump(exclude={"match"}, exclude_none=True)
+    for name, entry in declared.items():
+        settings = {"lr": optim.lr, "weight_decay": optim.weight_decay if len(entry.declaration.shape) >= 2 else 0.0}
+        if match := next((group for group in optim.groups if _matches(group, entry)), None):
+            settings |= match.model_dump(exclude={"match"}, exclude_none=True)
         groups[name] = Group(**settings)
-    if unmatched:
-        raise InputError(
-            f'optim.groups: "{min(unmatched)}" matches no parameter. A pattern must match a whole name, such as '
-            f"{' or '.join(list(declared)[:3])}; use * for the rest."
-        )
     return groups
+
+
+def check_groups(optim: OptimTable, declared: Mapping[str, Declared]) -> None:
+    for group in optim.groups:
+        if not any(_matches(group, entry) for entry in declared.values()):
+            raise InputError(
+                f'optim.groups: "{group.match}" matches no parameter. A pattern must match a whole name, such as '
+                f"{' or '.join(list(declared)[:3])}; use * for the rest."
+            )
+
+
+def _matches(group: GroupTable, entry: Declared) -> bool:
+    """A tied parameter answers to each of its names."""
+    return any(fnmatchcase(alias, group.match) for alias, _, _ in entry.holders)

@@ -13,6 +13,7 @@ from truemesh.parallel.shard import Shard
 from truemesh.parallel.weights import shard_weights, sum_replicas_in_next_backward
 from truemesh.spmd import I, Mesh, P, redistribute
 from truemesh.state import gradients
+from truemesh.state.contents import State
 from truemesh.state.optimizer import AdamW
 from truemesh.train.recipe import Recipe, TrainTable
 from truemesh.train.schedule import assign_groups, lr_scale
@@ -48,19 +49,27 @@ class Trainer:
         self.shards = parallelise(model, mesh, recipe.train)
         self.optimizer = AdamW(self.shards, groups, (recipe.optim.betas[0], recipe.optim.betas[1]), recipe.optim.eps)
 
+    @property
+    def state(self) -> State:
+        return State(self.model, self.shards, self.optimizer)
+
     def step(self, number: int, batches: Sequence[Batch]) -> StepResult:
         """Step `number` (from 1), on this rank's micro-batches. The clipped gradients stay until the next step."""
-        optim, shards = self.recipe.optim, self.shards.values()
-        for shard in shards:
+        for shard in self.shards.values():
             shard.parameter.grad = None
         targets = count_targets(batches, self.mesh)
         loss = self._accumulate(batches, targets.clamp(min=1))
-        gradients.sum_over_tp(shards, self.mesh)
+        gradients.sum_over_tp(self.shards.values(), self.mesh)
+        return StepResult(loss, self.update(number), targets)
+
+    def update(self, number: int) -> Tensor:
+        """Clip the finished gradients and apply them. Returns their norm before clipping."""
+        optim, shards = self.recipe.optim, self.shards.values()
         norm = gradients.global_norm(shards)
         if optim.clip:
             gradients.clip(shards, norm, optim.clip)
         self.optimizer.step(number, lr_scale(optim, number, self.recipe.train.steps))
-        return StepResult(loss, norm, targets)
+        return norm
 
     def _accumulate(self, batches: Sequence[Batch], targets: Tensor) -> Tensor:
         losses = []

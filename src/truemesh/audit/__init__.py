@@ -1,0 +1,1 @@
+"""Knowing that a layout is right before launching it: by its types, and by its numbers."""

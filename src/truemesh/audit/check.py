@@ -1,0 +1,128 @@
+"""`truemesh check`: type the step on the first and last rank of each axis, and compare what those ranks do."""
+
+import itertools
+import traceback
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from truemesh.audit.trace import Trace, trace_step
+from truemesh.audit.traffic import Transfer, transfers
+from truemesh.console import note
+from truemesh.errors import InputError, RunError
+from truemesh.models.source import ModelSource
+from truemesh.spmd import Mesh, MissingRule, ShardingError
+from truemesh.spmd.checker.errors import locate
+from truemesh.spmd.checker.mode import Collective
+from truemesh.train.job import settle
+from truemesh.train.layout import batch_for
+from truemesh.train.recipe import Recipe
+
+
+@dataclass
+class Report:
+    ranks: int
+    # "ok", "bug", or "unchecked" when the checker could not type the step and so knows nothing either way.
+    verdict: str = "ok"
+    errors: list[str] = field(default_factory=list)
+    bytes: dict[str, int] = field(default_factory=dict)
+    transfers: list[Transfer] = field(default_factory=list)
+    trace: Trace | None = None
+
+
+def settle_for_audit(recipe: Recipe) -> tuple[Recipe, ModelSource]:
+    """A layout can be audited before its batch is chosen."""
+    if "batch" not in recipe.train.model_fields_set:
+        train = recipe.train.model_copy(update={"batch": batch_for(recipe, recipe.mesh.data_ranks)})
+        recipe = recipe.model_copy(update={"train": train})
+    return settle(recipe)[:2]
+
+
+def check(recipe: Recipe, source: ModelSource) -> Report:
+    report = Report(recipe.mesh.ranks)
+    rank = 0
+    try:
+        report.trace = first = trace_step(recipe, source, rank)
+        for rank in _last_ranks(recipe):
+            _compare(first, trace_step(recipe, source, rank))
+    except InputError:
+        raise
+    except Exception as error:
+        report.verdict = (
+            "bug" if isinstance(error, ShardingError) and not isinstance(error, MissingRule) else "unchecked"
+        )
+        text = str(error) if isinstance(error, ShardingError) else _crash(error)
+        report.errors = [f"{text}\n  on rank {rank}" if rank else text]
+        return report
+    mesh = Mesh(**recipe.mesh.model_dump())
+    report.transfers = transfers(first, recipe, source.build(mesh), mesh)
+    report.bytes = {axis: sum(each.bytes for each in report.transfers if each.axis == axis) for axis in mesh.sizes}
+    return report
+
+
+def check_before_training(recipe: Recipe, source: ModelSource) -> None:
+    if not recipe.train.check or recipe.mesh.ranks == 1:
+        return
+    report = check(recipe, source)
+    if report.errors:
+        raise RunError(
+            f"{report.errors[0]}\nNo rank was started. To train without this check, set train.check = false."
+        )
+    note(f"Check  the step is well typed on {report.ranks} ranks")
+
+
+def _last_ranks(recipe: Recipe) -> list[int]:
+    """The last rank of each axis, with the other axes at their first; and the last of all."""
+    stride, ranks = recipe.mesh.ranks, {recipe.mesh.ranks - 1}
+    for size in recipe.mesh.sizes.values():
+        stride //= size
+        ranks.add((size - 1) * stride)
+    return sorted(ranks - {0})
+
+
+def _compare(first: Trace, other: Trace) -> None:
+    names = [_name_of(trace.mesh) for trace in (first, other)]
+    for pair in itertools.zip_longest(first.checker.collectives, other.checker.collectives):
+        # The place counts too: two ranks that enter like collectives from different lines mix unrelated tensors.
+        if len({(_describe(sent), sent and sent.site.frames[:1]) for sent in pair}) > 1:
+            lines = ["The ranks do not enter the same collectives, so the step would hang or mix up tensors"]
+            for name, sent in zip(names, pair, strict=True):
+                lines += [f"  {name} is next in {_describe(sent)}", *(locate(sent.site) if sent else [])]
+            raise ShardingError(
+                "\n".join(
+                    [*lines, "  fix: Let every rank enter every collective, if only with an empty or zero tensor."]
+                )
+            )
+    for (frame, op), numbers in first.checker.numbers.items():
+        for own, theirs in zip(numbers, other.checker.numbers.get((frame, op), ()), strict=False):
+            if own != theirs:
+                raise ShardingError(
+                    f"{op} is given the numbers {own} on {names[0]} and {theirs} on {names[1]}, "
+                    "which types cannot follow\n"
+                    f"    at {frame}\n       | {frame.source}\n"
+                    "  fix: Make the whole tensor, and take this rank's slice with redistribute(x, axis, R, S(dim))."
+                )
+
+
+def _name_of(mesh: Mesh) -> str:
+    places = ", ".join(f"{atom} {getattr(mesh, atom).rank}" for atom, size in mesh.sizes.items() if size > 1)
+    return f"rank {mesh.rank} ({places})"
+
+
+def _describe(sent: Collective | None) -> str:
+    if sent is None:
+        return "no collective: its step has ended"
+    return (
+        f"an {sent.kind} over {sent.axis.name} of {str(sent.dtype).removeprefix('torch.')}{list(sent.shape)}".replace(
+            "an r", "a r", 1
+        )
+    )
+
+
+def _crash(error: Exception) -> str:
+    """An exception in the step is no type error, but the user needs its line all the same."""
+    libraries = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1] / "spmd"))
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
+    places = "".join(f"\n    at {frame.filename}:{frame.lineno}\n       | {frame.line}" for frame in frames[:-4:-1])
+    return f"The step does not run on fake tensors: {type(error).__name__}: {error}{places}"

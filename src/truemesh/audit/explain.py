@@ -1,0 +1,36 @@
+"""A check's result, for people."""
+
+from collections.abc import Sequence
+
+from rich.filesize import decimal
+
+from truemesh.audit.check import Report
+
+
+def summary(report: Report) -> str:
+    if report.errors:
+        ending = "The layout is wrong." if report.verdict == "bug" else "The step could not be checked."
+        return "\n".join([*report.errors, ending])
+    sent = ", ".join(f"{decimal(size)} over {axis}" for axis, size in report.bytes.items() if size)
+    if not sent:
+        return "The step is well typed, and sends nothing."
+    return f"The step is well typed on {report.ranks:,} ranks. In a step, a rank sends {sent}."
+
+
+def explanation(report: Report) -> str:
+    if report.trace is None:
+        return ""
+    modules = []
+    for name, (takes, *returns) in report.trace.modules.items():
+        more = len(report.trace.repeats.get(name, ()))
+        modules.append([f"{name} (and {more} like it)" if more else name, takes, *(returns or [""])])
+    sent = [[each.kind, each.axis, f"{each.count:,}", decimal(each.bytes), each.where] for each in report.transfers]
+    tables = [_table(["Module", "Takes (whole shape)", "Returns"], modules)]
+    tables += [_table(["Collective", "Axis", "Times a step", "A rank sends", "Where"], sent)] if sent else []
+    return "".join(f"{table}\n\n" for table in tables)
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Plain and unwrapped, so that it can be searched and compared."""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows))

@@ -1,0 +1,108 @@
+"""One rank's real training step, run on fake tensors under the checker."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truemesh.audit.kinds import repeats
+from truemesh.data.batch import Batch
+from truemesh.layers.model import Model
+from truemesh.layers.parameter import Layer, share
+from truemesh.models.source import ModelSource
+from truemesh.parallel.shard import Shard
+from truemesh.spmd import Axis, I, Mesh, P, S
+from truemesh.spmd.checker.mode import Checker
+from truemesh.spmd.mesh import ROWS
+from truemesh.spmd.types import Sharding, normalised
+from truemesh.train.recipe import Recipe
+from truemesh.train.step import Trainer
+
+
+@dataclass
+class Trace:
+    mesh: Mesh
+    checker: Checker
+    # The units that were run, each with the later ones that it stands for.
+    repeats: dict[str, list[str]] = field(default_factory=dict)
+    # The types that each module took and returned, in the order of the calls.
+    modules: dict[str, list[str]] = field(default_factory=dict)
+
+
+def trace_step(recipe: Recipe, source: ModelSource, rank: int) -> Trace:
+    """Raises ShardingError. A unit stands for its like only if all blocks keep the type that they are given."""
+    trace = _trace(recipe, source, rank, each_kind_once=True)
+    between = {kind for name in list(trace.repeats)[1:-1] for kind in trace.modules.get(name, ())}
+    if len(between) > 1 and any(trace.repeats.values()):
+        return _trace(recipe, source, rank, each_kind_once=False)
+    return trace
+
+
+def _trace(recipe: Recipe, source: ModelSource, rank: int, each_kind_once: bool) -> Trace:
+    mesh = Mesh(**recipe.mesh.model_dump(), rank=rank)
+    checker = Checker(mesh.sizes)
+    mesh.report_to(checker)
+    model = source.build(mesh)
+    trace = Trace(mesh, checker, repeats(model) if each_kind_once else {name: [] for name in model.units})
+    for later in trace.repeats.values():
+        for name in later:
+            model.remove_unit(name)
+    _watch_modules(model, trace)
+
+    # FSDP2's flat buffers are opaque, so the checker reads the engine whose gathers are ordinary ops.
+    train = recipe.train.model_copy(update={"weights": "graph", "compile": "none"})
+    with checker.running():
+        trainer = Trainer(model, mesh, recipe.model_copy(update={"train": train}))
+        for name, shard in trainer.shards.items():
+            checker.assert_type(shard.parameter, _types_of(shard), name)
+        for name, buffer in list(model.named_buffers()):
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, _input(checker, buffer.shape, buffer.dtype, {}))
+        shape = (train.micro_batch or 1, share(recipe.data.seq_len or 0, mesh.tp.size) * mesh.tp.size)
+        result = trainer.step(
+            1, [Batch(*(_input(checker, shape, torch.int64, {mesh.dp: S(ROWS)}) for _ in Batch._fields))]
+        )
+
+        everywhere: dict[Axis, Sharding] = {mesh.dp: I, mesh.tp: I}
+        kept = {f"The step's {name}": value for name, value in result._asdict().items()}
+        for name, tensor in (kept | {f"After the step, the buffer {n}": b for n, b in model.named_buffers()}).items():
+            checker.expect(tensor, everywhere, name, tell_i_from_r=False)
+        for name, shard in trainer.shards.items():
+            checker.expect(shard.parameter, _types_of(shard), f"After the step, {name}", tell_i_from_r=False)
+    return trace
+
+
+def _input(checker: Checker, shape: Any, dtype: torch.dtype, types: dict[Axis, Sharding]) -> Tensor:
+    tensor = torch.empty(shape, dtype=dtype)
+    checker.assert_type(tensor, types)
+    return tensor
+
+
+def _types_of(shard: Shard) -> dict[Axis, Sharding]:
+    mesh = shard.mesh
+    return {mesh.tp: shard.declaration.tp, mesh.dp_shard: S(0), mesh.dp_replicate: I}
+
+
+def _watch_modules(model: Model, trace: Trace) -> None:
+    names = {module: name for name, module in model.named_modules() if name and not isinstance(module, nn.Identity)}
+    trace.checker.locator.module_names = names
+    for module, name in names.items():
+        module.register_forward_pre_hook(partial(_at_boundary, trace, name))
+        module.register_forward_hook(partial(_at_boundary, trace, name))
+
+
+def _at_boundary(trace: Trace, name: str, module: nn.Module, args: tuple[Any, ...], *output: Any) -> None:
+    """Hold a layer to its contract, and note the types for --explain."""
+    tensor = next(iter(output or args), None)
+    if not isinstance(tensor, Tensor):
+        return
+    if isinstance(module, Layer) and module.contract:
+        on_tp = normalised(module.contract.returns if output else module.contract.takes, tensor.shape)
+        subject = f"By its contract, the {'result' if output else 'input'} of {name} ({type(module).__name__})"
+        wanted: dict[Axis, Sharding] = {trace.mesh.dp: S(ROWS) if tensor.ndim else P, trace.mesh.tp: on_tp}
+        # A wrong result is shown at the last line that the layer ran, and not at its caller's.
+        trace.checker.expect(tensor, wanted, subject, site=trace.checker.locator.last if output else None)
+    if len(seen := trace.modules.setdefault(name, [])) < 2:
+        seen.append(trace.checker.describe(tensor))

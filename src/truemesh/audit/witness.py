@@ -1,0 +1,142 @@
+"""The real trainer, with each stage of a step written down (on one device) or compared with that (on a layout)."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from truemesh.data.batch import Batch
+from truemesh.layers.model import Model
+from truemesh.layers.parameter import normal
+from truemesh.parallel.shard import Piece
+from truemesh.spmd import Mesh
+from truemesh.state.initialise import draw
+from truemesh.train.recipe import Recipe
+from truemesh.train.step import StepResult, Trainer
+
+# In the order in which one causes the next.
+STAGES = (
+    "initial weights",
+    "state after resuming",
+    "rows",
+    "loss",
+    "gradient",
+    "gradient norm",
+    "buffer",
+    "updated weights",
+)
+# The layout is saved and built again after each of these steps, and one device is not.
+STOPS = (2, 3, 4)
+# A tensor that is zero in theory holds only rounding noise, so errors are measured against at least this share of the
+# largest value in its stage.
+_FLOOR = 1e-3
+
+
+class Finding(NamedTuple):
+    step: int
+    stage: str
+    name: str
+    # The largest difference, as a share of the tensor's largest value.
+    error: float
+    rank: int
+
+
+@dataclass
+class Witness:
+    """Files carry the single device's tensors, so no rank of the layout holds more than its own pieces."""
+
+    folder: Path
+    is_reference: bool
+    rank: int
+    findings: list[Finding] = field(default_factory=list)
+
+    def see(self, step: int, stage: str, pieces: Mapping[str, Piece]) -> None:
+        path = self.folder / f"{step}-{STAGES.index(stage)}.safetensors"
+        if self.is_reference:
+            tensors = {
+                name: piece.values.detach().to("cpu", torch.float64, copy=True).contiguous()
+                for name, piece in pieces.items()
+            }
+            peaks = {name: float(t.abs().max()) if t.numel() else 0.0 for name, t in tensors.items()}
+            floor = _FLOOR * max(peaks.values(), default=0)
+            save_file(
+                tensors,
+                path,
+                {"format": "pt"} | {f"scale/{name}": repr(max(peak, floor) or 1.0) for name, peak in peaks.items()},
+            )
+            return
+        file = safe_open(path, framework="pt")
+        stored, scales = set(file.keys()), file.metadata()
+        for name in dict.fromkeys([*pieces, *sorted(stored)]):
+            error = math.inf
+            if name in pieces and name in stored:
+                piece = pieces[name]
+                expected = file.get_slice(name)[piece.box] if piece.values.ndim and piece.values.numel() else None
+                error = _difference(piece.values, file.get_tensor(name) if not piece.values.ndim else expected) / float(
+                    scales[f"scale/{name}"]
+                )
+            self.findings.append(Finding(step, stage, name, error, self.rank))
+
+
+def _difference(values: Tensor, expected: Tensor | None) -> float:
+    if expected is None:  # this rank holds none of it
+        return 0.0
+    if values.shape != expected.shape:
+        return math.inf
+    return float((values.detach().cpu() - expected).abs().nan_to_num(math.inf, math.inf).max())
+
+
+class WitnessedTrainer(Trainer):
+    def __init__(self, model: Model, mesh: Mesh, recipe: Recipe, witness: Witness, roughen: bool) -> None:
+        for module in model.modules():
+            if isinstance(module, nn.Dropout):  # no two layouts draw the same masks; `check` covers dropout
+                module.p = 0.0
+        super().__init__(model, mesh, recipe)
+        self.witness, self.roughen = witness, roughen
+
+    def step(self, number: int, batches: Sequence[Batch]) -> StepResult:
+        see = self.witness.see
+        if number == 1:
+            see(number, "initial weights", self._weights() | self._buffers())
+            if self.roughen:
+                self._roughen()
+        elif number - 1 in STOPS:
+            see(number, "state after resuming", self.state.pieces())
+        rows = {
+            name: torch.cat([getattr(batch, name) for batch in batches])[:, : self.recipe.data.seq_len]
+            for name in Batch._fields
+        }
+        see(number, "rows", {name: Piece(t, (self.mesh.dp.rank * len(t), 0), ()) for name, t in rows.items()})
+        result = super().step(number, batches)
+        see(number, "loss", {"loss": Piece.whole(result.loss)})
+        see(number, "gradient norm", {"gradient norm": Piece.whole(result.grad_norm)})
+        see(number, "buffer", self._buffers())
+        see(number, "updated weights", self._weights())
+        return result
+
+    def update(self, number: int) -> Tensor:
+        # Last parameter first, as the backward meets them.
+        grads = {
+            name: shard.piece(grad) for name, shard in reversed(self.shards.items()) if (grad := shard.grad) is not None
+        }
+        self.witness.see(number, "gradient", grads)
+        return super().update(number)
+
+    def _weights(self) -> dict[str, Piece]:
+        return {name: shard.piece(shard.tensor) for name, shard in self.shards.items()}
+
+    def _buffers(self) -> dict[str, Piece]:
+        return {name: Piece.whole(buffer) for name, buffer in self.model.named_buffers()}
+
+    def _roughen(self) -> None:
+        """Zero biases and unit norms hide bugs, such as a bias that is added on every rank."""
+        for name, piece in self._weights().items():
+            noise = piece._replace(values=torch.empty_like(piece.values))
+            draw(noise, normal(min(0.2, piece.shape[-1] ** -0.5)), f"rough {name}", seed=0)
+            piece.values.add_(noise.values)

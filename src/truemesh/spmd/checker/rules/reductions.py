@@ -1,0 +1,58 @@
+"""Ops that read along some dimensions: reductions, scans, sorts, softmax and norms. Only a sum may be split."""
+
+from truemesh.spmd.checker.algebra import Call, contract, letters
+from truemesh.spmd.checker.registry import rule
+from truemesh.spmd.checker.rules.pointwise import pointwise
+from truemesh.spmd.checker.tensor_type import Type
+
+
+def _reduced_dims(call: Call, x: Type) -> set[int]:
+    named = call.args.get("dim")
+    dims = [named] if isinstance(named, int) else named or range(x.ndim)
+    return {dim % max(x.ndim, 1) for dim in dims}
+
+
+@rule("sum", "mean", "prod", "amax", "amin", "aminmax", "max", "min", "argmax", "argmin", "any", "all", "logsumexp")
+@rule("var", "std", "var_mean", "std_mean", "linalg_vector_norm", "median", "mode", "kthvalue")
+def reduce(call: Call) -> list[Type]:
+    if "other" in call.args:  # max(a, b)
+        return pointwise(call)  # type: ignore[return-value]
+    x = call["self"]
+    dims = _reduced_dims(call, x)
+    own = letters(x.ndim, () if call.name == "sum" else dims)
+    kept = [
+        "N" if dim in dims else letter for dim, letter in enumerate(own) if dim not in dims or call.args.get("keepdim")
+    ]
+    linear = [(0,)] if call.name in ("sum", "mean") else []
+    return [contract(call, [(x, own)], kept, shape, linear) for shape in call.shapes]
+
+
+@rule("_softmax", "_safe_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data")
+@rule("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "sort", "topk", "glu", "glu_backward")
+def along(call: Call) -> list[Type]:
+    operands = list(call.tensors().values())
+    own = letters(operands[0].ndim, [call["dim"]])
+    linear = [(0,)] if call.name == "cumsum" or "backward" in call.name else []
+    return [contract(call, [(operand, own) for operand in operands], own, shape, linear) for shape in call.shapes]
+
+
+def _norm_letters(call: Call) -> list[str]:
+    ndim = call["input"].ndim
+    return letters(ndim, range(ndim - len(call["normalized_shape"]), ndim))
+
+
+@rule("_fused_rms_norm", "native_layer_norm")
+def norm(call: Call) -> list[Type]:
+    """The statistics that come with the result do not depend on the weight."""
+    own = _norm_letters(call)
+    operands = [(operand, own[len(own) - operand.ndim :]) for operand in call.tensors().values()]
+    statistics = [contract(call, operands[:1], own, shape) for shape in call.shapes[1:]]
+    return [contract(call, operands, own, call.shapes[0]), *statistics]
+
+
+@rule("_fused_rms_norm_backward", "native_layer_norm_backward")
+def norm_backward(call: Call) -> list[Type]:
+    """The input's gradient is split as the input is. The weight's and the bias's are sums over the tokens."""
+    own = _norm_letters(call)
+    operands = [(operand, own[len(own) - operand.ndim :]) for operand in call.tensors().values()]
+    return [contract(call, operands, own[len(own) - len(shape) :], shape, [(0,)]) for shape in call.shapes]

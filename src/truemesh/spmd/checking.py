@@ -1,0 +1,45 @@
+"""Checking any PyTorch code: the two calls that users write."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TypeVar
+
+from torch import Tensor
+
+from truemesh.spmd.checker.mode import Checker
+from truemesh.spmd.mesh import ATOMS, Axis, Mesh
+from truemesh.spmd.types import Sharding, normalised
+
+T = TypeVar("T", bound=Tensor)
+
+
+@contextmanager
+def typecheck(*, sequence_parallel: bool = True, **sizes: int) -> Iterator[Mesh]:
+    """Run the block on fake tensors as the first rank of a mesh, and raise ShardingError at the first ill-typed op.
+
+    Each keyword is an axis and its size, such as `tp=8`. Any name will do; the mesh has an attribute for each.
+    """
+    if "dp" in sizes and sizes.keys() & {"dp_replicate", "dp_shard"}:
+        raise ValueError("dp is dp_replicate and dp_shard together: give either it or them")
+    mesh = Mesh(**{atom: sizes[atom] for atom in ATOMS if atom in sizes}, sequence_parallel=sequence_parallel)  # type: ignore[arg-type]
+    for name, size in sizes.items():
+        if type(size) is not int or size < 1 or (hasattr(mesh, name) and not isinstance(getattr(mesh, name), Axis)):
+            raise ValueError(f"{name}={size!r} is not an axis and its number of ranks")
+        if name not in ATOMS:
+            setattr(mesh, name, Axis(name, size, 0, (name,)))
+    checker = Checker(sizes)
+    mesh.report_to(checker)
+    with checker.running():
+        yield mesh
+
+
+def assert_type(tensor: T, types: Mapping[Axis, Sharding]) -> T:
+    """Give `types` to a tensor straight from `torch.empty` or the like, or check them of any other. Returns the tensor.
+
+    Axes that split one dimension are listed outermost first. Outside the checker this does nothing.
+    """
+    for axis in types:
+        if axis.checker is not None:
+            axis.checker.assert_type(tensor, {each: normalised(types[each], tensor.shape) for each in types})
+            break
+    return tensor

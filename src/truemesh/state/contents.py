@@ -1,0 +1,32 @@
+"""The tensors that make up a run's state, under the names that they have in a checkpoint."""
+
+from dataclasses import dataclass
+
+from truemesh.layers.model import Model
+from truemesh.parallel.shard import Piece, Shard
+from truemesh.state.optimizer import AdamW
+
+# What an export holds: the parameters and the persistent buffers.
+WEIGHTS = "weights/"
+
+
+@dataclass(frozen=True)
+class State:
+    model: Model
+    shards: dict[str, Shard]
+    optimizer: AdamW | None = None
+
+    def pieces(self, written_by: int | None = None) -> dict[str, Piece]:
+        """This rank's. With `written_by`, only those of which that rank holds the first copy."""
+        tensors = {WEIGHTS: {name: shard.tensor for name, shard in self.shards.items()}}
+        if self.optimizer is not None:
+            tensors |= {f"{kind}/": moments for kind, moments in self.optimizer.moments.items()}
+        pieces = {
+            prefix + name: self.shards[name].piece(tensor)
+            for prefix, named in tensors.items()
+            for name, tensor in named.items()
+            if written_by is None or self.shards[name].is_first_copy
+        }
+        if not written_by:
+            pieces |= {WEIGHTS + name: Piece.whole(buffer) for name, buffer in self.model.saved_buffers().items()}
+        return pieces

@@ -1,0 +1,210 @@
+"""Bugs that real trainers have shipped, each planted by editing the source of a real layer or of the loop.
+
+A fault is also a model, `tests.audit.faults:NAME`, so that every rank plants it as it builds.
+"""
+
+# ruff: noqa: E501  (the table has a line for each fault)
+
+import importlib
+import inspect
+import linecache
+import types
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from truemesh.layers import Layer, Model
+from truemesh.models.registry import build_model
+from truemesh.spmd import I, P, R, S, redistribute
+
+CONFIG = {
+    "model_type": "qwen3",
+    "vocab_size": 31,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "layer_types": ["full_attention"],
+    "attention_bias": True,
+    "tie_word_embeddings": True,
+    "pad_token_id": None,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-6,
+    "initializer_range": 0.02,
+    "rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 4.0},
+}
+
+
+@dataclass(frozen=True)
+class Fault:
+    # "module:Class.function" under truemesh, or under tests.audit.
+    where: str
+    old: str
+    new: str
+    layout: str
+    finder: str
+    # A pattern for what the finder says.
+    message: str
+    # The same edit done right, where the original line is not that already.
+    twin: str | None = None
+
+
+TP, DP, NO_SP = "tp=2", "dp_shard=2", "tp=2,sequence_parallel=false"
+ROW, MLP, ATTENTION = (
+    "layers.linear:RowLinear.forward",
+    "layers.mlp:GatedMLP.forward",
+    "layers.attention:Attention.forward",
+)
+LOSS, ACCUMULATE = "layers.head:_cross_entropy", "train.step:Trainer._accumulate"
+ROW_SUM = "redistribute(F.linear(x, self.weight), self.mesh.tp, P, self.mesh.stream)"
+GATHER = "redistribute(x, self.mesh.tp, self.mesh.stream, R)"
+GATED = "self.activation(self.gate_proj(x)) * self.up_proj(x)"
+FIRST_ROW = "first = (step - 1) * batch + mesh.dp.rank * count"
+
+FAULTS = {
+    # A missing sum
+    "row_output_not_summed": Fault(ROW, ROW_SUM, "F.linear(x, self.weight)", NO_SP, "check", r"joins a pending sum over tp(?s:.*)linear\.py"),
+    "embedding_not_summed": Fault("layers.embedding:Embedding.forward", "redistribute(x, self.mesh.tp, P, self.mesh.stream)", "x", NO_SP, "check", r"embed_tokens \(Embedding\) should be I on tp, but is P"),
+    "norm_gradient_not_summed": Fault("layers.norm:RMSNorm.__init__", "I if on is I else R", "R if on != mesh.stream else I", TP, "check", r"gradient of model\.norm\.weight should be I on tp, but is P"),
+    "qk_norm_gradient_not_summed": Fault("layers.norm:RMSNorm.__init__", "I if on is I else R", "I", NO_SP, "check", r"gradient of .*[qk]_norm\.weight should be I on tp, but is P"),
+    "step_skips_the_tp_sum": Fault("train.step:Trainer.step", "gradients.sum_over_tp(self.shards.values(), self.mesh)", "pass", TP, "check", r"not linear in its operand, which is a pending sum over tp"),
+    "loss_hidden_gradient_not_summed": Fault("layers.head:Head.forward", GATHER, GATHER.replace("R)", "I)"), TP, "check", r"backward of redistribute\(tp, S\(1\), I\) should be I on tp, but is P(?s:.*)head\.py"),
+    "softmax_total_not_summed": Fault(LOSS, "redistribute(torch.stack([odds.sum(1), picked]), tp, P, I)", "torch.stack([odds.sum(1), picked])", TP, "check", r"pending sum over tp(?s:.*)odds\.sum"),
+    "gradient_not_summed_over_replicas": Fault("parallel.weights:_Gather.backward", "redistribute(grad, mesh.dp_replicate, P, I)", "grad", "dp_replicate=2,train.weights=graph", "check", r"gradient of .* should be I on dp_replicate, but is P"),
+    "clip_norm_not_summed": Fault("state.gradients:global_norm", "redistribute(total, axis, P, I)", "total", DP, "check", r"sqrt is not linear .* pending sum over dp_shard"),
+    # An extra sum
+    "summed_twice": Fault(ROW, ROW_SUM, f"redistribute({ROW_SUM}, self.mesh.tp, P, I)", NO_SP, "check", r"should be P on tp, but is I: a sum would count"),
+    "bias_before_the_sum": Fault(ROW, f"y = {ROW_SUM}", f"return {ROW_SUM.replace('weight', 'weight, self.bias')}", NO_SP, "check", r"counted once for each rank(?s:.*)o_proj"),
+    "copy_counted_in_the_clip_norm": Fault("state.gradients:global_norm", "squares[shard.split_over]", "squares[shard.mesh.dp_shard, shard.mesh.tp]", TP, "check", r"counted once for each rank(?s:.*)gradients\.py"),
+    "gather_to_r_before_the_same_work": Fault(ROW, "P, self.mesh.stream)", "P, R).clone()", NO_SP, "check", r"should be I on tp, but is R"),
+    # A wrong scale
+    "mean_of_the_ranks_means": Fault("train.step:count_targets", "redistribute(own, mesh.dp, P, I)", "own * mesh.dp.size", DP, "check", r"not linear in its operand, which is a pending sum over dp_shard"),
+    "mean_of_micro_batch_means": Fault(ACCUMULATE, "/ targets", "/ count_targets([batch], self.mesh) / len(batches)", DP, "verify", r"in the loss(?s:.*)the step itself"),
+    "loss_times_tp": Fault(ACCUMULATE, "loss.backward()", "(loss * self.mesh.tp.size).backward()", TP, "verify", r"step 1 .* gradient"),
+    "fsdp_averages": Fault("parallel.weights:_apply_fsdp2", "set_gradient_divide_factor(1.0)", "set_gradient_divide_factor(2.0)", DP, "verify", r"step 1 .* gradient"),
+    "attention_scaled_by_local_width": Fault(ATTENTION, "attend(q,", "attend(q * q.shape[2] / self.heads,", TP, "verify", r"forward of model\.layers\.0\.self_attn\b"),
+    # A wrong piece
+    "maximum_of_a_slice": Fault(LOSS, "maximum(logits, tp, dim=1)", "logits.amax(1, keepdim=True)", TP, "check", r"amax needs all of dimension 1, which is split over tp"),
+    "softmax_of_a_slice": Fault(MLP, "self.activation(self.gate_proj(x))", "self.gate_proj(x).softmax(-1)", TP, "check", r"softmax needs all of dimension 2, which is split over tp", twin="redistribute(redistribute(self.gate_proj(x), self.mesh.tp, S(2), R).softmax(-1), self.mesh.tp, R, S(2))"),
+    "norm_of_a_slice": Fault(ATTENTION, "self.v_proj(x)", "F.normalize(self.v_proj(x), dim=-1)", TP, "check", r"needs all of dimension 2, which is split over tp", twin="F.normalize(self.v_proj(x).unflatten(-1, (-1, 8)), dim=-1).flatten(2)"),
+    "labels_not_offset": Fault("layers.head:_ChunkedLoss.forward", "own_token_ids(head.mesh, head.vocab_size)", "torch.arange(len(weight))", TP, "check", r"pairs up different elements on tp"),
+    "positions_not_offset": Fault("layers.block:Block.forward", "self.input_layernorm(x)", "self.input_layernorm(x + torch.arange(x.shape[1])[:, None].cos())", TP, "check", r"pairs up different elements on tp(?s:.*)block\.py", twin="self.input_layernorm(x + redistribute(torch.arange(batch.tokens.shape[1]), self.mesh.tp, R, S(0))[:, None].to(x.dtype).cos())"),
+    "offset_by_the_wrong_length": Fault("layers.embedding:own_token_ids", "torch.arange(padded, device=mesh.device)", "torch.arange(padded) - mesh.tp.rank", TP, "check", r"numbers \[0, 1\] on rank 0 .* \[1, 1\] on rank 1"),
+    "fused_projection_cut_across_its_parts": Fault(MLP, GATED, "torch.mul(*self.up_proj(x).chunk(2, -1)).repeat(1, 1, 2) + self.gate_proj(x)", TP, "check", r"cuts or joins along dimension 2, which is split over tp", twin="self.up_proj(x).unflatten(-1, (-1, 2)).flip(-1).flatten(2) * self.gate_proj(x)"),
+    "gather_on_the_wrong_axis": Fault(MLP, GATHER, GATHER.replace("mesh.tp", "mesh.dp"), "dp_shard=2,tp=2", "check", r"should be S\(1\) on dp_shard, but is S\(0\)"),
+    "gather_on_the_wrong_dimension": Fault(ATTENTION, GATHER, "redistribute(x, self.mesh.tp, S(0), R).view(len(x), -1, x.shape[2])", TP, "check", r"should be S\(0\) on tp, but is S\(1\)"),
+    "vocabulary_padding_not_masked": Fault(LOSS, "head.vocab_size % tp.size", "False", TP, "verify", r"forward of lm_head"),
+    # A wrong backward
+    "backward_slices_and_does_not_sum": Fault(MLP, GATHER, "SlicingGather.apply(x, self.mesh.tp, I)", TP, "check", r"should be I on tp, but is P(?s:.*)faults\.py(?s:.*)backward of model\.layers\.0\.mlp", twin="SlicingGather.apply(x, self.mesh.tp, P)"),
+    # Randomness
+    "shards_start_equal": Fault("state.initialise:initialise", "shard.piece(shard.tensor)", "shard.piece(shard.tensor)._replace(offset=(0,) * shard.tensor.ndim)", TP, "verify", r"initial weights .* on rank 1"),
+    "replicas_start_apart": Fault("state.initialise:initialise", "name, seed)", "name, seed + shard.mesh.rank)", "dp_replicate=2", "verify", r"initial weights .* on rank 1"),
+    "dropout_on_a_replicated_value": Fault("layers.block:Block.forward", "self.input_layernorm(x)", "F.dropout(self.input_layernorm(x), 0.5)", NO_SP, "check", r"random numbers that differ between the ranks of tp(?s:.*)block\.py"),
+    # Recomputation
+    "counted_again_when_recomputed": Fault("faults:Counter.forward", "not recomputing()", "True", "dp_shard=2,train.recompute=full", "verify", r"buffer \(counter\.steps_seen\)"),
+    "count_not_summed": Fault("faults:Counter.forward", "redistribute(count, self.mesh.dp, P, I)", "count", DP, "check", r"joins a pending sum over dp_shard(?s:.*)steps_seen"),
+    # A hang
+    "a_rank_skips_a_collective": Fault("train.step:Trainer.step", "targets = count_targets(batches, self.mesh)", "targets = [count_targets(batches, self.mesh) for _ in range(2 - self.mesh.dp.rank)][0]", DP, "check", r"would hang(?s:.*)rank 1 \(dp_shard 1\) is next in an all-gather"),
+    # Lost state
+    "position_lost_at_the_second_resume": Fault("train.job:Job.micro_batches", FIRST_ROW, f"{FIRST_ROW} - (2 * batch if self.checkpoint and self.checkpoint.step > 2 else 0)", DP, "verify", r"step 4 .* rows"),
+    "epoch_lost_at_a_resume": Fault("train.job:Job.micro_batches", FIRST_ROW, f"{FIRST_ROW}; first = first % len(self.rows) if self.checkpoint else first", DP, "verify", r"step [34] .* rows"),
+    "a_held_back_row_is_lost": Fault("train.job:Job.micro_batches", FIRST_ROW, f"{FIRST_ROW} + bool(self.checkpoint)", DP, "verify", r"step 3 .* rows"),
+    "schedule_restarts": Fault("train.step:Trainer.update", "lr_scale(optim, number,", "lr_scale(optim, number + 1 - vars(self).setdefault('first', number),", DP, "verify", r"step 3 .* updated weights"),
+    "moments_not_loaded": Fault("state.checkpoint:Checkpoint.load", "state.pieces()", "State(state.model, state.shards).pieces()", DP, "verify", r"state after resuming \(exp_avg/"),
+    "buffer_not_loaded": Fault("state.checkpoint:Checkpoint.load", "state.pieces()", "{k: v for k, v in state.pieces().items() if 'seen' not in k}", DP, "verify", r"state after resuming \(weights/counter"),
+    "tied_weights_untied": Fault("parallel.weights:_apply_fsdp2", "model.to(sum_dtype(dtype))", "model.to(sum_dtype(dtype)); model.lm_head.weight = nn.Parameter(model.lm_head.weight.clone())", DP, "verify", r"initial weights \(lm_head\.weight\)"),
+    # A wrong model: the same on every mesh
+    "rope_scaling_ignored": Fault("layers.rope:Rope.__init__", 'SCALINGS[settings["rope_type"]]', 'SCALINGS["default"]', TP, "transformers", ""),
+    "attention_across_documents": Fault(ATTENTION, "batch.places, batch.places", "*[batch.positions * 0 + torch.arange(x.shape[1])] * 2", TP, "transformers", ""),
+}  # fmt: skip
+
+
+class SlicingGather(torch.autograd.Function):
+    """A hand-written gather whose backward takes the gradient as `kind`: P is right, and I only slices."""
+
+    @staticmethod
+    def forward(ctx, x, axis, kind):
+        ctx.axis, ctx.kind = axis, kind
+        return redistribute(x, axis, S(1), R).clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return redistribute(grad, ctx.axis, ctx.kind, S(1)), None, None
+
+
+def recomputing():
+    return torch._C._current_autograd_node() is not None
+
+
+class Counter(Layer):
+    """Keeps a statistic in a buffer, as a router keeps its experts' load."""
+
+    def __init__(self, mesh):
+        super().__init__(mesh)
+        self.register_buffer("steps_seen", torch.zeros((), dtype=torch.int64))
+
+    def forward(self, x, batch):
+        if not recomputing():
+            count = (batch.targets >= 0).sum()
+            self.steps_seen += redistribute(count, self.mesh.dp, P, I)
+        return x.tanh()
+
+
+def sound(mesh, small):
+    model = build_model(CONFIG, mesh)
+    *body, head = model.units.items()
+    return Model(dict([*body, ("counter", Counter(mesh)), head]), model.vocab_size)
+
+
+_originals = {}
+
+
+def plant(fault, new):
+    module_name, _, path = fault.where.partition(":")
+    module = importlib.import_module(__name__ if module_name == "faults" else f"truemesh.{module_name}")
+    function = module
+    for name in path.split("."):
+        function = getattr(function, name)
+    if function in _originals:
+        return
+    lines, start = inspect.getsourcelines(function)
+    body, whole = "".join(lines), inspect.getsource(module).splitlines(keepends=True)
+    assert body.count(fault.old) == 1, f"{fault.where} no longer has {fault.old!r} once"
+    edited = "".join([*whole[: start - 1], body.replace(fault.old, new), *whole[start - 1 + len(lines) :]])
+    # A file of its own, so that messages quote the edited line.
+    file = str(Path("planted") / Path(module.__file__).name)
+    linecache.cache[file] = (len(edited), None, edited.splitlines(keepends=True), file)
+    _originals[function] = function.__code__
+    function.__code__ = _find_code(compile(edited, file, "exec"), path)
+    spmd = importlib.import_module("truemesh.spmd")
+    names = {"torch": torch, "F": torch.nn.functional, "SlicingGather": SlicingGather}
+    for name, value in (names | {name: getattr(spmd, name) for name in spmd.__all__}).items():
+        vars(module).setdefault(name, value)
+
+
+def _find_code(code, qualname):
+    if code.co_qualname == qualname:
+        return code
+    inner = (_find_code(each, qualname) for each in code.co_consts if isinstance(each, types.CodeType))
+    return next(filter(None, inner), None)
+
+
+def restore():
+    while _originals:
+        function, code = _originals.popitem()
+        function.__code__ = code
+
+
+def __getattr__(name):
+    if name.removesuffix("_twin") not in FAULTS:
+        raise AttributeError(name)
+    fault = FAULTS[name.removesuffix("_twin")]
+
+    def build(mesh, small):
+        plant(fault, fault.twin if name.endswith("_twin") else fault.new)
+        return sound(mesh, small)
+
+    return build

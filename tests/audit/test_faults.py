@@ -1,0 +1,101 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.audit import faults
+from tests.audit.faults import FAULTS
+from tests.fixtures import mesh_keys
+from truemesh.audit.check import check, settle_for_audit
+from truemesh.audit.verify import verify
+from truemesh.train.recipe_file import read_recipe
+
+
+@pytest.fixture(autouse=True)
+def _uproot():
+    yield
+    faults.restore()
+
+
+def recipe_for(model, layout):
+    keys = {"model.name": f"tests.audit.faults:{model}", "data.seq_len": 24, "train.micro_batch": 2}
+    return read_recipe(None, keys | mesh_keys(layout))
+
+
+def checked(model, layout):
+    return check(*settle_for_audit(recipe_for(model, layout)))
+
+
+def found_by(finder):
+    return [name for name, fault in FAULTS.items() if fault.finder == finder]
+
+
+@pytest.mark.parametrize("name", found_by("check"))
+def test_check_names_the_cause(name):
+    report = checked(name, FAULTS[name].layout)
+    assert report.verdict == "bug", report.errors
+    assert re.search(FAULTS[name].message, report.errors[0]), report.errors[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", found_by("check"))
+def test_what_check_refuses_changes_the_numbers_or_hangs(name):
+    verdict = verify(recipe_for(name, FAULTS[name].layout), seconds=30, locate=False)
+    if name == "a_rank_skips_a_collective":
+        assert "the layout does not" in verdict.first_difference
+    else:
+        assert verdict.max_error > 1e-4, verdict.first_difference
+
+
+@pytest.mark.parametrize("name", found_by("verify"))
+def test_verify_finds_what_types_cannot_see(name):
+    assert checked(name, FAULTS[name].layout).errors == []
+    difference = verify(recipe_for(name, FAULTS[name].layout)).first_difference
+    assert re.search(FAULTS[name].message, difference or ""), difference
+
+
+@pytest.mark.parametrize(
+    ("name", "place"),
+    [
+        ("row_output_not_summed", "the forward of model.layers.0.self_attn.o_proj"),
+        ("qk_norm_gradient_not_summed", "the backward of model.layers.0.self_attn.k_norm"),
+        ("backward_slices_and_does_not_sum", "the backward of model.layers.0.mlp,"),
+    ],
+)
+def test_verify_names_the_module_and_the_pass(name, place):
+    assert place in verify(recipe_for(name, FAULTS[name].layout)).first_difference
+
+
+TWINS = [(f"{name}_twin", fault.layout) for name, fault in FAULTS.items() if fault.twin]
+SOUND = [("sound", layout) for layout in sorted({fault.layout for fault in FAULTS.values()})]
+
+
+@pytest.mark.parametrize(("model", "layout"), TWINS + SOUND)
+def test_no_correct_twin_is_refused(model, layout):
+    assert checked(model, layout).errors == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "layout"), TWINS + SOUND)
+def test_the_twins_are_correct(model, layout):
+    assert verify(recipe_for(model, layout)).first_difference is None
+
+
+def test_dropout_is_accepted_where_the_value_is_split():
+    assert checked("dropout_on_a_replicated_value", "dp_shard=2,tp=2").errors == []
+
+
+@pytest.mark.parametrize("name", found_by("transformers"))
+def test_a_wrong_model_passes_both_and_changes_the_loss(truemesh, awkward, tmp_path, name):
+    keys = awkward("qwen3") | {"data.validation": awkward()["data.train"], "out": str(tmp_path)}
+    right = json.loads(truemesh("eval", "--json", keys=keys).out)["loss"]
+    assert checked(name, FAULTS[name].layout).errors == []
+    assert verify(recipe_for(name, FAULTS[name].layout)).first_difference is None
+    assert abs(json.loads(truemesh("eval", "--json", keys=keys).out)["loss"] - right) > 1e-4
+
+
+def test_the_manual_lists_every_fault_under_its_finder():
+    manual = (Path(__file__).parents[2] / "docs" / "checking.md").read_text()
+    rows = dict(re.findall(r"^\| `(\w+)` \|.*\| (\w+) \|$", manual, re.MULTILINE))
+    assert rows == {name: fault.finder for name, fault in FAULTS.items()}
