@@ -12,6 +12,10 @@ class RunError(Exception):
     """The input was accepted, and the work then failed."""
 
 
+class SharedRunError(RunError):
+    """One that every rank raises alike, so that one of them is enough to report it."""
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing when no known word is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)

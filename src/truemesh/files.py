@@ -37,6 +37,18 @@ def write_atomically(path: Path, text: str) -> None:
     commit(staged, path)
 
 
+def set_aside(path: Path, suffix: str) -> Path:
+    """Rename it out of the way, onto no name that is in use."""
+    aside = path
+    while aside.exists():
+        aside = aside.with_name(f"{aside.name}.{suffix}")
+    return path.rename(aside)
+
+
+def user_path(name: str | Path) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111  (Path.expanduser raises on an unknown user)
+
+
 def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -80,6 +80,7 @@ def test_a_text_file_is_one_document_and_a_huge_one_is_cut_between_lines(read, m
         (b'{"input_ids": [1, 99999999999999999999]}', "is outside"),
         (b'{"input_ids": [1, 2], "labels": [1, 300]}', "label 300 is outside"),
         (b'{"input_ids": [1, 2], "labels": [1]}', "1 labels"),
+        (b'{"input_ids": [1, 2], "completion_mask": [0, 1]}', "completion_mask"),
         (b'{"input_ids": [1, 2.5]}', "whole numbers"),
         (b'{"input_ids": [1, 0], "attention_mask": [1, 0]}', "padding"),
     ],
@@ -123,3 +124,18 @@ def test_files_folders_and_globs(tmp_path):
         found("a.json")
     with pytest.raises(InputError, match=r"\.jsonl or \.txt"):
         found("notes.md")
+
+
+def test_files_that_are_not_read_are_reported(read, tmp_path, capfd):
+    (tmp_path / "more.jsonl.gz").touch()
+    read(CLEAN)
+    open_corpus([str(tmp_path / "*.jsonl*")], BYTES, 257, tmp_path / "cache")
+    assert "left out: more.jsonl.gz" in capfd.readouterr().err
+
+
+def test_a_damaged_cache_is_built_again(read):
+    corpus = read(CLEAN)
+    expected = documents(corpus, "targets")
+    (corpus.folder / "targets").unlink()
+    assert documents(read(CLEAN), "targets") == expected
+    assert (corpus.folder / "targets").exists()

@@ -21,6 +21,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
         {"rope_scaling": {**YARN, "mscale": 1.0, "mscale_all_dim": 0.7}},
         {"rope_scaling": {**YARN, "attention_factor": 1.5}},
         {"rope_scaling": {**YARN, "factor": None}},
+        {"rope_scaling": YARN, "original_max_position_embeddings": 64},
     ],
     ids=str,
 )

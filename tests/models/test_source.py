@@ -104,3 +104,15 @@ def test_a_config_alone_is_initialised_from_the_seed(awkward, tmp_path):
     assert not torch.equal(first[up], second[up])
     assert not torch.equal(first[up], first[gate])
     assert first["initial/model.norm.weight"].eq(1).all()
+
+
+def test_weights_saved_without_the_head_load(awkward, copy):
+    rewrite(copy, lambda t: t.update({key.removeprefix("model."): t.pop(key) for key in list(t)}))
+    assert_same(trace(awkward() | {"model.name": str(copy)}), trace(awkward()), 0)
+
+
+def test_another_tokenizer_brings_its_own_special_tokens(copy):
+    config = find_model(str(copy), tokenizer="bytes").config
+    assert (config["pad_token_id"], config["eos_token_id"]) == (None, 256)
+    with pytest.raises(InputError, match=r"has none of tokenizer\.json"):
+        find_model("llama-tiny", tokenizer=str(copy))

@@ -1,3 +1,4 @@
+import contextlib
 import ipaddress
 import os
 import signal
@@ -84,3 +85,17 @@ def test_torchrun_with_too_few_ranks_is_told_once(awkward, tmp_path):
     joined = _torchrun(awkward() | {"out": str(tmp_path), "mesh.dp_shard": 2, "mesh.tp": 2})
     assert joined.returncode != 0
     assert joined.stderr.count("torchrun started 2. This would work: --mesh.dp-shard 1") == 1
+
+
+def test_hosts_that_do_not_share_the_run_folder_are_refused(awkward, tmp_path):
+    rendezvous = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(10_000 + os.getpid() % 10_000)}
+    hosts = []
+    with contextlib.ExitStack() as stack:
+        for rank in "01":
+            (tmp_path / rank).mkdir()
+            environment = os.environ | rendezvous | {"RANK": rank, "GLOO_SOCKET_IFNAME": "lo"}
+            options = {"cwd": tmp_path / rank, "env": environment, "stderr": subprocess.PIPE, "text": True}
+            hosts.append(stack.enter_context(started("train", "--out", "run", *flags(awkward()), **options)))
+        for host in hosts:
+            assert "Rank 1 cannot see run/recipe.toml" in host.communicate(timeout=120)[1]
+            assert host.returncode == 2

@@ -52,3 +52,28 @@ def test_a_diverged_run_stops_without_saving(truemesh, awkward, tmp_path):
 def test_two_runs_cannot_share_a_folder(truemesh, awkward, tmp_path):
     with RunFolder(tmp_path).locked():
         assert "Another run" in truemesh("train", "--out", tmp_path, keys=awkward(), status=2).err
+
+
+def test_a_runs_own_recipe_follows_it_to_another_folder_and_mesh(truemesh, awkward, tmp_path):
+    keys = {key: awkward()[key] for key in ("model.name", "data.train")}
+    truemesh("train", "--out", tmp_path / "old", "--train.steps", 2, keys=keys)
+    moved = (tmp_path / "old").rename(tmp_path / "new")
+    truemesh("train", moved / "recipe.toml", "--mesh.dp-shard", 2, "--train.steps", 3, "--train.check", "false")
+    assert [line["step"] for line in metrics(moved)] == [1, 2, 3]
+
+
+def test_more_steps_do_not_start_a_second_warm_up(truemesh, awkward, tmp_path):
+    keys = {key: awkward()[key] for key in ("model.name", "data.train")} | {"optim.schedule": "constant"}
+    for steps in (1, 30):
+        truemesh("train", "--out", tmp_path, "--train.steps", steps, keys=keys)
+    assert {line["lr"] for line in metrics(tmp_path)} == {3e-4}
+
+
+def test_the_users_own_files_in_the_folder_are_kept(truemesh, awkward, tmp_path):
+    for name in ("recipe.toml", "metrics.jsonl"):
+        (tmp_path / name).write_text("# mine")
+    truemesh("train", "--out", tmp_path, keys=awkward())
+    assert [path.read_text() for path in tmp_path.glob("*.orig")] == ["# mine"] * 2
+    record = (tmp_path / "recipe.toml").read_text()
+    truemesh("train", "--out", tmp_path, keys=awkward() | {"optim.lr": 1.0})
+    assert (tmp_path / "recipe.toml").read_text() == record

@@ -10,7 +10,7 @@ import torch
 from truemesh.audit.trace import Trace, trace_step
 from truemesh.audit.traffic import Transfer, transfers
 from truemesh.console import note
-from truemesh.errors import InputError, RunError
+from truemesh.errors import InputError, SharedRunError
 from truemesh.models.source import ModelSource
 from truemesh.spmd import Mesh, MissingRule, ShardingError
 from truemesh.spmd.checker.errors import locate
@@ -18,6 +18,11 @@ from truemesh.spmd.checker.mode import Collective
 from truemesh.train.job import settle
 from truemesh.train.layout import batch_for
 from truemesh.train.recipe import Recipe
+
+_BY_SLICING = (
+    "\n  fix: Types cannot follow what depends on the rank. Make the whole tensor on every rank, and take this rank's "
+    "slice with redistribute(x, axis, R, S(dim))."
+)
 
 
 @dataclass
@@ -66,7 +71,7 @@ def check_before_training(recipe: Recipe, source: ModelSource) -> None:
         return
     report = check(recipe, source)
     if report.errors:
-        raise RunError(
+        raise SharedRunError(
             f"{report.errors[0]}\nNo rank was started. To train without this check, set train.check = false."
         )
     note(f"Check  the step is well typed on {report.ranks} ranks")
@@ -94,15 +99,20 @@ def _compare(first: Trace, other: Trace) -> None:
                     [*lines, "  fix: Let every rank enter every collective, if only with an empty or zero tensor."]
                 )
             )
-    for (frame, op), numbers in first.checker.numbers.items():
-        for own, theirs in zip(numbers, other.checker.numbers.get((frame, op), ()), strict=False):
-            if own != theirs:
-                raise ShardingError(
-                    f"{op} is given the numbers {own} on {names[0]} and {theirs} on {names[1]}, "
-                    "which types cannot follow\n"
-                    f"    at {frame}\n       | {frame.source}\n"
-                    "  fix: Make the whole tensor, and take this rank's slice with redistribute(x, axis, R, S(dim))."
-                )
+    for name, digest in first.constants.items():
+        if other.constants.get(name) != digest:
+            raise ShardingError(f"{name} holds other values on {names[1]} than on {names[0]}{_BY_SLICING}")
+    for frame, op in dict.fromkeys([*first.checker.ops.numbers, *other.checker.ops.numbers]):
+        own, theirs = (trace.checker.ops.numbers.get((frame, op), []) for trace in (first, other))
+        place = f"\n    at {frame}\n       | {frame.source}"
+        if len(own) != len(theirs):
+            raise ShardingError(
+                f"{op} runs {len(own)} times on {names[0]} and {len(theirs)} on {names[1]}{place}{_BY_SLICING}"
+            )
+        for numbers in zip(own, theirs, strict=True):
+            if numbers[0] != numbers[1]:
+                given = " and ".join(f"{each} on {name}" for each, name in zip(numbers, names, strict=True))
+                raise ShardingError(f"{op} is given the numbers {given}{place}{_BY_SLICING}")
 
 
 def _name_of(mesh: Mesh) -> str:

@@ -24,7 +24,7 @@ def explanation(report: Report) -> str:
     for name, (takes, *returns) in report.trace.modules.items():
         more = len(report.trace.repeats.get(name, ()))
         modules.append([f"{name} (and {more} like it)" if more else name, takes, *(returns or [""])])
-    sent = [[each.kind, each.axis, f"{each.count:,}", decimal(each.bytes), each.where] for each in report.transfers]
+    sent = [[each.kind, each.axis, f"{each.times:,}", decimal(each.bytes), each.where] for each in report.transfers]
     tables = [_table(["Module", "Takes (whole shape)", "Returns"], modules)]
     tables += [_table(["Collective", "Axis", "Times a step", "A rank sends", "Where"], sent)] if sent else []
     return "".join(f"{table}\n\n" for table in tables)

@@ -14,7 +14,7 @@ from truemesh.spmd import Axis, Mesh
 
 def repeats(model: Model) -> dict[str, list[str]]:
     """For the first unit of each kind, the later ones that it can stand for."""
-    first_of: dict[Hashable, str] = {}
+    first_of: dict[object, str] = {}
     found: dict[str, list[str]] = {}
     for name, unit in model.units.items():
         first = first_of.setdefault(_structure(unit, frozenset()), name)
@@ -22,7 +22,7 @@ def repeats(model: Model) -> dict[str, list[str]]:
     return found
 
 
-def _structure(value: Any, inside: frozenset[int]) -> Hashable:
+def _structure(value: Any, inside: frozenset[int]) -> object:
     """Equal for two objects only if code that reads them runs the same ops. What it cannot see into differs."""
     if isinstance(value, int | float | str | bytes | None):
         return type(value), value

@@ -1,5 +1,6 @@
 """One rank's real training step, run on fake tensors under the checker."""
 
+import hashlib
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -29,6 +30,8 @@ class Trace:
     repeats: dict[str, list[str]] = field(default_factory=dict)
     # The types that each module took and returned, in the order of the calls.
     modules: dict[str, list[str]] = field(default_factory=dict)
+    # A digest of each buffer and tensor attribute, which the types take to be the same on every rank.
+    constants: dict[str, str] = field(default_factory=dict)
 
 
 def trace_step(recipe: Recipe, source: ModelSource, rank: int) -> Trace:
@@ -50,6 +53,11 @@ def _trace(recipe: Recipe, source: ModelSource, rank: int, each_kind_once: bool)
         for name in later:
             model.remove_unit(name)
     _watch_modules(model, trace)
+    for prefix, module in model.named_modules():
+        for name, value in [*module.named_buffers(recurse=False), *vars(module).items()]:
+            if isinstance(value, Tensor) and not value.is_meta:
+                content = value.detach().flatten().contiguous().view(torch.uint8).numpy()
+                trace.constants[f"{prefix}.{name}"] = hashlib.sha256(content.data).hexdigest()
 
     # FSDP2's flat buffers are opaque, so the checker reads the engine whose gathers are ordinary ops.
     train = recipe.train.model_copy(update={"weights": "graph", "compile": "none"})

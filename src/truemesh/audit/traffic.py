@@ -20,9 +20,9 @@ from truemesh.train.recipe import Recipe
 class Transfer(NamedTuple):
     kind: str
     axis: str
-    # What one rank sends in all `count` of them.
+    # What one rank sends in all of them together.
     bytes: int
-    count: int
+    times: int
     where: str
 
 

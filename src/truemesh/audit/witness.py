@@ -5,12 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import Tensor
 
+from truemesh.console import warn
 from truemesh.data.batch import Batch
 from truemesh.layers.model import Model
 from truemesh.layers.parameter import normal
@@ -36,6 +38,7 @@ STOPS = (2, 3, 4)
 # A tensor that is zero in theory holds only rounding noise, so errors are measured against at least this share of the
 # largest value in its stage.
 _FLOOR = 1e-3
+_DROPOUTS = [name for name in dir(torch.nn.functional) if "dropout" in name and name[0] != "_"]
 
 
 class Finding(NamedTuple):
@@ -92,11 +95,12 @@ def _difference(values: Tensor, expected: Tensor | None) -> float:
     return float((values.detach().cpu() - expected).abs().nan_to_num(math.inf, math.inf).max())
 
 
+def _unchanged(x: Tensor, *args: object, **kwargs: object) -> Tensor:
+    return x
+
+
 class WitnessedTrainer(Trainer):
     def __init__(self, model: Model, mesh: Mesh, recipe: Recipe, witness: Witness, roughen: bool) -> None:
-        for module in model.modules():
-            if isinstance(module, nn.Dropout):  # no two layouts draw the same masks; `check` covers dropout
-                module.p = 0.0
         super().__init__(model, mesh, recipe)
         self.witness, self.roughen = witness, roughen
 
@@ -113,7 +117,12 @@ class WitnessedTrainer(Trainer):
             for name in Batch._fields
         }
         see(number, "rows", {name: Piece(t, (self.mesh.dp.rank * len(t), 0), ()) for name, t in rows.items()})
-        result = super().step(number, batches)
+        before = torch.get_rng_state()
+        # No two layouts draw the same masks, so dropout is left to `check`.
+        with mock.patch.dict(vars(torch.nn.functional), dict.fromkeys(_DROPOUTS, _unchanged)):
+            result = super().step(number, batches)
+        if number == 1 and self.witness.is_reference and not torch.equal(before, torch.get_rng_state()):
+            warn("The model draws random numbers, which differ between layouts. Turn that off when small=True.")
         see(number, "loss", {"loss": Piece.whole(result.loss)})
         see(number, "gradient norm", {"gradient norm": Piece.whole(result.grad_norm)})
         see(number, "buffer", self._buffers())

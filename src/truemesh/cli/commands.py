@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 from truemesh.cli.flags import recipe_overrides
 from truemesh.console import note
 from truemesh.errors import InputError
+from truemesh.files import user_path
 from truemesh.parallel import torchrun
 from truemesh.parallel.launch import launch, warm_up
 from truemesh.parallel.memory import prefer_huge_pages
 from truemesh.train.recipe import Recipe
 from truemesh.train.recipe_file import read_recipe
+from truemesh.train.run_folder import RunFolder
 
 _DEMO = {
     "out": "runs/demo",
@@ -90,7 +92,7 @@ def verify(arguments: Namespace) -> Outcome:
 
 
 def export(arguments: Namespace) -> Outcome:
-    run, dest = arguments.run.expanduser(), arguments.dest.expanduser()
+    run, dest = user_path(arguments.run), user_path(arguments.dest)
     if not run.is_dir():
         raise InputError(f"There is no folder {run}. Name a run's folder, or one checkpoint's.")
     if not 0 < arguments.shard_gb < math.inf:
@@ -98,7 +100,6 @@ def export(arguments: Namespace) -> Outcome:
     import torch
 
     from truemesh.state import checkpoint, export
-    from truemesh.train.run_folder import RunFolder
 
     with _files_as_input():
         export.check_destination(dest, arguments.overwrite)
@@ -119,6 +120,15 @@ def _recipe(arguments: Namespace, starts_ranks: bool = True) -> Recipe:
         has_mesh = torchrun.torchrun_ranks() or any(key.startswith("mesh.") for key in overrides)
         overrides = _DEMO | ({} if has_mesh else {"mesh.dp_shard": 2}) | overrides
     recipe = read_recipe(arguments.recipe, overrides)
+    if (
+        arguments.recipe
+        and (run := RunFolder(arguments.recipe.parent)).recipe == arguments.recipe
+        and run.has_own_recipe()
+    ):
+        # A run's own recipe means that run wherever it has moved, and on any mesh.
+        recipe.out = overrides.get("out", str(run.path))
+        if "train.micro_batch" not in overrides and recipe.train.micro_batch:
+            recipe.train.micro_batch = math.gcd(recipe.train.micro_batch, recipe.train.batch // recipe.mesh.data_ranks)
     prefer_huge_pages()
     if starts_ranks and recipe.mesh.ranks > 1 and not torchrun.torchrun_ranks():
         warm_up("truemesh.train.loop")

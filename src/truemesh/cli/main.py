@@ -4,15 +4,16 @@ import argparse
 import contextlib
 import importlib.metadata
 import json
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from truemesh.cli import commands
 from truemesh.cli.flags import Parser, add_recipe_flags, with_dashes
 from truemesh.console import note
 from truemesh.errors import InputError, RunError
-from truemesh.parallel.torchrun import is_first_process
+from truemesh.parallel.torchrun import is_first_process, message_for
 from truemesh.train.recipe_file import nearest_key
 
 _TRAIN = """\
@@ -106,12 +107,11 @@ def build_parser() -> Parser:
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = _parse(sys.argv[1:] if argv is None else argv)
-        # Libraries and users' models print, and standard output is for the result alone.
-        with contextlib.redirect_stdout(sys.stderr):
+        with _printing_to_stderr():
             outcome = arguments.command(arguments)
     except (InputError, RunError) as error:
-        if is_first_process():
-            note(f"error: {error}", style="red")
+        if message := message_for(error):
+            note(f"error: {message}", style="red")
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         note("Interrupted. The same command goes on from the last checkpoint.")
@@ -119,6 +119,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     if is_first_process():
         print(json.dumps(outcome.result) if arguments.json else outcome.summary)
     return 0 if outcome.result.get("ok", True) else 1
+
+
+@contextlib.contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """Libraries and users' models print, from C too, and standard output is for the result alone."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:

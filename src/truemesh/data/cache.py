@@ -1,17 +1,22 @@
 """Folders that are built once and then shared between runs."""
 
+import functools
+import json
 import os
 import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock
 
-from truemesh.files import commit, file_digest, json_digest, staging_path
+from truemesh.errors import InputError
+from truemesh.files import commit, file_digest, json_digest, read_json_object, staging_path
 
 # Part of every key: raise it when the same input would give other contents.
 _VERSION = 1
+_SIZES = "sizes.json"
 # Timestamps are coarse, so a file this young could change again without its timestamps showing it.
 _SETTLED_SECONDS = 2
 
@@ -23,20 +28,37 @@ def default_cache() -> Path:
 def cached_folder(parent: Path, kind: str, key: object, build: Callable[[Path], object]) -> Path:
     """The folder for `key`, which `build` fills if no process has done so yet."""
     folder = parent / f"{kind}-{json_digest([_VERSION, key])[:24]}"
-    if folder.exists():
+    if _is_whole(folder):
         return folder
     parent.mkdir(parents=True, exist_ok=True)
     with FileLock(parent / f".{folder.name}.lock"):
-        if not folder.exists():
+        if not _is_whole(folder):
             staged = staging_path(folder)
-            shutil.rmtree(staged, ignore_errors=True)
+            for leftover in (folder, staged):
+                shutil.rmtree(leftover, ignore_errors=True)
+            mapped.cache_clear()
             staged.mkdir()
             try:
                 build(staged)
+                (staged / _SIZES).write_text(json.dumps({path.name: path.stat().st_size for path in staged.iterdir()}))
                 commit(staged, folder)
             finally:
                 shutil.rmtree(staged, ignore_errors=True)
     return folder
+
+
+@functools.lru_cache(maxsize=16)
+def mapped(path: Path, dtype: type) -> np.ndarray:
+    """Kept open, so that a run outlives the clearing of the cache."""
+    return np.memmap(path, dtype=dtype, mode="r")
+
+
+def _is_whole(folder: Path) -> bool:
+    """Cleaners of caches and scratch disks remove single files."""
+    try:
+        return all((folder / name).stat().st_size == size for name, size in read_json_object(folder / _SIZES).items())
+    except (OSError, InputError):
+        return False
 
 
 def content_digest(path: Path, cache: Path) -> str:

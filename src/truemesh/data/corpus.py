@@ -11,7 +11,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 from truemesh.console import console, note, warn
 from truemesh.data.batch import NO_TARGET
 from truemesh.data.builtin import PYTHON_DOCS, write_python_docs
-from truemesh.data.cache import cached_folder, content_digest
+from truemesh.data.cache import cached_folder, content_digest, mapped
 from truemesh.data.readers import Row, find_files, read_rows
 from truemesh.data.tokenizer import Tokenizer
 from truemesh.errors import InputError
@@ -33,7 +33,7 @@ class Corpus:
     fingerprint: str
 
     def array(self, name: str) -> np.ndarray:
-        return np.memmap(self.folder / name, dtype=_DTYPES[name], mode="r")
+        return mapped(self.folder / name, _DTYPES[name])
 
 
 def open_corpus(patterns: Sequence[str], tokenizer: Tokenizer, vocab_size: int, cache: Path) -> Corpus:
@@ -42,7 +42,9 @@ def open_corpus(patterns: Sequence[str], tokenizer: Tokenizer, vocab_size: int, 
         cache.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot make the cache folder {cache}: {error.strerror}. Set data.cache.") from None
-    paths = find_files([str(write_python_docs(cache)) if name == PYTHON_DOCS else name for name in patterns])
+    paths = find_files(
+        [str(write_python_docs(cache)) if name == PYTHON_DOCS else name for name in patterns], report_others=True
+    )
     key = [[(path.suffix.lower(), content_digest(path, cache)) for path in paths], tokenizer.fingerprint, vocab_size]
     folder = cached_folder(cache, "corpus", key, lambda staged: _build(staged, paths, tokenizer, vocab_size))
     corpus = Corpus(folder, **read_json_object(folder / "corpus.json"))
@@ -81,7 +83,7 @@ def _build(folder: Path, paths: list[Path], tokenizer: Tokenizer, vocab_size: in
 def _rows_with_progress(paths: list[Path]) -> Iterator[Row]:
     sizes = [path.stat().st_size for path in paths]
     columns = ("Tokenising", BarColumn(), DownloadColumn(), TimeRemainingColumn())
-    if not console.is_terminal:
+    if not console.is_terminal and sum(sizes) > 1e5:
         note(f"Tokenising {sum(sizes) / 1e6:,.1f} MB")
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("", total=sum(sizes))

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
+from truemesh.console import warn
 from truemesh.errors import InputError, did_you_mean
+from truemesh.files import user_path
 
 # Tokenising takes about a hundred times a text's size in memory, so a longer text file becomes several documents.
 MAX_TEXT_DOCUMENT = 1 << 20
@@ -25,9 +27,9 @@ class Row:
     labels: Sequence[int] | None = None
 
 
-def find_files(patterns: Sequence[str]) -> list[Path]:
+def find_files(patterns: Sequence[str], report_others: bool = False) -> list[Path]:
     """The files that each file name, folder or glob stands for, in the order given and then by name."""
-    return [path for pattern in patterns for path in _expand(pattern)]
+    return [path for pattern in patterns for path in _expand(pattern, report_others)]
 
 
 def read_rows(path: Path, on_bytes: Callable[[int], None] = lambda position: None) -> Iterator[Row]:
@@ -45,8 +47,8 @@ def read_rows(path: Path, on_bytes: Callable[[int], None] = lambda position: Non
             raise InputError(f"{path} is not valid {encoding} text ({error}). Save it as UTF-8.") from None
 
 
-def _expand(pattern: str) -> list[Path]:
-    path = Path(pattern).expanduser()
+def _expand(pattern: str, report_others: bool) -> list[Path]:
+    path = user_path(pattern)
     kinds = " or ".join(_READERS)
     if path.is_file():
         if path.suffix.lower() not in _READERS:
@@ -57,16 +59,19 @@ def _expand(pattern: str) -> list[Path]:
         siblings = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()
         raise InputError(f"No data file matches {pattern}.{did_you_mean(str(path), siblings)}")
     # `**` matches both a folder and the files in it.
-    files = list(dict.fromkeys(file for match in matches for file in _readable_files(match)))
+    found = list(dict.fromkeys(file for match in matches for file in _files_under(match)))
+    files = [file for file in found if file.suffix.lower() in _READERS]
     if not files:
         raise InputError(f"{pattern} holds no {kinds} file.")
+    if (others := [file.name for file in found if file.suffix.lower() not in _READERS]) and report_others:
+        warn(f"Only {kinds} files are read, so {len(others)} in {pattern} are left out: {', '.join(others[:3])}.")
     return files
 
 
-def _readable_files(path: Path) -> list[Path]:
+def _files_under(path: Path) -> list[Path]:
     if not path.is_dir():
-        return [path] if path.suffix.lower() in _READERS else []
-    return [file for entry in sorted(path.iterdir()) if entry.name[0] != "." for file in _readable_files(entry)]
+        return [path]
+    return [file for entry in sorted(path.iterdir()) if entry.name[0] != "." for file in _files_under(entry)]
 
 
 def _check_encoding(text: str, where: str) -> None:
@@ -133,6 +138,9 @@ def _parse_ids(value: dict[str, Any], where: str) -> Row:
         raise InputError(f"{where}: {len(ids)} input_ids but {len(labels)} labels. Give a label for each token.")
     if isinstance(mask := value.get("attention_mask"), list) and 0 in mask:
         raise InputError(f'{where}: "attention_mask" marks padding, which would be trained on. Give rows unpadded.')
+    for key in ("completion_mask", "assistant_masks", "loss_mask"):
+        if labels is None and isinstance(mask := value.get(key), list) and 0 in mask:
+            raise InputError(f'{where}: "{key}" is not read. Give "labels", with -100 for the tokens to leave out.')
     return Row(where, input_ids=ids, labels=labels)
 
 

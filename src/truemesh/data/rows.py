@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from truemesh.data.batch import NO_TARGET, Batch
-from truemesh.data.cache import cached_folder
+from truemesh.data.cache import cached_folder, mapped
 from truemesh.data.corpus import Corpus
 from truemesh.data.packing import assign_rows, cut_documents
+from truemesh.errors import InputError
 from truemesh.kernels.tiles import DOCUMENT_STRIDE
 
 
@@ -29,11 +30,13 @@ class Rows:
     def lay_out(cls, corpus: Corpus, seq_len: int, pack: bool, seed: int | None) -> "Rows":
         def build(folder: Path) -> None:
             pieces = cut_documents(corpus.array("ends"), seq_len, keep_tails=pack)
+            if not any((corpus.array("targets")[start : start + size] != NO_TARGET).any() for start, size in pieces):
+                raise InputError(f"No document has a target in its first {seq_len} tokens. Raise data.seq_len.")
             if seed is not None:
                 pieces = pieces[_permutation(len(pieces), seed, 0)]
             rows = assign_rows(pieces[:, 1], seq_len) if pack else np.arange(len(pieces))
-            np.save(folder / "pieces.npy", pieces[np.argsort(rows, kind="stable")])
-            np.save(folder / "bounds.npy", np.concatenate([[0], np.cumsum(np.bincount(rows))]))
+            pieces[np.argsort(rows, kind="stable")].astype(np.int64).tofile(folder / "pieces")
+            np.concatenate([[0], np.cumsum(np.bincount(rows))]).astype(np.int64).tofile(folder / "bounds")
 
         return cls(corpus, cached_folder(corpus.folder, "rows", [seq_len, pack, seed], build), seq_len, seed)
 
@@ -62,7 +65,7 @@ class Rows:
         return Batch(*map(torch.from_numpy, (tokens, targets, positions, documents * DOCUMENT_STRIDE + positions)))
 
     def _pieces(self, indices: Sequence[int | None]) -> list[list[list[int]]]:
-        pieces, bounds = self._array("pieces"), self._array("bounds")
+        pieces, bounds = self._array("pieces").reshape(-1, 2), self._array("bounds")
         count = len(bounds) - 1
 
         def of_row(index: int) -> list[list[int]]:
@@ -74,7 +77,7 @@ class Rows:
         return [[] if index is None else of_row(index) for index in indices]
 
     def _array(self, name: str) -> np.ndarray:
-        return np.load(self.folder / f"{name}.npy", mmap_mode="r")
+        return mapped(self.folder / name, np.int64)
 
 
 @functools.lru_cache(maxsize=2)

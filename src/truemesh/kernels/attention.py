@@ -33,7 +33,7 @@ def attention(
     q, k, v = _flat(q, k, v)
     if bounds is not None:
         out, lse = compat.gpu_flash(q, k, v, bounds, rows[1], scale)
-        return out.unflatten(0, rows), lse.T.contiguous().unflatten(0, rows)
+        return out.unflatten(0, rows), lse.unflatten(0, rows)
 
     flash = _has_cpu_flash(q)
     out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=sum_dtype(q.dtype))
@@ -62,7 +62,7 @@ def attention_backward(
     bounds = _gpu_flash_bounds(q, k, v, query_places, key_places, window)
     grad, q, k, v, out, lse = _flat(grad, q, k, v, out, lse)
     if bounds is not None:
-        dq, dk, dv = compat.gpu_flash_backward(grad, q, k, v, out, lse.T.contiguous(), bounds, shapes[0][1], scale)
+        dq, dk, dv = compat.gpu_flash_backward(grad, q, k, v, out, lse, bounds, shapes[0][1], scale)
     else:
         flash = _has_cpu_flash(q)
         dq = q.new_empty(q.shape)

@@ -52,7 +52,7 @@ def read_config(raw: Config, origin: str) -> dict[str, Any]:
         parsed = AutoConfig.for_model(**copy.deepcopy(dict(raw)))
     except Exception as error:  # its validators raise many kinds
         raise InputError(f"{origin} is not a valid {kind} config: {' '.join(str(error).split())}") from None
-    known = type(parsed)().to_dict()
+    known = type(parsed)().to_dict() | {"original_max_position_embeddings": None}
     config = json.loads(parsed.to_json_string(use_diff=False))
     if unknown := sorted(key for key in config.keys() - known.keys() - _BOOKKEEPING - _OFF.keys() if config[key]):
         warn(f"{origin}: neither transformers nor truemesh reads {', '.join(unknown)} for a {kind} model.")
@@ -103,6 +103,8 @@ def _check_sizes(config: Config, origin: str) -> None:
 def _check_rope(config: dict[str, Any], origin: str) -> None:
     rope = config["rope_parameters"]
     _refuse_features(rope, origin)
+    if "original_max_position_embeddings" in rope and (outer := config.get("original_max_position_embeddings")):
+        rope["original_max_position_embeddings"] = outer  # it wins in transformers too
     rope.pop("type", None)  # the older name of rope_type
     if rope.get("rope_type") not in list(SCALINGS):
         raise InputError(

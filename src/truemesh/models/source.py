@@ -7,9 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from truemesh.console import console
-from truemesh.data.tokenizer import BYTE_END_OF_TEXT, TOKENIZER_FILES, byte_tokenizer_files, open_tokenizer
+from truemesh.data.tokenizer import (
+    BYTE_END_OF_TEXT,
+    TOKENIZER_FILES,
+    VOCABULARY_FILES,
+    byte_tokenizer_files,
+    open_tokenizer,
+)
 from truemesh.errors import InputError, did_you_mean
-from truemesh.files import read_files, read_json_object
+from truemesh.files import read_files, read_json_object, user_path
 from truemesh.layers.model import Model
 from truemesh.models import custom
 from truemesh.models.config import config_file, read_config
@@ -41,7 +47,7 @@ class ModelSource:
         """The folder with the model's safetensors files, downloaded if need be. None if it has no weights."""
         if self.folder is None:
             return None
-        local = Path(self.name).expanduser().is_dir()
+        local = user_path(self.name).is_dir()
         folder = self.folder if local else _download(self.name, ("model*.safetensors", "model.safetensors.index.json"))
         if any(folder.glob("*.safetensors")) or (folder / "model.safetensors.index.json").exists():
             return folder
@@ -83,16 +89,21 @@ def find_model(name: str, tokenizer: str = "") -> ModelSource:
 def _other_tokenizer(name: str) -> tuple[dict[str, bytes], dict[str, int | None]]:
     """Its files, and the config keys that must agree with it for generation to stop."""
     if name == "bytes":
-        return byte_tokenizer_files(), {"bos_token_id": None, "eos_token_id": BYTE_END_OF_TEXT}
-    opened = open_tokenizer(_find_folder(name))
+        return byte_tokenizer_files(), {"bos_token_id": None, "pad_token_id": None, "eos_token_id": BYTE_END_OF_TEXT}
+    source = _find_folder(name)
+    if not any((source / file).exists() for file in VOCABULARY_FILES):
+        raise InputError(f"model.tokenizer is {name}, which has none of {', '.join(VOCABULARY_FILES)}.")
+    opened = open_tokenizer(source)
+    # The old pad_token_id would now name an ordinary token, and freeze its embedding.
+    ids = {"bos_token_id": opened.bos_token_id, "pad_token_id": None, "eos_token_id": opened.eos_token_id}
     # Saved anew, because the original files may lean on their own model's config.json to name their class.
     with tempfile.TemporaryDirectory() as folder:
         opened.save_pretrained(folder)
-        return read_files(Path(folder)), {"bos_token_id": opened.bos_token_id, "eos_token_id": opened.eos_token_id}
+        return read_files(Path(folder)), ids
 
 
 def _find_folder(name: str) -> Path:
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.is_dir():
         return path.resolve()
     if path.exists():

@@ -38,6 +38,9 @@ def warm_up(*modules: str) -> None:
 
     Forked ranks share the imported code's memory, and start in milliseconds.
     """
+    # The server's socket goes in the temporary folder, and a socket's path has room for about a hundred bytes.
+    if len(tempfile.gettempdir()) > 70:
+        tempfile.tempdir = "/tmp"
     multiprocessing.set_forkserver_preload(["torch._dynamo", *modules])
     multiprocessing.forkserver.ensure_running()
 

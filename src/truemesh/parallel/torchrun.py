@@ -5,7 +5,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from truemesh.errors import InputError, RunError
+from truemesh.errors import InputError, RunError, SharedRunError
 
 T = TypeVar("T")
 
@@ -24,7 +24,16 @@ def is_first_process() -> bool:
     return torchrun_ranks() is None or os.environ["RANK"] == "0"
 
 
-def local_ranks() -> int:
+def message_for(error: InputError | RunError) -> str | None:
+    """What this process should print: a rank's own error always, and one that all ranks share once on each host."""
+    if torchrun_ranks() is None:
+        return str(error)
+    if isinstance(error, InputError | SharedRunError):
+        return str(error) if os.environ.get("LOCAL_RANK", "0") == "0" else None
+    return f"Rank {os.environ['RANK']}: {error}"
+
+
+def _local_ranks() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
@@ -35,19 +44,19 @@ def join(prepare: Callable[[], Callable[[], T]], device_type: str) -> T:
 
     from truemesh.parallel.process import join_group, set_up_process
 
-    if device_type == "cuda" and local_ranks() > torch.cuda.device_count():
+    if device_type == "cuda" and _local_ranks() > torch.cuda.device_count():
         raise InputError(
-            f"torchrun started {local_ranks()} ranks on a machine with {torch.cuda.device_count()} GPUs. "
+            f"torchrun started {_local_ranks()} ranks on a machine with {torch.cuda.device_count()} GPUs. "
             "Lower --nproc-per-node, or pass --train.device cpu."
         )
-    set_up_process(device_type, int(os.environ.get("LOCAL_RANK", 0)), local_ranks())
+    set_up_process(device_type, int(os.environ.get("LOCAL_RANK", 0)), _local_ranks())
     join_group(device_type)
     patient = dist.new_group(backend="gloo", timeout=_PREPARATION_LIMIT)
     outcome: list[Any] = [None]
     if is_first_process():
         try:
             outcome = [prepare()]
-        except (InputError, RunError) as error:
+        except (InputError, SharedRunError) as error:
             outcome = [error]
     dist.broadcast_object_list(outcome, src=0, group=patient)
     if isinstance(outcome[0], Exception):

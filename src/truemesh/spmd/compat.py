@@ -1,6 +1,8 @@
 """Every private torch API that truemesh uses. Each is probed by capability, never by version."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -66,25 +68,44 @@ def has_gpu_flash(q: Tensor, k: Tensor, v: Tensor) -> bool:
 
 
 def gpu_flash(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, scale: float) -> tuple[Tensor, Tensor]:
-    """Causal attention within each stretch between `bounds`. Operands are [tokens, heads, width]."""
+    """Causal attention within each stretch between `bounds`. Operands and results have tokens first, then heads."""
     out, lse, *_ = _aten._flash_attention_forward(
         q, k, v, bounds, bounds, longest, longest, 0.0, True, False, scale=scale
     )
-    return out, lse
+    return out, lse.mT[_stretch_and_position(bounds, len(q))] if lse.ndim == 3 else lse.T.contiguous()
 
 
 def gpu_flash_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, bounds: Tensor, longest: int, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
+    if _pads_logsumexp(q.device, q.dtype):
+        padded = lse.new_zeros(len(bounds) - 1, lse.shape[1], longest)
+        padded.mT[_stretch_and_position(bounds, len(q))] = lse
+    else:
+        padded = lse.T.contiguous()
     random_state, unused = q.new_zeros(2, dtype=torch.uint64), q.new_empty(0)
     return _aten._flash_attention_backward(
-        grad, q, k, v, out, lse, bounds, bounds, longest, longest, 0.0, True, random_state, unused, scale=scale
+        grad, q, k, v, out, padded, bounds, bounds, longest, longest, 0.0, True, random_state, unused, scale=scale
     )
+
+
+@functools.cache
+def _pads_logsumexp(device: torch.device, dtype: torch.dtype) -> bool:
+    """CUDA's kernel gives [heads, tokens]. Some of ROCm's give [stretches, heads, longest]."""
+    x, bounds = torch.zeros(2, 1, 64, dtype=dtype, device=device), torch.arange(3, dtype=torch.int32, device=device)
+    return _aten._flash_attention_forward(x, x, x, bounds, bounds, 1, 1, 0.0, True, False)[1].ndim == 3
+
+
+def _stretch_and_position(bounds: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+    token = torch.arange(tokens, device=bounds.device)
+    stretch = torch.searchsorted(bounds.long(), token, right=True) - 1
+    return stretch, token - bounds[stretch]
 
 
 # What the checker needs.
 
 DispatchMode = TorchDispatchMode
+ITEM = _aten._local_scalar_dense.default
 COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd")
 COLLECTIVE_KINDS = {
     _c10d.all_reduce.default: "all-reduce",
@@ -113,6 +134,14 @@ def value_dependent_errors() -> tuple[type[Exception], ...]:
     return DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode
 
 
+def literal_values(tensor: Tensor) -> list[Any] | None:
+    """What `torch.tensor(...)` was given, if that is small."""
+    from torch._subclasses.fake_tensor import is_fake, unset_fake_temporarily
+
+    with unset_fake_temporarily():
+        return None if is_fake(tensor) or tensor.numel() > 64 else tensor.flatten().tolist()
+
+
 def running_autograd_node() -> int | None:
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
@@ -139,7 +168,8 @@ def returns_values(op: Any) -> bool:
 
 def bind_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[dict[str, Any], list[Tensor]]:
     """The arguments by name with their defaults, less any `out=`, and the tensors that the op writes."""
-    bound, written = {}, []
+    bound = {}
+    written: list[Tensor] = []
     for index, argument in enumerate(op._schema.arguments):
         value = args[index] if index < len(args) else kwargs.get(argument.name, argument.default_value)
         if argument.alias_info is not None and argument.alias_info.is_write and value is not None:
@@ -157,3 +187,18 @@ def decomposition_of(op: Any) -> Callable[..., Any] | None:
     if key in op.py_kernels or torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
         return op.decompose
     return decomposition_table.get(op) or getattr(op, "impl_aten", None)
+
+
+@contextmanager
+def replacing_einsum(replacement: Callable[[str, Sequence[Tensor]], Tensor | None]) -> Iterator[None]:
+    """Above autograd, where einsum is still one op. Where `replacement` gives None, torch's own runs."""
+
+    def einsum(equation: str, operands: Sequence[Tensor], *, path: Any = None) -> Tensor:
+        result = replacement(equation, operands)
+        composite = torch._C.DispatchKey.CompositeImplicitAutograd
+        return _aten.einsum.default._op_dk(composite, equation, operands, path=path) if result is None else result
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with suppress(RuntimeError):  # an enclosing check has it already
+            library.impl("einsum", einsum, "AutogradCPU")
+        yield

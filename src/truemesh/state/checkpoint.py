@@ -11,7 +11,16 @@ from typing import Any
 
 from truemesh.console import warn
 from truemesh.errors import InputError
-from truemesh.files import commit, file_digest, json_digest, read_files, read_json_object, staging_path, write_files
+from truemesh.files import (
+    commit,
+    file_digest,
+    json_digest,
+    read_files,
+    read_json_object,
+    set_aside,
+    staging_path,
+    write_files,
+)
 from truemesh.parallel.process import gather_objects
 from truemesh.state.contents import State
 from truemesh.state.pieces import PieceReader, write_pieces
@@ -63,10 +72,12 @@ def save_checkpoint(
     }
     listed = {name: entry for of_rank in gather_objects(entries) for name, entry in of_rank.items()}
     if rank == 0:
+        if unseen := [name for name in listed if not (staged / name).exists()]:
+            raise FileNotFoundError(f"the first rank cannot see {unseen[0]}, so the hosts do not share this folder")
         manifest = {"format_version": FORMAT_VERSION, "step": step, "identity": identity, "files": listed}
         (staged / MANIFEST).write_text(json.dumps({**manifest, "sha256": json_digest(manifest)}, indent=1))
         if folder.exists():  # a damaged one that the run fell back from
-            _set_aside(folder)
+            set_aside(folder, "damaged")
         commit(staged, folder)
 
 
@@ -124,10 +135,3 @@ def newest_checkpoint(parent: Path) -> Checkpoint | None:
     if faults:
         raise InputError(f"{faults[0]} The run has no sound checkpoint: restore one from a copy, or start a new run.")
     return None
-
-
-def _set_aside(folder: Path) -> None:
-    aside = folder
-    while aside.exists():
-        aside = aside.with_name(f"{aside.name}.damaged")
-    folder.rename(aside)

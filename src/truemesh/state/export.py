@@ -74,6 +74,8 @@ def _write_weights(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype | No
         file = SINGLE_FILE if len(runs) == 1 else f"model-{index:05}-of-{len(runs):05}.safetensors"
         tensors = {name: torch.empty(stored[name].size, dtype=dtypes[name]) for name in names}
         reader.fill({WEIGHTS + name: Piece.whole(t) for name, t in tensors.items()})
+        if dtype == torch.float16 and (lost := [name for name, t in tensors.items() if t.isinf().any()]):
+            raise InputError(f"{lost[0]} has values too large for float16. Export with --dtype bfloat16.")
         save_file(tensors, folder / file, metadata={"format": "pt"})
         # safetensors makes its files private to their owner; the folder shows what the umask allows.
         (folder / file).chmod(folder.stat().st_mode & 0o666)

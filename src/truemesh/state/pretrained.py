@@ -40,7 +40,9 @@ def find_pretrained(folder: Path, model: Model) -> Pretrained:
     locations = {}
     digest = hashlib.sha256()
     for name, (declaration, holders) in model.declared().items():
-        keys = [alias for alias, _, _ in holders if alias in files]
+        # A model that was saved without its head has no "model." in its keys.
+        aliases = (key for alias, _, _ in holders for key in dict.fromkeys((alias, alias.removeprefix("model."))))
+        keys = [key for key in aliases if key in files]
         if not keys:
             raise InputError(f"{folder} has no tensor {name}, which its config.json calls for.")
         unused -= set(keys)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,9 +16,10 @@ from truemesh.data.readers import find_files
 from truemesh.data.rows import Rows
 from truemesh.data.tokenizer import Tokenizer
 from truemesh.errors import InputError
+from truemesh.files import user_path
 from truemesh.layers.model import Model
 from truemesh.models.source import ModelSource, find_model
-from truemesh.parallel.process import current_device
+from truemesh.parallel.process import current_device, gather_objects
 from truemesh.spmd import Mesh
 from truemesh.state.checkpoint import Checkpoint, newest_checkpoint
 from truemesh.state.contents import State
@@ -42,6 +42,8 @@ class Job:
     pretrained: Pretrained | None
     checkpoint: Checkpoint | None
     rows: Rows
+    # Whether the ranks will save into the run's folder.
+    writes: bool = False
 
     @property
     def run(self) -> RunFolder:
@@ -50,9 +52,25 @@ class Job:
     @property
     def identity(self) -> dict[str, Any]:
         model = identity.model_identity(self.source, self.pretrained)
-        return {"model": model, "data": identity.data_identity(self.recipe, self.rows.corpus)}
+        return {
+            "model": model,
+            "data": identity.data_identity(self.recipe, self.rows.corpus),
+            "warmup": self.recipe.optim.warmup,
+        }
 
     def connect(self) -> Mesh:
+        """Every rank calls this first."""
+        needed = [self.rows.folder, *([self.run.recipe] if self.writes else [])]
+        if self.checkpoint:
+            needed.append(self.checkpoint.folder)
+        elif self.pretrained:
+            needed += {path for path, _ in self.pretrained.locations.values()}
+        for rank, missing in enumerate(gather_objects([str(path) for path in needed if not path.exists()])):
+            if missing:
+                raise InputError(
+                    f"Rank {rank} cannot see {missing[0]}. Put out, data.cache and the model (HF_HOME, for the hub's) "
+                    "on a file system that all hosts share."
+                )
         return Mesh.connect(**self.recipe.mesh.model_dump(), device=current_device(self.recipe.train.device or "cpu"))
 
     def fill(self, state: State) -> None:
@@ -99,6 +117,7 @@ def prepare_training(
 ) -> Job:
     """Locks the run's folder until `held` closes. The folder is not changed unless the job can start."""
     find_files([name for name in (*recipe.data.train, *recipe.data.validation) if name != PYTHON_DOCS])
+    chose_warmup = recipe.optim.warmup is not None
     recipe, source, model = settle(recipe)
     check_machine(recipe)
     if check:
@@ -106,17 +125,20 @@ def prepare_training(
     job, train = new_job(recipe, source, model), recipe.train
     run = job.run
     held.enter_context(run.locked())
-    job = replace(job, checkpoint=newest_checkpoint(run.checkpoints))
+    job = replace(job, checkpoint=newest_checkpoint(run.checkpoints), writes=True)
     if job.checkpoint:
         identity.check_same_model(job.checkpoint, job.identity["model"])
         identity.check_same_data(job.checkpoint, job.identity["data"])
+        if not chose_warmup:  # the default follows train.steps, and raising that must not start a second warm-up
+            recipe.optim.warmup = job.checkpoint.identity["warmup"]
         if job.checkpoint.step > train.steps:
             raise InputError(
                 f"{run.path} is already at step {job.checkpoint.step}, past train.steps = {train.steps}. "
                 "Raise train.steps to go on, or choose another --out."
             )
     _describe(job, model)
-    run.start_from(job.checkpoint.step if job.checkpoint else 0, recipe_toml(recipe))
+    done = job.checkpoint.step if job.checkpoint else 0
+    run.start_from(done, recipe_toml(recipe), keep_recipe=done == train.steps)
     return job
 
 
@@ -125,10 +147,10 @@ def prepare_evaluation(recipe: Recipe, held: ExitStack) -> Job:
         raise InputError("There is nothing to evaluate: set data.validation, or pass --data.validation FILE.")
     recipe, source, model = settle(recipe)
     check_machine(recipe)
-    pretrained = _find_weights(recipe, source, model)
     checkpoint = newest_checkpoint(_run_folder(recipe).checkpoints)
-    if checkpoint:
-        identity.check_same_model(checkpoint, identity.model_identity(source, pretrained))
+    pretrained = None if checkpoint else _find_weights(recipe, source, model)
+    if checkpoint:  # the weights that the run started from no longer matter
+        identity.check_same_model(checkpoint, checkpoint.identity["model"] | {"config": source.config})
     # Always packed: documents do not see each other, so the loss is the same, and a long one is not cut short.
     rows = Rows.lay_out(_open(recipe.data.validation, recipe, source), recipe.data.seq_len or 0, pack=True, seed=None)
     note(f"Evaluating {checkpoint.folder if checkpoint else f'{source.name} (no checkpoint in {recipe.out})'}")
@@ -136,7 +158,7 @@ def prepare_evaluation(recipe: Recipe, held: ExitStack) -> Job:
 
 
 def _run_folder(recipe: Recipe) -> RunFolder:
-    return RunFolder(Path(recipe.out or "").expanduser())
+    return RunFolder(user_path(recipe.out or ""))
 
 
 def _find_weights(recipe: Recipe, source: ModelSource, model: Model) -> Pretrained | None:
@@ -145,7 +167,7 @@ def _find_weights(recipe: Recipe, source: ModelSource, model: Model) -> Pretrain
 
 
 def _open(patterns: list[str], recipe: Recipe, source: ModelSource) -> Corpus:
-    cache = Path(recipe.data.cache or "").expanduser()
+    cache = user_path(recipe.data.cache or "")
     return open_corpus(patterns, Tokenizer(source.files), source.config["vocab_size"], cache)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from truemesh.console import note
-from truemesh.errors import RunError
+from truemesh.errors import RunError, SharedRunError
 from truemesh.files import sync
 from truemesh.parallel.memory import release_free_memory
 from truemesh.spmd import I, P, redistribute
@@ -57,7 +57,7 @@ def run_steps(job: Job, trainer: Trainer, last: int, shown: bool = True) -> None
                 "seconds": time.perf_counter() - started,
             }
             if not math.isfinite(line["loss"] + line["grad_norm"]):
-                raise RunError(
+                raise SharedRunError(
                     f"Step {step} has loss {line['loss']} and gradient norm {line['grad_norm']}, which is not finite. "
                     "The run stopped without saving it. A lower optim.lr may help."
                 )
@@ -97,5 +97,5 @@ def evaluate(job: Job) -> dict[str, Any]:
             total += model(batch)
     loss = redistribute(total, mesh.dp, P, I).item() / targets
     if not math.isfinite(loss):
-        raise RunError(f"The loss is {loss}: the model's weights or activations are not finite.")
+        raise SharedRunError(f"The loss is {loss}: the model's weights or activations are not finite.")
     return {"loss": loss, "tokens": targets, "step": job.checkpoint.step if job.checkpoint else 0}

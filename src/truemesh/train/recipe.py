@@ -1,4 +1,4 @@
-"""Every key of a recipe. The flags, their help and the reference page are all made from these classes.
+"""Every key of a recipe. The flags and their help are made from these classes.
 
 A default of None is worked out from the model or the machine before the run starts. This module imports no torch, so
 that `--help` and mistakes in a recipe are answered at once.

@@ -9,8 +9,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from truemesh.console import warn
 from truemesh.errors import InputError
-from truemesh.files import write_atomically
+from truemesh.files import set_aside, write_atomically
+
+RECIPE_HEADER = "# Written by truemesh, with every default filled in.\n"
 
 
 @dataclass(frozen=True)
@@ -44,11 +47,19 @@ class RunFolder:
         with lock:
             yield
 
-    def start_from(self, step: int, recipe_text: str) -> None:
+    def start_from(self, step: int, recipe_text: str, keep_recipe: bool) -> None:
         """Record the recipe, and drop the metrics of the steps after `step`, which will be run again."""
-        write_atomically(self.recipe, recipe_text)
+        if not self.has_own_recipe():
+            for path in (self.recipe, *([] if step else [self.metrics])):
+                if path.exists():
+                    warn(f"{path} was not written by truemesh, and is kept as {set_aside(path, 'orig').name}.")
+        if not (keep_recipe and self.recipe.exists()):
+            write_atomically(self.recipe, RECIPE_HEADER + recipe_text)
         kept = [line for line in self.read_metrics() if line["step"] <= step]
         write_atomically(self.metrics, "".join(json.dumps(line) + "\n" for line in kept))
+
+    def has_own_recipe(self) -> bool:
+        return self.recipe.is_file() and self.recipe.read_bytes().startswith(RECIPE_HEADER.encode())
 
     def append_metrics(self, line: Mapping[str, Any]) -> None:
         with self.metrics.open("a") as file:

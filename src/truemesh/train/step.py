@@ -45,8 +45,8 @@ class Trainer:
 
     def __init__(self, model: Model, mesh: Mesh, recipe: Recipe) -> None:
         self.model, self.mesh, self.recipe = model, mesh, recipe
-        groups = assign_groups(recipe.optim, model.declared())
         self.shards = parallelise(model, mesh, recipe.train)
+        groups = assign_groups(recipe.optim, model.declared())
         self.optimizer = AdamW(self.shards, groups, (recipe.optim.betas[0], recipe.optim.betas[1]), recipe.optim.eps)
 
     @property

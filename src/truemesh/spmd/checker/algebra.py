@@ -8,7 +8,18 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from truemesh.spmd.checker.dims import Dim, Factor, atoms_of, is_constant, leading_atoms, size_of, tidy, unify, whole
+from truemesh.spmd.checker.dims import (
+    Dim,
+    Factor,
+    atoms_of,
+    fixed,
+    is_constant,
+    leading_atoms,
+    size_of,
+    tidy,
+    unify,
+    whole,
+)
 from truemesh.spmd.checker.errors import Refusal, pending_sum_fix
 from truemesh.spmd.checker.tensor_type import Atoms, Type
 
@@ -68,9 +79,14 @@ def contract(
     pending = frozenset().union(*(operand.partial for operand in types))
     for atom in sorted(pending):
         _check_pending(atom, types, linear, atom in owner, call.backward)
-    counts = any(factor.constant for letter in bound.keys() - set(result) for factor in bound[letter])
+    # A gradient given as plain ones may stand for a split one, and its sum is then a term.
+    counts = call.backward and any(factor.constant for letter in bound.keys() - set(result) for factor in bound[letter])
     any_sum = counts or any(all(types[index].any_sum for index in group) for group in linear)
-    return Type(dims, pending | summed, _still_random(operands, owner), any_sum)
+    varies = _still_random(operands, owner, bound)
+    if varies:  # one draw that is broadcast along a dimension is not a draw for each element of a slice
+        drawn = {letter for x, own in operands if x.varies for letter, dim in zip(own, x.dims, strict=True) if dim}
+        dims = tuple(dim if letter in drawn else fixed(dim) for letter, dim in zip(result, dims, strict=True))
+    return Type(dims, pending | summed, varies, any_sum)
 
 
 def _bind(operands: Sequence[Operand], grouped: Collection[str]) -> dict[str, Dim]:
@@ -117,7 +133,8 @@ def _mismatch(index: int, first: Dim, second: Dim) -> Refusal:
         f"pairs up different elements on {differing[0]}: dimension {index} is {state(second)} in one operand, and "
         f"{state(first)} in another",
         f"Make the whole one at its full size and take this rank's slice, with redistribute(x, mesh.{differing[0]}, R, "
-        "S(dim)), or gather the split one. Positions and ids from arange need their offset in the same way.",
+        "S(dim)), or gather the split one. Positions and ids from arange need their offset in the same way; to pick "
+        "one element of each row, use gather.",
     )
 
 
@@ -163,9 +180,14 @@ def _check_pending(atom: str, types: Sequence[Type], linear: Linear, also_split:
     raise Refusal(problem, pending_sum_fix(atom, backward))
 
 
-def _still_random(operands: Sequence[Operand], owner: dict[str, str]) -> Atoms:
+def _still_random(operands: Sequence[Operand], owner: dict[str, str], bound: dict[str, Dim]) -> Atoms:
     """Noise that differs between ranks is right for slices, since each element still gets one draw."""
-    varies = frozenset(atom for operand, own in operands for atom in operand.varies if owner.get(atom) not in own)
+    varies: Atoms = frozenset()
+    for operand, own in operands:
+        full = {
+            letter for letter, size in zip(own, operand.shape, strict=True) if size == size_of(bound.get(letter, ()))
+        }
+        varies |= {atom for atom in operand.varies if owner.get(atom) not in full}
     if varies and not all(operand.fresh for operand, _ in operands):
         atom = min(varies)
         raise Refusal(

@@ -38,6 +38,11 @@ def whole(size: int, constant: bool = False) -> Dim:
     return tidy([Factor(size, None, constant or size == 0)])
 
 
+def fixed(dim: Dim) -> Dim:
+    """No longer free to be taken as a slice."""
+    return tidy(factor._replace(constant=False) for factor in dim)
+
+
 def size_of(dim: Iterable[Factor]) -> int:
     return math.prod(factor.size for factor in dim)
 
@@ -67,7 +72,7 @@ def unify(first: Dim, second: Dim) -> Dim | None:
         missing = [position for position, atom in own if (position, atom) not in other]
         in_order = [cut for cut in own if cut in other] == other
         if in_order and all(any(start <= position < stop for start, stop in spans) for position in missing):
-            return tidy(factor._replace(constant=False) for factor in wide)
+            return fixed(wide)
     return None
 
 
@@ -83,7 +88,7 @@ def reshapes(dims: Sequence[Dim], shape: Sequence[int], may_vanish: bool) -> Ite
     bounds = list(itertools.accumulate(shape, lambda a, b: a * b, initial=1))
     flat = tuple(itertools.chain(*dims))
     cuts, spans = _cuts(flat), _constant_spans(flat)
-    options = []
+    options: list[list[int | None]] = []
     for dim in dims:
         for index, factor in enumerate(dim):
             if factor.atom:

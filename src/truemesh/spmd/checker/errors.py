@@ -31,7 +31,8 @@ def pending_sum_fix(atom: str, backward: bool) -> str:
     if backward:
         return (
             f"Where the sum became pending, a value that is I on {atom} feeds work that differs between the ranks. "
-            f"Make it R first, with redistribute(x, mesh.{atom}, I, R) or by gathering to R; declare a parameter R."
+            f"Make it R first, with redistribute(x, mesh.{atom}, I, R) or by gathering to R. "
+            "If it is a parameter, declare it R."
         )
     return f"Take the sum first: redistribute(x, mesh.{atom}, P, I), or to S(dim) to keep a slice."
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -23,8 +23,11 @@ Rule = Callable[[Call], Type | OneOf | Sequence[Type]]
 RULES: dict[str, Rule] = {}
 
 
-def rule(*names: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
+F = TypeVar("F", bound=Rule)
+
+
+def rule(*names: str) -> Callable[[F], F]:
+    def register(function: F) -> F:
         RULES.update({f"aten::{name}": function for name in names})
         return function
 
@@ -38,10 +41,17 @@ def find_rule(op: Any) -> Rule | None:
     return RULES["pointwise"] if torch.Tag.pointwise in op.tags else None
 
 
+def readings_of_results(rule: Rule, call: Call) -> list[list[Type]]:
+    found = rule(call)
+    if isinstance(found, OneOf):
+        return [found.readings]
+    return [[found]] if isinstance(found, Type) else [[each] for each in found]
+
+
 def register_signature(op: Any, signature: str, *, linear: Sequence[int] = (), backward: Any = None) -> None:
     """Declare how a kernel may be split, as in `"b t h D, b S h D -> b t h"`. The checker trusts it.
 
-    There is a term for each tensor argument, and for each result (or each mutated argument, if nothing is returned).
+    There is a term for each tensor argument, and for each result and then each mutated argument.
     A capital dimension must be whole. A small one may be split, and a result without it is a sum over it. `...` stands
     for any number of small ones. `linear` lists the tensor arguments, by position, that may each be a pending sum.
 
@@ -76,7 +86,14 @@ def register_rule(op: Any, signature_of: Callable[..., str], *, linear: Sequence
 
 
 def _tensor_arguments(op: Any) -> list[str]:
-    return [arg.name for arg in compat.schema_of(op).arguments if str(arg.type) in ("Tensor", "Optional[Tensor]")]
+    kinds = {
+        argument.name: str(argument.type)
+        for argument in compat.schema_of(op).arguments
+        if "Tensor" in str(argument.type)
+    }
+    if lists := [name for name, kind in kinds.items() if "List" in kind]:
+        raise ValueError(f"a signature cannot describe {lists[0]}, which is a list of tensors")
+    return list(kinds)
 
 
 def _parse(signature: str) -> tuple[list[Letters], list[Letters]]:

@@ -54,14 +54,25 @@ class Locator:
     def __init__(self) -> None:
         self.module_names: Mapping[nn.Module, str] = {}
         self._forward_sites: dict[int, Site] = {}
-        self.last = Site((), "", "forward")
+        self._next_node = compat.newest_autograd_node() + 1
+        self.last = Site((), "", "step")
+        # Whether the op at `last` was in place.
+        self.wrote = False
+
+    @property
+    def in_backward(self) -> bool:
+        return self.last.stage == "backward"
 
     def here(self) -> Site:
         node = compat.running_autograd_node()
         frames, module, recomputing = self._walk(sys._getframe(1))
         if node is None or recomputing:
+            # An op's node is made before the op is seen here, but a write through a view makes more after it.
+            newest, previous = compat.newest_autograd_node(), self.last
             self.last = Site(frames, module, "recomputation" if recomputing else "forward" if module else "step")
-            self._forward_sites.setdefault(compat.newest_autograd_node(), self.last)
+            self._forward_sites |= dict.fromkeys(range(self._next_node, newest), previous if self.wrote else self.last)
+            self._forward_sites.setdefault(newest, self.last)
+            self._next_node, self.wrote = newest + 1, False
         else:
             # Adding into `.grad` has no forward of its own: it goes with whatever made the gradient.
             forward = self._forward_sites.get(node, self.last)
@@ -79,7 +90,10 @@ class Locator:
             if code.co_name == "forward" and isinstance(owner := frame.f_locals.get("self"), nn.Module):
                 name, kind = self.module_names.get(owner), type(owner).__name__
                 module = module or (f"{name} ({kind})" if name else kind)
-                shown = max(len(frames), 1)
+                if name or not self.module_names:  # the root only loops over its units
+                    shown = max(len(frames), 1)
+            elif code.co_name == "forward" and not _is_plumbing(code.co_filename):
+                shown = len(frames) + 1  # an autograd function: its caller too
             frame = frame.f_back
         return tuple(frames[: min(shown, _SHOWN_FRAMES)]), module, recomputing
 

@@ -17,7 +17,7 @@ _READINGS = 8
 _COMBINATIONS = 32
 
 
-@dataclass
+@dataclass(eq=False)
 class _Entry:
     # Held so that its id stays its own. Fake tensors take no memory.
     tensor: Tensor
@@ -38,8 +38,13 @@ class Store:
         """A tensor from outside the checked code is taken to be the same on every rank."""
         if not self.knows(tensor):
             self.set(tensor, [Type.replicated(tensor.shape)])
-        if readings := self._entries[id(tensor)].readings:
-            return readings
+        entry = self._entries[id(tensor)]
+        if entry not in self._sharing(tensor):  # `tensor.data = other`
+            twins = (alias for alias in reversed(self._sharing(tensor)) if _same_elements(alias.tensor, tensor))
+            entry.readings = next((twin.readings for twin in twins), [Type.replicated(tensor.shape)])
+            self._sharing(tensor).append(entry)
+        if entry.readings:
+            return entry.readings
         raise Refusal(
             "reads a tensor that an in-place write through a view left partly of one type and partly of another",
             "Give the written part the type of the rest, or build the tensor with cat or stack.",
@@ -119,7 +124,9 @@ def seen_through(reading: Type, tensor: Tensor, view: Tensor) -> list[Type]:
 
 
 def _merged(call: Call, old: Type, written: Type) -> Type:
-    return replace(elementwise(call, [old, written], old.shape, [(0, 1)]), origin=written.origin)
+    return replace(
+        elementwise(call, [old, written], old.shape, [(0, 1)]), origin=written.origin, fresh=old.fresh and written.fresh
+    )
 
 
 def _same_elements(first: Tensor, second: Tensor) -> bool:

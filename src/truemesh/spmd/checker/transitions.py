@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from truemesh.spmd.checker.dims import Dim, Factor, leading_atoms, tidy
+from truemesh.spmd.checker.dims import Dim, Factor, fixed, leading_atoms, tidy, unify
 from truemesh.spmd.checker.errors import Refusal, pending_sum_fix
 from truemesh.spmd.checker.tensor_type import Type
 from truemesh.spmd.types import I, P, R, S, Sharding
@@ -49,6 +49,21 @@ def expect(x: Type, atoms: Sequence[str], sharding: Sharding, backward: bool) ->
     return x
 
 
+def expect_gradient(grad: Type, of: Type) -> Type:
+    pairs = ((of.said_i, I), (of.partial, R), (of.said_r, P))
+    duals: dict[str, Sharding] = {atom: sharding for atoms, sharding in pairs for atom in sorted(atoms)}
+    duals |= {atom: S(dim) for atom, dim in of.split.items()}
+    for atom, sharding in duals.items():
+        if not isinstance(sharding, S) or atom in leading_atoms(of.dims[sharding.dim]):
+            grad = expect(grad, [atom], sharding, backward=True)
+    for dim in set(of.split.values()):
+        if unify(grad.dims[dim], of.dims[dim]) is None:
+            raise Refusal(
+                f"is split along dimension {dim} in another order than the tensor", "Gather and split in one order."
+            )
+    return grad
+
+
 def move(x: Type, atoms: Sequence[str], ranks: int, src: Sharding, dst: Sharding, backward: bool) -> Type:
     x = expect(x, atoms, src, backward)
     if isinstance(src, S):
@@ -91,7 +106,7 @@ def _without(x: Type, atoms: Sequence[str]) -> Type:
 
 def _one_slice(dim: Dim, ranks: int) -> Dim:
     outer = len(leading_atoms(dim))
-    inner = tidy(factor._replace(constant=False) for factor in dim[outer:])
+    inner = fixed(dim[outer:])
     if inner[0].size % ranks:
         raise Refusal(
             "cannot be typed: the new slices fall across those of another axis. This is a limit of the checker, not a "

@@ -29,8 +29,11 @@ def matmul(call: Call) -> Type:
 
 def _convolution_letters(call: Call) -> tuple[list[str], list[str], list[str]]:
     """Of the input, the weight and the output. With groups, a rank holds whole groups of both kinds of channel."""
-    space = ["X"] * (call["input"].ndim - 2)
-    if call["groups"] > 1:
+    x, weight = call["input"], call["weight"]
+    is_pointwise = {*weight.shape[2:], *call["stride"]} == {1} and not any([*call["padding"], *call["output_padding"]])
+    space = [f"{'x' if is_pointwise else 'X'}{dim}" for dim in range(2, x.ndim)]
+    one_group_a_rank = any(dim == 1 and weight.split.get(atom) == 0 for atom, dim in x.split.items())
+    if call["groups"] > 1 or (one_group_a_rank and not call["transposed"] and x.shape[1] == 1):
         return ["b", "g", *space], ["g", "C", *space], ["b", "g", *space]
     return ["b", "i", *space], [*("io" if call["transposed"] else "oi"), *space], ["b", "o", *space]
 

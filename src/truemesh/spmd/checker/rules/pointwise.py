@@ -22,6 +22,7 @@ _LINEAR: dict[str, list[tuple[str, ...]]] = {
 
 
 # These lack torch's pointwise tag.
+@rule("softshrink_backward", "hardshrink_backward")
 @rule("elu_backward", "hardtanh_backward", "leaky_relu_backward", "softplus_backward", "floor_divide", "masked_fill")
 def pointwise(call: Call) -> list[Type]:
     operands = call.tensors()
@@ -43,10 +44,13 @@ def add_product(call: Call) -> Type:
     return add(call, call["self"], elementwise(call, [call["tensor1"], call["tensor2"]], call.shapes[0], linear))
 
 
-def _cast(call: Call, x: Type, dtype: torch.dtype) -> Type:
+def keeps_sums(source: torch.dtype, target: torch.dtype) -> bool:
     """Rounding the terms of a sum is as good as rounding the sum. Truncating them is not."""
-    linear = dtype.is_floating_point or (dtype != torch.bool and not x.dtype.is_floating_point)
-    return elementwise(call, [x], call.shapes[0], [(0,)] if linear else [])
+    return target.is_floating_point or target.is_complex or (target != torch.bool and not source.is_floating_point)
+
+
+def _cast(call: Call, x: Type, dtype: torch.dtype) -> Type:
+    return elementwise(call, [x], call.shapes[0], [(0,)] if keeps_sums(x.dtype, dtype) else [])
 
 
 @rule("_to_copy")
@@ -56,16 +60,18 @@ def to_copy(call: Call) -> Type:
 
 @rule("copy")
 def copy(call: Call) -> Type:
-    return _cast(call, call["src"], call["self"].dtype)
+    return overwritten(call, _cast(call, call["src"], call["self"].dtype))
 
 
-@rule("_fused_adamw", "_fused_adam")
-def fused_adam(call: Call) -> list[Type]:
+def overwritten(call: Call, values: Type) -> Type:
+    """The old values are gone, but the new ones must be for the same elements of the whole."""
+    return elementwise(call, [values, Type(call["self"].dims, fresh=True)], call.shapes[0], [(0,)])
+
+
+@rule("_fused_adamw", "_fused_adam", "_fused_sgd")
+def fused_optimizer(call: Call) -> list[Type]:
     """Each weight, gradient and moment that the op writes depends on all of them, element by element."""
-    lists = [call[name] for name in ("self", "grads", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs") if call[name]]
+    lists = [value for value in call.args.values() if isinstance(value, list) and value]
     scalars = list(call.tensors().values())
-    each = [
-        elementwise(call, [*tensors, step, *scalars], tensors[0].shape)
-        for *tensors, step in zip(*lists, call["state_steps"], strict=True)
-    ]
-    return each * len(lists)
+    each = [elementwise(call, [*tensors, *scalars], tensors[0].shape) for tensors in zip(*lists, strict=True)]
+    return each * (len(call.shapes) // len(each))

@@ -1,8 +1,10 @@
 """Ops that read along some dimensions: reductions, scans, sorts, softmax and norms. Only a sum may be split."""
 
+import torch
+
 from truemesh.spmd.checker.algebra import Call, contract, letters
 from truemesh.spmd.checker.registry import rule
-from truemesh.spmd.checker.rules.pointwise import pointwise
+from truemesh.spmd.checker.rules.pointwise import keeps_sums, pointwise
 from truemesh.spmd.checker.tensor_type import Type
 
 
@@ -16,14 +18,14 @@ def _reduced_dims(call: Call, x: Type) -> set[int]:
 @rule("var", "std", "var_mean", "std_mean", "linalg_vector_norm", "median", "mode", "kthvalue")
 def reduce(call: Call) -> list[Type]:
     if "other" in call.args:  # max(a, b)
-        return pointwise(call)  # type: ignore[return-value]
+        return pointwise(call)
     x = call["self"]
     dims = _reduced_dims(call, x)
-    own = letters(x.ndim, () if call.name == "sum" else dims)
+    own = letters(x.ndim, () if call.name == "sum" and call["dtype"] != torch.bool else dims)
     kept = [
         "N" if dim in dims else letter for dim, letter in enumerate(own) if dim not in dims or call.args.get("keepdim")
     ]
-    linear = [(0,)] if call.name in ("sum", "mean") else []
+    linear = [(0,)] if call.name in ("sum", "mean") and keeps_sums(x.dtype, call["dtype"] or x.dtype) else []
     return [contract(call, [(x, own)], kept, shape, linear) for shape in call.shapes]
 
 
@@ -56,3 +58,31 @@ def norm_backward(call: Call) -> list[Type]:
     own = _norm_letters(call)
     operands = [(operand, own[len(own) - operand.ndim :]) for operand in call.tensors().values()]
     return [contract(call, operands, own[len(own) - len(shape) :], shape, [(0,)]) for shape in call.shapes]
+
+
+@rule("native_group_norm", "native_group_norm_backward")
+def group_norm(call: Call) -> list[Type]:
+    """Only the batch may be split: the op is told the number of channels and groups as plain numbers."""
+
+    def own(ndim: int) -> list[str]:
+        return ["b", *"X" * (ndim - 1)] if ndim > 1 else ["C"]
+
+    operands = [(operand, own(operand.ndim)) for operand in call.tensors().values()]
+    linear = [(0,)] if call.name.endswith("backward") else []
+    return [contract(call, operands, own(len(shape)), shape, linear) for shape in call.shapes]
+
+
+_SPATIAL = {
+    1: ("reflection_pad1d", "replication_pad1d"),
+    2: ("reflection_pad2d", "replication_pad2d", "avg_pool2d", "_adaptive_avg_pool2d", "max_pool2d_with_indices"),
+}
+
+
+@rule(*(name + suffix for names in _SPATIAL.values() for name in names for suffix in ("", "_backward")))
+def spatial(call: Call) -> list[Type]:
+    """Padding and pooling read neighbours in the last dimensions, and treat each batch and channel alone."""
+    is_backward = call.name.endswith("backward")  # which reads `self` only for its shape
+    operands = [Type(x.dims) if is_backward and name == "self" else x for name, x in call.tensors().items()]
+    own = letters(operands[0].ndim, [-1] if "1d" in call.name else [-2, -1])
+    linear = [] if call.name == "max_pool2d_with_indices" else [(0,)]
+    return [contract(call, [(operand, own) for operand in operands], own, shape, linear) for shape in call.shapes]

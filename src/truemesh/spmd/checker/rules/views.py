@@ -9,6 +9,8 @@ from truemesh.spmd.checker.errors import Refusal
 from truemesh.spmd.checker.registry import OneOf, rule
 from truemesh.spmd.checker.tensor_type import Type
 
+_OPEN_END = 1 << 62
+
 
 def _with_dims(x: Type, dims: Iterable[Dim]) -> Type:
     return replace(x, dims=tuple(dims))
@@ -46,14 +48,17 @@ def _mixed(call: Call, parts: Sequence[Type], dims: Iterable[int]) -> Type:
     return contract(call, [(part, own) for part in parts], own, shape, [range(len(parts))])
 
 
-@rule("detach", "alias", "lift_fresh", "lift_fresh_copy")
+@rule("detach", "alias", "_conj")
 def same(call: Call) -> Type:
     return call["self"]
 
 
-@rule("view", "_unsafe_view", "_reshape_alias")
+@rule("view", "_unsafe_view")
 def view(call: Call) -> Type | OneOf:
     x, shape = call["self"], call.shapes[0]
+    if call.args.get("dtype", x.dtype) != x.dtype:  # the bits are read anew
+        own = letters(x.ndim, () if x.shape == shape else [-1])
+        return contract(call, [(x, own)], own, shape)
     if x.shape == shape:
         return x
     # Autograd skips the sum over a broadcast dimension whose local size is 1, and only views it away.
@@ -75,7 +80,7 @@ def squeeze(call: Call) -> Type | OneOf:
     wanted = range(x.ndim) if named is None else [named] if isinstance(named, int) else named
     gone = {dim % x.ndim for dim in wanted if x.ndim and x.shape[dim] == 1}
     if gone & set(x.split.values()):
-        return view(call)  # type: ignore[return-value]
+        return view(call)
     return _with_dims(x, (dim for index, dim in enumerate(x.dims) if index not in gone))
 
 
@@ -100,7 +105,8 @@ def expand(call: Call) -> Type:
     dims = ((),) * (len(shape) - x.ndim) + x.dims
     sizes = (1,) * (len(shape) - x.ndim) + x.shape
     grown = (
-        dim if old == new else dim + whole(new, constant=True) for dim, old, new in zip(dims, sizes, shape, strict=True)
+        dim if old == new else dim + whole(new, constant=not x.varies)
+        for dim, old, new in zip(dims, sizes, shape, strict=True)
     )
     return _with_dims(x, grown)
 
@@ -120,7 +126,11 @@ def repeat(call: Call) -> Type:
 @rule("slice", "split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes")
 def cut(call: Call) -> list[Type]:
     x, dim = call["self"], call["dim"]
-    return [x] if call.shapes == [x.shape] else [_part_of(x, dim, shape[dim]) for shape in call.shapes]
+    # On a rank x[:4] may be all of x, and still not be all of the whole.
+    is_open = call.name != "slice" or (
+        not call["start"] and call["step"] == 1 and (call["end"] or _OPEN_END) >= _OPEN_END
+    )
+    return [x] if is_open and call.shapes == [x.shape] else [_part_of(x, dim, shape[dim]) for shape in call.shapes]
 
 
 @rule("select", "unbind")
@@ -137,6 +147,12 @@ def slice_backward(call: Call) -> Type:
 @rule("select_backward")
 def select_backward(call: Call) -> Type:
     return _mixed(call, [_inserted(call["grad_output"], call["dim"])], [call["dim"]])
+
+
+@rule("slice_scatter", "select_scatter")
+def scatter_part(call: Call) -> Type:
+    part = call["src"] if call.name == "slice_scatter" else _inserted(call["src"], call["dim"])
+    return _mixed(call, [call["self"], part], [call["dim"]])
 
 
 @rule("cat")
@@ -172,6 +188,22 @@ def diagonal(call: Call) -> Type:
     x = call["self"]
     own = letters(x.ndim, [call["dim1"], call["dim2"]])
     return contract(call, [(x, own)], [*filter(str.islower, own), "N"], call.shapes[0], [(0,)])
+
+
+@rule("diagonal_backward")
+def diagonal_backward(call: Call) -> Type:
+    own = letters(len(call.shapes[0]), [call["dim1"], call["dim2"]])
+    return contract(call, [(call["grad_output"], [*filter(str.islower, own), "N"])], own, call.shapes[0], [(0,)])
+
+
+@rule("view_as_complex")
+def view_as_complex(call: Call) -> Type:
+    return _selected(call["self"], -1)
+
+
+@rule("view_as_real")
+def view_as_real(call: Call) -> Type:
+    return _with_dims(call["self"], (*call["self"].dims, whole(2)))
 
 
 @rule("unfold")
