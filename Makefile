@@ -22,6 +22,8 @@ lint: $(INSTALLED)
 
 benchmark: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/step.py
+	$(BIN)/python benchmarks/audit.py
+	$(BIN)/python benchmarks/memory.py
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "truemesh needs Python 3.11 or newer: make PYTHON=python3.11")'

@@ -1,0 +1,34 @@
+"""Wall time and peak memory of `truemesh check` and `truemesh verify`, as whole commands with their start-up.
+
+python benchmarks/audit.py
+"""
+
+import os
+import subprocess
+import sys
+import time
+
+CHECK = "check --mesh.tp 8 --data.seq-len 8192 --train.dtype bfloat16 --train.recompute selective"
+CASES = {
+    "check, Llama 1B (16 layers), 16 ranks": f"{CHECK} --model.name llama-3.2-1b --mesh.dp-shard 2",
+    "check, Llama 405B (126 layers), 16 ranks": f"{CHECK} --model.name llama-3.1-405b --mesh.dp-shard 2",
+    "check, Llama 405B, 4,096 ranks": f"{CHECK} --model.name llama-3.1-405b --mesh.dp-shard 512",
+    "verify, Qwen3 8B, 8 ranks": "verify --model.name qwen3-8b --mesh.dp-replicate 2 --mesh.dp-shard 2 --mesh.tp 2",
+}
+
+
+def main():
+    for name, arguments in CASES.items():
+        # One row a pass in every case, so that only the model and the number of ranks differ.
+        command = [sys.executable, "-m", "truemesh", *arguments.split(), "--train.micro-batch", "1"]
+        started = time.perf_counter()
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            raise SystemExit(f"This failed: {' '.join(command)}")
+        peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        print(f"{name:44}{time.perf_counter() - started:6.1f} s {peak / 2**30:6.2f} GiB", flush=True)
+
+
+if __name__ == "__main__":
+    main()
