@@ -30,6 +30,23 @@ _LLAMA3 = {
     "original_max_position_embeddings": 16,
 }
 _YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+_EXPERTS = {"moe_intermediate_size": 13, "num_experts_per_tok": 3}
+_DEEPSEEK = {
+    **_COMMON,
+    **_EXPERTS,
+    "model_type": "deepseek_v3",
+    "num_key_value_heads": 4,
+    "n_routed_experts": 12,
+    "n_shared_experts": 2,
+    "n_group": 3,
+    "topk_group": 2,
+    "q_lora_rank": 11,
+    "kv_lora_rank": 7,
+    "qk_nope_head_dim": 6,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 5,
+    "rope_theta": 50.0,
+}
 CONFIGS = {
     "llama": {
         **_COMMON,
@@ -51,7 +68,59 @@ CONFIGS = {
     # SmolLM2's heads.
     "nine-heads": {**_COMMON, "model_type": "qwen3", "num_attention_heads": 9, "num_key_value_heads": 3},
     "one-kv-head": {**_COMMON, "model_type": "llama", "num_key_value_heads": 1, "hidden_act": "gelu_pytorch_tanh"},
+    "qwen3-moe": {
+        **_COMMON,
+        **_EXPERTS,
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 3,
+        "num_experts": 12,
+        "mlp_only_layers": [1],
+        "norm_topk_prob": True,
+    },
+    "deepseek": {
+        **_DEEPSEEK,
+        "num_hidden_layers": 3,
+        "first_k_dense_replace": 1,
+        "rope_scaling": _YARN | {"mscale": 0.7, "mscale_all_dim": 1.3},
+    },
+    "gpt-oss": {
+        **_COMMON,
+        "model_type": "gpt_oss",
+        "intermediate_size": 13,
+        "num_local_experts": 12,
+        "num_experts_per_tok": 3,
+        "sliding_window": 5,
+        # Low enough to clamp.
+        "swiglu_limit": 1.0,
+        "rope_theta": 50.0,
+        "rope_scaling": _YARN | {"truncate": False},
+    },
+    # The other side of each option.
+    "qwen3-moe-plain": {
+        **_COMMON,
+        **_EXPERTS,
+        "model_type": "qwen3_moe",
+        "num_experts": 12,
+        "num_experts_per_tok": 1,
+        "decoder_sparse_step": 2,
+        "use_sliding_window": True,
+        "sliding_window": 5,
+        "tie_word_embeddings": True,
+    },
+    "deepseek-plain": {
+        **_DEEPSEEK,
+        "num_attention_heads": 3,
+        "num_key_value_heads": 3,
+        "first_k_dense_replace": 0,
+        "q_lora_rank": None,
+        "v_head_dim": 17,
+        "n_group": 1,
+        "topk_group": 1,
+        "norm_topk_prob": False,
+        "rope_interleave": False,
+    },
 }
+MOE = ["qwen3-moe", "deepseek", "gpt-oss"]
 
 RECIPE = {
     "data.seq_len": 23,
@@ -61,6 +130,8 @@ RECIPE = {
     "train.dtype": "float64",
     "train.device": "cpu",
     "train.check": False,
+    "moe.aux_loss": 0.1,
+    "moe.bias_rate": 0.02,
     "optim.lr": 1e-2,
     # Above the rounding noise of a gradient that is zero in theory, which Adam would blow up to a full step.
     "optim.eps": 1e-4,
@@ -79,8 +150,18 @@ def save_model(folder, config, **options):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.normal_(1.0 if "norm" in name else 0.0, 0.2)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.normal_(0.0, 0.1)
     model.save_pretrained(folder, **options)
     return folder
+
+
+def opened(folder, **options):
+    import transformers
+
+    # Its grouped matmul refuses sizes as odd as these.
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager", **options)
 
 
 def documents(count, longest=23, seed=0):

@@ -36,11 +36,19 @@ def _trace_rank(job):
     record = _assemble(trainer.shards, "tensor", "initial")
     for step in range(1, job.recipe.train.steps + 1):
         result = trainer.step(step, job.micro_batches(step, mesh))
-        record |= {f"{step}/{name}": value.cpu().numpy() for name, value in result._asdict().items()}
+        record |= {f"{step}/{name}": value.cpu().numpy() for name, value in result.by_name().items()}
+        record |= _buffers(trainer.model, f"{step}/buffer")
         record |= _assemble(trainer.shards, "grad", f"{step}/grad") | _assemble(
             trainer.shards, "tensor", f"{step}/weight"
         )
     return record
+
+
+def _buffers(model, prefix):
+    own = {f"{prefix}/{name}": buffer.cpu().numpy().copy() for name, buffer in model.named_buffers()}
+    for other in gather_objects(own):
+        assert all((other[name] == own[name]).all() for name in own), "the ranks' buffers differ"
+    return own
 
 
 def _assemble(shards, attribute, prefix):

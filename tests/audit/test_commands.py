@@ -17,6 +17,7 @@ from truemesh.layers import Embedding, Head, Layer, Model, normal
 from truemesh.models.miniature import miniature
 from truemesh.models.registry import PRESETS
 from truemesh.parallel.launch import launch
+from truemesh.parallel.process import gather_objects
 from truemesh.train.job import prepare_training
 from truemesh.train.recipe_file import read_recipe
 from truemesh.train.step import Trainer
@@ -39,6 +40,9 @@ VERIFIED = [
     ("qwen3", "dp_replicate=2,dp_shard=2,tp=2,train.recompute=selective"),
     ("nine-heads", "tp=2"),
     ("llama", ""),
+    ("deepseek", "dp_shard=4,tp=2,ep=4,train.recompute=full"),
+    ("gpt-oss", "tp=2"),
+    ("qwen3-moe", "dp_shard=2,ep=2"),
 ]
 
 
@@ -63,21 +67,22 @@ def test_verify_runs_the_recipe_unshrunk(truemesh, awkward, tmp_path):
     ("heads", "kv_heads", "tp"), [(128, 8, 16), (128, 8, 8), (9, 3, 2), (32, 32, 4), (8, 1, 8), (40, 8, 16)]
 )
 def test_a_miniature_keeps_how_the_heads_fall(heads, kv_heads, tp):
-    config = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "pad_token_id": None}
-    small, small_tp = miniature(config, tp)
+    config = {"model_type": "llama", "num_attention_heads": heads, "num_key_value_heads": kv_heads, "pad_token_id": None}
+    small, small_tp = next((small, ranks) for ranks in range(1, 9) if (small := miniature(config, tp, ranks)))
     assert 2 <= small_tp <= 4
     for key in ("num_attention_heads", "num_key_value_heads"):
         assert (small[key] % small_tp == 0, small[key] < small_tp) == (config[key] % tp == 0, config[key] < tp)
 
 
 @pytest.mark.parametrize(
-    "preset", ["llama-3.1-405b", *(pytest.param(name, marks=pytest.mark.slow) for name in PRESETS)]
+    "preset", ["llama-3.1-405b", "deepseek-v3-671b", *(pytest.param(name, marks=pytest.mark.slow) for name in PRESETS)]
 )
 def test_presets_pass_at_full_size_without_data(truemesh, preset):
     keys = {
         "model.name": preset,
         "mesh.dp_shard": 1024,
         "mesh.tp": 4,
+        "mesh.ep": 16 if "num_experts_per_tok" in PRESETS[preset] or "gpt" in preset else 1,
         "data.train": ["absent.jsonl"],
         "train.device": "cuda",
     }
@@ -96,9 +101,9 @@ def test_each_kind_of_block_is_traced_once(awkward):
 class CountingBytes(TorchDispatchMode):
     """What real collectives are given, whether they are functional or FSDP2's own."""
 
-    def __init__(self, groups):
+    def __init__(self, groups, ranks):
         super().__init__()
-        self.groups, self.sent = groups, Counter()
+        self.groups, self.ranks, self.sent = groups, ranks, Counter()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         name = op._schema.name
@@ -112,17 +117,22 @@ class CountingBytes(TorchDispatchMode):
                 ).group_name
             )
             size = (args[0] if functional else args[0][0] if "allreduce" in name else args[1]).nbytes
-            self.sent[self.groups[group]] += size // 2 if "scatter" in name else size
+            ranks = self.ranks[group]
+            share = 2 if "reduce" in name and "scatter" not in name else ranks if "gather" in name else 1
+            self.sent[self.groups[group]] += size * share * (ranks - 1) / ranks
         return op(*args, **(kwargs or {}))
 
 
 def _counted_step(job):
     mesh = job.connect()
     trainer = Trainer(job.source.build(mesh), mesh, job.recipe)
-    groups = {mesh.dp.group: "dp_shard"} | {getattr(mesh, name).group: name for name in mesh.sizes}
-    with CountingBytes(groups) as counting:
+    groups = {mesh.dp.group: "dp_shard"} | {getattr(mesh, name).group: name for name in [*mesh.sizes, "ep"]}
+    ranks = {axis.group: axis.size for axis in (mesh.dp, mesh.dp_replicate, mesh.dp_shard, mesh.tp, mesh.ep)}
+    with CountingBytes(groups, ranks) as counting:
         trainer.step(1, job.micro_batches(1, mesh))
-    return dict(counting.sent)
+    # What a rank sends over ep depends on the routing, and the mean over the ranks does not.
+    of_ranks = gather_objects(counting.sent)
+    return {axis: sum(each[axis] for each in of_ranks) / len(of_ranks) for axis in counting.sent}
 
 
 @pytest.mark.parametrize(
@@ -130,6 +140,8 @@ def _counted_step(job):
     [
         ("llama", "dp_replicate=2,dp_shard=2,tp=2,train.dtype=bfloat16,train.recompute=selective"),
         ("nine-heads", "dp_shard=2,tp=2,train.weights=graph,train.recompute=full"),
+        ("deepseek", "dp_shard=2,tp=2,ep=2"),
+        ("gpt-oss", "dp_replicate=2,dp_shard=2,tp=2,ep=4,train.recompute=full"),
     ],
 )
 def test_bytes_equal_those_of_a_real_step(awkward, tmp_path, model, layout):
@@ -138,8 +150,7 @@ def test_bytes_equal_those_of_a_real_step(awkward, tmp_path, model, layout):
         job = prepare_training(read_recipe(None, keys), held)
         counted = launch(partial(_counted_step, job), job.recipe.mesh.ranks, "cpu")
     predicted = {axis: size for axis, size in check(*settled(keys)).bytes.items() if size}
-    # The few scalars that are summed over both data axes at once go around a ring of four.
-    assert predicted == pytest.approx(counted, abs=12)
+    assert predicted == pytest.approx(counted, abs=2)  # whole bytes
 
 
 def test_explain_shows_types_and_collectives(truemesh):

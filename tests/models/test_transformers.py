@@ -2,12 +2,14 @@
 
 import json
 import math
+import re
 
 import pytest
 import torch
 import transformers
 
 from tests import fixtures
+from tests.fixtures import opened
 from tests.tracing import trace
 from truemesh.models.config import read_config
 from truemesh.models.registry import PRESETS, build_model
@@ -25,14 +27,26 @@ def summed_loss(model, rows):
     return total, count
 
 
+def as_in_transformers(tensor, name, model_type):
+    """Written out here, so that the import's own table is not taken on trust."""
+    if ".experts." not in name:
+        return tensor
+    if model_type != "gpt_oss":
+        return tensor.flatten(1, 2) if "gate_up" in name else tensor
+    if "gate_up" in name:
+        return tensor.movedim(2, -1).movedim(1, -1).flatten(-2)
+    return tensor.mT if name.endswith("down_proj") else tensor
+
+
 @pytest.mark.parametrize("name", fixtures.CONFIGS)
 def test_three_steps_match(truemesh, awkward, tmp_path, name):
     keys = awkward(name) | {"data.pack": False, "data.shuffle": False, "train.dtype": "float32", "train.micro_batch": 4}
+    keys |= {"moe.aux_loss": 0.0, "moe.bias_rate": 0.0}
     ours = trace(keys)
     truemesh("train", "--out", tmp_path / "run", keys=keys)
     truemesh("export", tmp_path / "run", tmp_path / "export")
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(keys["model.name"]).train()
+    model = opened(keys["model.name"]).train()
     groups = [
         {
             "params": [parameter],
@@ -51,12 +65,17 @@ def test_three_steps_match(truemesh, awkward, tmp_path, name):
         assert line["loss"] == pytest.approx(total.item() / count, abs=1e-5)
         assert (line["step"], line["tokens"], line["grad_norm"]) == (step, count, pytest.approx(norm.item(), rel=1e-5))
         for key, parameter in model.named_parameters():
-            torch.testing.assert_close(ours[f"{step}/grad/{key}"], parameter.grad, rtol=1e-4, atol=2e-7)
+            torch.testing.assert_close(
+                as_in_transformers(ours[f"{step}/grad/{key}"], key, model.config.model_type),
+                parameter.grad,
+                rtol=1e-4,
+                atol=2e-7,
+            )
         optimizer.step()
         schedule.step()
     assert step == 3
 
-    exported, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export", output_loading_info=True)
+    exported, report = opened(tmp_path / "export", output_loading_info=True)
     assert not any(report.values())
     torch.testing.assert_close(exported.state_dict(), model.state_dict(), rtol=0, atol=1e-5)
     tokens = torch.arange(20)[None]
@@ -69,7 +88,7 @@ def test_packed_evaluation_gives_each_document_its_own_loss(truemesh, awkward, t
     keys["data.validation"] = keys["data.train"]
     result = json.loads(truemesh("eval", "--json", "--out", tmp_path / "none", keys=keys).out)
     total, count = summed_loss(
-        transformers.AutoModelForCausalLM.from_pretrained(keys["model.name"]), fixtures.documents(40)
+        opened(keys["model.name"]), fixtures.documents(40)
     )
     assert result == {"loss": pytest.approx(total.item() / count, abs=1e-5), "tokens": count, "step": 0}
     assert not (tmp_path / "none").exists()
@@ -85,10 +104,12 @@ def test_presets_have_the_parameters_of_transformers(preset):
     config, shapes = shapes_of(preset)
     with torch.device("meta"):
         theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+    tensors = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+    shapes = {name: as_in_transformers(tensor, name, config["model_type"]).shape for name, tensor in tensors.items()}
     assert shapes == {name: tuple(parameter.shape) for name, parameter in theirs.named_parameters()}
 
 
 @pytest.mark.parametrize("preset", [name for name in PRESETS if name.endswith("b")])
 def test_presets_are_about_the_size_in_their_name(preset):
     billions = sum(map(math.prod, shapes_of(preset)[1].values())) / 1e9
-    assert billions == pytest.approx(float(preset.rpartition("-")[2][:-1]), rel=0.06, abs=0.25)
+    assert billions == pytest.approx(float(re.search(r"-([\d.]+)b", preset)[1]), rel=0.06, abs=0.25)

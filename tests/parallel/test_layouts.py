@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 
-from tests.fixtures import mesh_keys
+from tests.fixtures import MOE, mesh_keys
 from tests.tracing import assert_same, trace
 
 MESHES = [
@@ -20,6 +20,15 @@ MESHES = [
     "tp=4",
     "dp_shard=2,tp=2",
 ]
+MOE_MESHES = [
+    "dp_shard=2",
+    "dp_shard=4,ep=2",
+    "dp_replicate=2,dp_shard=2,ep=2",
+    "tp=2",
+    "dp_shard=2,tp=2,ep=2",
+    "dp_shard=2,tp=2,ep=4",
+]
+COMPILED = "train.compile=blocks,train.compiler=aot_eager"
 QUICK = [
     *itertools.product(["llama", "qwen3"], MESHES),
     ("nine-heads", "tp=2"),
@@ -33,8 +42,30 @@ QUICK = [
     ("qwen3", "dp_replicate=2,dp_shard=2,tp=2"),
     ("llama", "dp_shard=2,tp=2,train.compile=blocks,train.compiler=aot_eager,train.recompute=selective"),
     ("nine-heads", "dp_shard=2,tp=2,train.compile=blocks,train.compiler=aot_eager,train.weights=graph"),
+    # Each family meets each mesh, and each mesh each kind of recomputation.
+    *(
+        (model, f"{mesh},train.recompute={['none', 'selective', 'full'][(row + column) % 3]}")
+        for (row, model), (column, mesh) in itertools.product(enumerate(MOE), enumerate(MOE_MESHES))
+    ),
+    ("gpt-oss", "tp=4,ep=2,sequence_parallel=false"),
+    ("deepseek-plain", "dp_shard=2,tp=3,ep=2,train.weights=graph"),
+    ("qwen3-moe-plain", "dp_shard=4,ep=4"),
+    ("deepseek", f"dp_shard=4,ep=2,train.recompute=full,{COMPILED}"),
+    ("gpt-oss", f"dp_shard=2,tp=2,ep=4,train.weights=graph,train.recompute=selective,{COMPILED}"),
 ]
 SLOW = [
+    *(
+        (model, f"{mesh},train.recompute={recompute},train.weights={weights}")
+        for model, mesh, recompute, weights in itertools.product(
+            MOE, MOE_MESHES, ["none", "selective", "full"], ["fsdp2", "graph"]
+        )
+    ),
+    *itertools.product(
+        [*MOE, "qwen3-moe-plain", "deepseek-plain"],
+        ["dp_replicate=2,dp_shard=4,ep=2", "dp_shard=4,tp=2,ep=4", "tp=2,ep=2,sequence_parallel=false", "tp=3"],
+    ),
+    ("deepseek", "dp_shard=2,tp=2,ep=4,train.compile=blocks,train.recompute=selective"),
+    ("gpt-oss", "dp_shard=2,train.compile=blocks"),
     *(
         (model, f"{mesh},train.recompute={recompute},train.weights={weights}")
         for model, mesh, (recompute, weights) in itertools.product(

@@ -62,7 +62,8 @@ def check(recipe: Recipe, source: ModelSource) -> Report:
         return report
     mesh = Mesh(**recipe.mesh.model_dump())
     report.transfers = transfers(first, recipe, source.build(mesh), mesh)
-    report.bytes = {axis: sum(each.bytes for each in report.transfers if each.axis == axis) for axis in mesh.sizes}
+    axes = [*mesh.sizes, "ep"]
+    report.bytes = {axis: sum(each.bytes for each in report.transfers if each.axis == axis) for axis in axes}
     return report
 
 

@@ -13,7 +13,6 @@ from truemesh.data.batch import Batch
 from truemesh.layers.model import Model
 from truemesh.layers.parameter import Layer, share
 from truemesh.models.source import ModelSource
-from truemesh.parallel.shard import Shard
 from truemesh.spmd import Axis, I, Mesh, P, S
 from truemesh.spmd.checker.mode import Checker
 from truemesh.spmd.mesh import ROWS
@@ -45,7 +44,7 @@ def trace_step(recipe: Recipe, source: ModelSource, rank: int) -> Trace:
 
 def _trace(recipe: Recipe, source: ModelSource, rank: int, each_kind_once: bool) -> Trace:
     mesh = Mesh(**recipe.mesh.model_dump(), rank=rank)
-    checker = Checker(mesh.sizes)
+    checker = Checker(mesh.atoms)
     mesh.report_to(checker)
     model = source.build(mesh)
     trace = Trace(mesh, checker, repeats(model) if each_kind_once else {name: [] for name in model.units})
@@ -64,7 +63,7 @@ def _trace(recipe: Recipe, source: ModelSource, rank: int, each_kind_once: bool)
     with checker.running():
         trainer = Trainer(model, mesh, recipe.model_copy(update={"train": train}))
         for name, shard in trainer.shards.items():
-            checker.assert_type(shard.parameter, _types_of(shard), name)
+            checker.assert_type(shard.parameter, shard.types, name)
         for name, buffer in list(model.named_buffers()):
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, _input(checker, buffer.shape, buffer.dtype, {}))
@@ -74,11 +73,11 @@ def _trace(recipe: Recipe, source: ModelSource, rank: int, each_kind_once: bool)
         )
 
         everywhere: dict[Axis, Sharding] = {mesh.dp: I, mesh.tp: I}
-        kept = {f"The step's {name}": value for name, value in result._asdict().items()}
+        kept = {f"The step's {name}": value for name, value in result.by_name().items()}
         for name, tensor in (kept | {f"After the step, the buffer {n}": b for n, b in model.named_buffers()}).items():
             checker.expect(tensor, everywhere, name, tell_i_from_r=False)
         for name, shard in trainer.shards.items():
-            checker.expect(shard.parameter, _types_of(shard), f"After the step, {name}", tell_i_from_r=False)
+            checker.expect(shard.parameter, shard.types, f"After the step, {name}", tell_i_from_r=False)
     return trace
 
 
@@ -86,11 +85,6 @@ def _input(checker: Checker, shape: Any, dtype: torch.dtype, types: dict[Axis, S
     tensor = torch.empty(shape, dtype=dtype)
     checker.assert_type(tensor, types)
     return tensor
-
-
-def _types_of(shard: Shard) -> dict[Axis, Sharding]:
-    mesh = shard.mesh
-    return {mesh.tp: shard.declaration.tp, mesh.dp_shard: S(0), mesh.dp_replicate: I}
 
 
 def _watch_modules(model: Model, trace: Trace) -> None:

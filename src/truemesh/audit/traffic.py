@@ -10,9 +10,10 @@ import torch
 from truemesh.audit.trace import Trace
 from truemesh.kernels.precision import sum_dtype
 from truemesh.layers.model import Model
-from truemesh.layers.parameter import share
-from truemesh.parallel.weights import gathered_apart
+from truemesh.parallel.shard import Cut
+from truemesh.parallel.weights import gathered_apart, uses_fsdp2
 from truemesh.spmd import Axis, Mesh, R
+from truemesh.spmd.mesh import axis_of
 from truemesh.state.gradients import sum_over_tp
 from truemesh.train.recipe import Recipe
 
@@ -44,32 +45,30 @@ def transfers(trace: Trace, recipe: Recipe, model: Model, mesh: Mesh) -> list[Tr
             units * passes or 1
         )
     listed = [Transfer(kind, axis, size * count, count, where) for (kind, axis, size, where), count in found.items()]
-    return [*listed, *(each for each in _of_parameters(model, mesh, recipe, passes, fsdp2) if each.bytes)]
+    return [*listed, *_of_parameters(model, mesh, recipe, passes)]
 
 
-def _of_parameters(model: Model, mesh: Mesh, recipe: Recipe, passes: int, fsdp2: bool) -> Iterator[Transfer]:
+def _of_parameters(model: Model, mesh: Mesh, recipe: Recipe, passes: int) -> Iterator[Transfer]:
     dtype = getattr(torch, recipe.train.dtype or "float32")
-    wide = sum_dtype(dtype).itemsize
-
-    def elements(parameters: list[torch.nn.Parameter]) -> int:
-        return sum(share(len(p), mesh.dp_shard.size) * math.prod(p.shape[1:]) for p in parameters)
-
-    def transfer(kind: str, axis: Axis, size: int, count: int, where: str) -> Transfer:
-        return Transfer(kind, axis.name, _sent(kind, axis, size) * count, count, where)
-
-    parameters = dict(model.named_parameters())
-    trained = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
-    terms = [trained[name] for name, entry in model.declared().items() if entry.declaration.tp is R and name in trained]
-    yield transfer("all-reduce", mesh.tp, elements(terms) * wide, 1, "gradients of the parameters that are R")
-    if fsdp2:
-        again = [parameter for unit in gathered_apart(model) for parameter in unit.parameters()]
-        weights, grads = elements([*parameters.values()]) * dtype.itemsize, elements([*trained.values()]) * wide
-        yield transfer("all-gather", mesh.dp_shard, weights, passes, "weights, for the forward (FSDP2)")
-        yield transfer(
-            "all-gather", mesh.dp_shard, elements(again) * dtype.itemsize, passes, "weights, for the backward (FSDP2)"
-        )
-        yield transfer("reduce-scatter", mesh.dp_shard, grads * mesh.dp_shard.size, passes, "gradients (FSDP2)")
-        yield transfer("all-reduce", mesh.dp_replicate, grads, 1, "gradients (FSDP2)")
+    narrow, wide = dtype.itemsize, sum_dtype(dtype).itemsize
+    regathered = {parameter for unit in gathered_apart(model) for parameter in unit.parameters()}
+    sizes: Counter[tuple[str, Axis, int, str]] = Counter()
+    for name, (declaration, _) in model.declared().items():
+        parameter, (axis, _, shape) = model.get_parameter(name), Cut.of(declaration, mesh)
+        weights, grads = math.prod(shape) * narrow, math.prod(shape) * wide * parameter.requires_grad
+        if declaration.tp is R:
+            sizes["all-reduce", declaration.tp_axis(mesh), 1, "gradients of the parameters that are R"] += grads
+        if uses_fsdp2(declaration, mesh, recipe.train.weights):
+            whose = "experts' " * declaration.per_expert
+            sizes["all-gather", axis, passes, f"{whose}weights, for the forward (FSDP2)"] += weights
+            sizes["all-gather", axis, passes, f"{whose}weights, for the backward (FSDP2)"] += weights * (
+                parameter in regathered
+            )
+            sizes["reduce-scatter", axis, passes, f"{whose}gradients (FSDP2)"] += grads * axis.size
+            sizes["all-reduce", mesh.dp_replicate, 1, "gradients (FSDP2)"] += grads
+    for (kind, axis, count, where), size in sizes.items():
+        if sent := _sent(kind, axis, size):
+            yield Transfer(kind, _mesh_key(axis, mesh), sent * count, count, where)
 
 
 def _sent(kind: str, axis: Axis, size: int) -> int:
@@ -79,5 +78,5 @@ def _sent(kind: str, axis: Axis, size: int) -> int:
 
 
 def _mesh_key(axis: Axis, mesh: Mesh) -> str:
-    """An axis over several keys of [mesh] is booked to the innermost."""
-    return [atom for atom in axis.atoms if mesh.sizes[atom] > 1][-1]
+    """An axis that is no key of [mesh] is booked to the innermost key that it covers."""
+    return "ep" if axis.name == "ep" else axis_of([atom for atom in axis.atoms if mesh.atoms[atom] > 1][-1])

@@ -123,7 +123,7 @@ class WitnessedTrainer(Trainer):
             result = super().step(number, batches)
         if number == 1 and self.witness.is_reference and not torch.equal(before, torch.get_rng_state()):
             warn("The model draws random numbers, which differ between layouts. Turn that off when small=True.")
-        see(number, "loss", {"loss": Piece.whole(result.loss)})
+        see(number, "loss", {name: Piece.whole(t) for name, t in {"loss": result.loss, **result.balance}.items()})
         see(number, "gradient norm", {"gradient norm": Piece.whole(result.grad_norm)})
         see(number, "buffer", self._buffers())
         see(number, "updated weights", self._weights())

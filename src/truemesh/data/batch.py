@@ -5,7 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from truemesh.kernels.tiles import DOCUMENT_STRIDE
+
 NO_TARGET = -100
+# The number of the document that a row's padding makes. No row has so many documents.
+PADDING_DOCUMENT = DOCUMENT_STRIDE - 1
 
 
 class Batch(NamedTuple):
@@ -18,6 +22,10 @@ class Batch(NamedTuple):
     positions: Tensor
     # Document and position in one number, for attention. A row's padding is a document of its own.
     places: Tensor
+
+    @property
+    def is_padding(self) -> Tensor:
+        return self.places >= PADDING_DOCUMENT * DOCUMENT_STRIDE
 
     def to(self, device: torch.device) -> "Batch":
         return Batch(*(field.to(device, non_blocking=True) for field in self))

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from truemesh.data.batch import NO_TARGET, Batch
+from truemesh.data.batch import NO_TARGET, PADDING_DOCUMENT, Batch
 from truemesh.data.cache import cached_folder, mapped
 from truemesh.data.corpus import Corpus
 from truemesh.data.packing import assign_rows, cut_documents
@@ -60,7 +60,7 @@ class Rows:
                 targets[row, used : used + length] = all_targets[start : start + length]
                 used += length
             lengths = [*(length for _, length in pieces), shape[1] - used]
-            documents[row] = np.repeat(np.arange(len(lengths)), lengths)
+            documents[row] = np.repeat([*range(len(pieces)), PADDING_DOCUMENT], lengths)
             positions[row] = np.concatenate([np.arange(length) for length in lengths])
         return Batch(*map(torch.from_numpy, (tokens, targets, positions, documents * DOCUMENT_STRIDE + positions)))
 

@@ -6,6 +6,7 @@ It is a custom op so that the compiler sees fixed shapes while the document boun
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from truemesh.kernels.precision import sum_dtype
@@ -14,20 +15,50 @@ from truemesh.spmd import compat, register_signature
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, query_places: Tensor, key_places: Tensor, window: int | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    query_places: Tensor,
+    key_places: Tensor,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    scale: float | None = None,
 ) -> Tensor:
     """Operands are [rows, tokens, heads, width]; `k` and `v` may have fewer heads, each serving adjacent query heads.
 
     The places are [rows, tokens] (see `tiles`). With a `window`, a query sees that many keys, its own included.
+    `sinks` has a score for each head, which takes part in the softmax and has no value.
     """
-    return attention(q, k, v, query_places, key_places, window, q.shape[-1] ** -0.5)[0]
+    scale, widths = scale or q.shape[-1] ** -0.5, (q.shape[-1], v.shape[-1])
+    # The flash kernels need keys and values of one width.
+    q, k, v = (t if t.shape[-1] == max(widths) else F.pad(t, (0, max(widths) - t.shape[-1])) for t in (q, k, v))
+    out = attention(q, k, v, query_places, key_places, sinks, window, scale)[0]
+    return out if widths[1] == max(widths) else out[..., : widths[1]]
 
 
 @torch.library.custom_op("truemesh::attention", mutates_args=())
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, query_places: Tensor, key_places: Tensor, window: int | None, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    query_places: Tensor,
+    key_places: Tensor,
+    sinks: Tensor | None,
+    window: int | None,
+    scale: float,
 ) -> tuple[Tensor, Tensor]:
     """The output, and the logsumexp of each query's scores."""
+    out, lse = _without_sinks(q, k, v, query_places, key_places, window, scale)
+    if sinks is None:
+        return out, lse
+    # The backward kernels rebuild the weights from the logsumexp, so they need not know of the sinks.
+    total = torch.logaddexp(lse, sinks.to(lse.dtype))
+    return out.mul_((lse - total).exp_().unsqueeze(-1)), total
+
+
+def _without_sinks(
+    q: Tensor, k: Tensor, v: Tensor, query_places: Tensor, key_places: Tensor, window: int | None, scale: float
+) -> tuple[Tensor, Tensor]:
     rows = q.shape[:2]
     bounds = _gpu_flash_bounds(q, k, v, query_places, key_places, window)
     q, k, v = _flat(q, k, v)
@@ -89,17 +120,22 @@ def _(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, T
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, query_places, key_places, ctx.window, ctx.scale = inputs
+    q, k, v, query_places, key_places, sinks, ctx.window, ctx.scale = inputs
     ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(q, k, v, *output, query_places, key_places)
+    ctx.save_for_backward(q, k, v, *output, query_places, key_places, sinks)
 
 
 def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *attention_backward(grad, *ctx.saved_tensors, ctx.window, ctx.scale), None, None, None, None
+    *saved, sinks = ctx.saved_tensors
+    dsinks = None
+    if sinks is not None:
+        out, lse = saved[3:5]
+        dsinks = -((sinks - lse).exp() * (grad * out).sum(-1, dtype=lse.dtype)).sum((0, 1)).to(sinks.dtype)
+    return *attention_backward(grad, *saved, ctx.window, ctx.scale), None, None, dsinks, None, None
 
 
 attention.register_autograd(_backward, setup_context=_save)
-register_signature(attention, "b t h D, b S h D, b S h D, b t, b S -> b t h D, b t h", backward=attention_backward)
+register_signature(attention, "b t h D, b S h D, b S h D, b t, b S, h -> b t h D, b t h", backward=attention_backward)
 
 
 def _flat(*tensors: Tensor) -> list[Tensor]:

@@ -8,9 +8,11 @@ from truemesh.layers.head import Head
 from truemesh.layers.linear import ColumnLinear, RowLinear
 from truemesh.layers.mlp import GatedMLP
 from truemesh.layers.model import Model
+from truemesh.layers.moe import Experts, MoE
 from truemesh.layers.norm import RMSNorm
 from truemesh.layers.parameter import Contract, Layer, constant, normal
 from truemesh.layers.rope import Rope
+from truemesh.layers.router import Router
 
 __all__ = [
     "Attention",
@@ -19,12 +21,15 @@ __all__ = [
     "ColumnLinear",
     "Contract",
     "Embedding",
+    "Experts",
     "GatedMLP",
     "Head",
     "Layer",
+    "MoE",
     "Model",
     "RMSNorm",
     "Rope",
+    "Router",
     "RowLinear",
     "constant",
     "normal",

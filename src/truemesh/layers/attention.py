@@ -19,6 +19,8 @@ HEADS = 2
 class Attention(Layer):
     """Query heads that do not divide over tp are padded with zero heads. KV heads that do not divide are shared."""
 
+    sinks: Tensor | None
+
     def __init__(
         self,
         mesh: Mesh,
@@ -32,6 +34,7 @@ class Attention(Layer):
         bias: bool = False,
         qk_norm_eps: float | None = None,
         window: int | None = None,
+        sinks: bool = False,
     ) -> None:
         super().__init__(mesh)
         self.contract = Contract(mesh.stream, mesh.stream)
@@ -43,6 +46,10 @@ class Attention(Layer):
         self.q_norm, self.k_norm = (
             nn.Identity() if qk_norm_eps is None else RMSNorm(mesh, head_dim, qk_norm_eps, S(HEADS)) for _ in range(2)
         )
+        if sinks:
+            self.declare("sinks", (heads,), init, S(0))
+        else:
+            self.sinks = None
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         x = redistribute(x, self.mesh.tp, self.mesh.stream, R)
@@ -50,7 +57,7 @@ class Attention(Layer):
         k = self.k_norm(self._own_kv_heads(self.k_proj(x)))
         v = self._own_kv_heads(self.v_proj(x))
         q, k = self.rope(q, k, batch.positions)
-        return self.o_proj(attend(q, k, v, batch.places, batch.places, self.window).flatten(HEADS))
+        return self.o_proj(attend(q, k, v, batch.places, batch.places, self.window, self.sinks).flatten(HEADS))
 
     def _own_kv_heads(self, x: Tensor) -> Tensor:
         """From this rank's slice of the key or value features, the heads that its query heads read."""

@@ -19,4 +19,4 @@ class Block(Layer):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), batch)
-        return x + self.mlp(self.post_attention_layernorm(x))
+        return x + self.mlp(self.post_attention_layernorm(x), batch)

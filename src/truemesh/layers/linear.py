@@ -1,4 +1,4 @@
-"""The two halves of a tensor-parallel pair of projections."""
+"""Projections: the two halves of a tensor-parallel pair, and one that is not split."""
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,6 +14,22 @@ class _Linear(Layer):
     def flops_per_token(self, seq_len: int) -> int:
         outputs, inputs = self.declarations["weight"].shape
         return 2 * outputs * inputs
+
+
+class WholeLinear(_Linear):
+    """From the stream to the stream, with the whole weight on every tp rank. For narrow outputs."""
+
+    def __init__(self, mesh: Mesh, inputs: int, outputs: int, init: Initialiser, bias: bool = False) -> None:
+        super().__init__(mesh)
+        self.contract = Contract(mesh.stream, mesh.stream)
+        self.declare("weight", (outputs, inputs), init, on_stream(mesh))
+        if bias:
+            self.declare("bias", (outputs,), constant(0), on_stream(mesh))
+        else:
+            self.bias = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
 
 
 class ColumnLinear(_Linear):

@@ -6,6 +6,7 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor
 
+from truemesh.data.batch import Batch
 from truemesh.layers.linear import ColumnLinear, RowLinear
 from truemesh.layers.parameter import Contract, Initialiser, Layer
 from truemesh.spmd import Mesh, R, redistribute
@@ -32,6 +33,6 @@ class GatedMLP(Layer):
         self.up_proj = ColumnLinear(mesh, width, hidden, init, bias)
         self.down_proj = RowLinear(mesh, hidden, width, init, bias)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, batch: Batch | None = None) -> Tensor:
         x = redistribute(x, self.mesh.tp, self.mesh.stream, R)
         return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))

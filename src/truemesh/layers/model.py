@@ -1,5 +1,6 @@
 """A model is a list of units."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from truemesh.data.batch import Batch
 from truemesh.errors import InputError
 from truemesh.layers.parameter import Declaration, Layer
+from truemesh.layers.router import Router
 
 
 class Declared(NamedTuple):
@@ -47,6 +49,15 @@ class Model(nn.Module):
     def blocks(self) -> list[nn.Module]:
         """The units that are recomputed and compiled: those between the embedding and the loss."""
         return list(self.units.values())[1:-1]
+
+    @property
+    def routers(self) -> list[Router]:
+        return [module for module in self.modules() if isinstance(module, Router)]
+
+    @property
+    def expert_multiple(self) -> int:
+        """What ep must divide. 0 for a model without experts."""
+        return math.gcd(*(entry.shape[0] for entry, _ in self.declared().values() if entry.per_expert))
 
     def remove_unit(self, name: str) -> None:
         parent, _, leaf = name.rpartition(".")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from truemesh.spmd import I, Mesh, P, R, S
+from truemesh.spmd import Axis, I, Mesh, P, R, S
 from truemesh.spmd.types import Sharding
 
 # Draws a block of the given shape. Blocks are drawn apart, so the values must not depend on each other.
@@ -37,16 +37,29 @@ class Declaration:
     tp: Sharding
     # A split falls only between blocks of this size, such as heads.
     multiple_of: int = 1
+    # The first dimension counts experts and is split over ep. `tp` is then the type on expert_tp.
+    per_expert: bool = False
+
+    def tp_axis(self, mesh: Mesh) -> Axis:
+        return mesh.expert_tp if self.per_expert else mesh.tp
+
+    def types(self, mesh: Mesh) -> dict[Axis, Sharding]:
+        """Of the weight that the layer computes with, on the axes that it is not gathered over."""
+        return {**({mesh.ep: S(0)} if self.per_expert else {}), self.tp_axis(mesh): self.tp}
 
     def local_shape(self, mesh: Mesh) -> tuple[int, ...]:
-        """The shape that the layer computes with: one tp rank's slice, padded with zeros."""
-        return tuple(
-            share(size, mesh.tp.size, self.multiple_of) if self.tp == S(dim) else size
-            for dim, size in enumerate(self.shape)
-        )
+        """The shape that the layer computes with: one rank's slice, padded with zeros."""
+        shape = list(self.shape)
+        for dim, axis in self._splits(mesh).items():
+            shape[dim] = share(shape[dim], axis.size, self.multiple_of if self.tp == S(dim) else 1)
+        return tuple(shape)
 
     def local_offset(self, mesh: Mesh) -> tuple[int, ...]:
-        return tuple(size * mesh.tp.rank if self.tp == S(dim) else 0 for dim, size in enumerate(self.local_shape(mesh)))
+        splits = self._splits(mesh)
+        return tuple(size * splits[dim].rank if dim in splits else 0 for dim, size in enumerate(self.local_shape(mesh)))
+
+    def _splits(self, mesh: Mesh) -> dict[int, Axis]:
+        return {sharding.dim: axis for axis, sharding in self.types(mesh).items() if isinstance(sharding, S)}
 
 
 class Contract(NamedTuple):
@@ -68,13 +81,23 @@ class Layer(nn.Module):
         self.declarations: dict[str, Declaration] = {}
         self.contract: Contract | None = None
 
-    def declare(self, name: str, shape: tuple[int, ...], init: Initialiser, tp: Sharding, multiple_of: int = 1) -> None:
+    def declare(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        init: Initialiser,
+        tp: Sharding,
+        multiple_of: int = 1,
+        *,
+        per_expert: bool = False,
+    ) -> None:
         """Add the parameter `name`. It takes no memory until a weight engine gives each rank its slice."""
-        if not shape or tp is P or (isinstance(tp, S) and not 0 <= tp.dim < len(shape)):
+        if not shape or tp is P or (isinstance(tp, S) and not per_expert <= tp.dim < len(shape)):
             raise ValueError(
                 f"parameter {name} of shape {shape} cannot be {tp}: use I, R, or S of one of its dimensions"
+                + " after the experts'" * per_expert
             )
-        self.declarations[name] = declaration = Declaration(tuple(shape), init, tp, multiple_of)
+        self.declarations[name] = declaration = Declaration(tuple(shape), init, tp, multiple_of, per_expert)
         self.register_parameter(name, nn.Parameter(torch.empty(declaration.local_shape(self.mesh), device="meta")))
 
     def tie(self, name: str, owner: "Layer") -> None:

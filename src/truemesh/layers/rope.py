@@ -13,24 +13,27 @@ Settings = Mapping[str, Any]
 
 
 class Rope:
-    """`settings` is a transformers `rope_parameters` table."""
+    """`settings` is a transformers `rope_parameters` table.
 
-    def __init__(self, width: int, settings: Settings, device: torch.device) -> None:
+    Feature i pairs with feature i + width / 2, or if `interleaved`, feature 2i with 2i + 1.
+    """
+
+    def __init__(self, width: int, settings: Settings, device: torch.device, *, interleaved: bool = False) -> None:
+        self.interleaved = interleaved
         # float32 in every dtype: published weights were trained with these roundings.
         base = 1.0 / settings["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32, device="cpu") / width)
         frequencies, self.gain = SCALINGS[settings["rope_type"]](base, settings)
         self.frequencies = frequencies.to(device)
 
     def __call__(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Rotate [rows, tokens, heads, width]. Feature i pairs with feature i + width / 2."""
+        """Rotate [rows, tokens, heads, width]. The results have the pairs' first features first, in either layout."""
         angles = (positions[..., None, None].float() * self.frequencies).to(sum_dtype(q.dtype))
         cos, sin = (angles.cos() * self.gain).to(q.dtype), (angles.sin() * self.gain).to(q.dtype)
-        return _rotate(q, cos, sin), _rotate(k, cos, sin)
+        return self._rotate(q, cos, sin), self._rotate(k, cos, sin)
 
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    def _rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        first, second = x.unflatten(-1, (-1, 2)).unbind(-1) if self.interleaved else x.chunk(2, dim=-1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
 def _stretch(frequencies: Tensor, factor: float, kept: Tensor) -> Tensor:
@@ -43,6 +46,10 @@ def _llama3(frequencies: Tensor, settings: Settings) -> tuple[Tensor, float]:
     low, high = settings["low_freq_factor"], settings["high_freq_factor"]
     kept = (turns - low) / (high - low) if high > low else (turns >= low).float()
     return _stretch(frequencies, settings["factor"], kept), 1.0
+
+
+def yarn_gain(factor: float, strength: float) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
 def _yarn(frequencies: Tensor, settings: Settings) -> tuple[Tensor, float]:
@@ -60,13 +67,10 @@ def _yarn(frequencies: Tensor, settings: Settings) -> tuple[Tensor, float]:
     fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)
     kept = 1 - (torch.arange(pairs, device="cpu") - fast) / (slow - fast or 1e-3)
 
-    def gain_at(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
-
     gain = settings.get("attention_factor")
     if gain is None:
         above, below = settings.get("mscale"), settings.get("mscale_all_dim")
-        gain = gain_at(above) / gain_at(below) if above and below else gain_at(1)
+        gain = yarn_gain(factor, above) / yarn_gain(factor, below) if above and below else yarn_gain(factor, 1)
     return _stretch(frequencies, factor, kept), gain
 
 

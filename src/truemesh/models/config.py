@@ -9,7 +9,7 @@ from truemesh.console import warn
 from truemesh.errors import InputError
 from truemesh.layers.mlp import ACTIVATIONS
 from truemesh.layers.rope import SCALINGS
-from truemesh.models.family import Config
+from truemesh.models.family import Config, require_positive
 from truemesh.models.registry import FAMILIES
 
 # Features that truemesh lacks, each with the values that turn it off.
@@ -19,7 +19,6 @@ _OFF: dict[str, tuple[Any, ...]] = {
     "is_causal": (None, True),
     "partial_rotary_factor": (None, 1),
     "per_layer_config": (None, {}),
-    "quantization_config": (None,),
     "rope_interleaved": (None, False),
 }
 _SIZES = (
@@ -40,11 +39,13 @@ def read_config(raw: Config, origin: str) -> dict[str, Any]:
     """Fill in the defaults and settle the spelling. `origin` names the file in messages."""
     kind = raw.get("model_type")
     if not isinstance(kind, str) or kind not in FAMILIES:
-        raise InputError(f"{origin}: model_type {kind!r} is not supported. truemesh trains {' and '.join(FAMILIES)}.")
-    architecture = FAMILIES[kind].architecture
+        raise InputError(f"{origin}: model_type {kind!r} is not supported. truemesh trains {', '.join(FAMILIES)}.")
+    family = FAMILIES[kind]
+    architecture = family.architecture
     if raw.get("architectures") not in (None, [], [architecture]):
         raise InputError(f"{origin}: architectures {raw['architectures']} is not supported, only {architecture}.")
-    _refuse_features(raw, origin)
+    _refuse_features(raw, _OFF | {key: values and (None, *values) for key, values in family.assumed.items()}, origin)
+    raw = _without_quantisation(raw, origin)
 
     from transformers import AutoConfig
 
@@ -52,12 +53,16 @@ def read_config(raw: Config, origin: str) -> dict[str, Any]:
         parsed = AutoConfig.for_model(**copy.deepcopy(dict(raw)))
     except Exception as error:  # its validators raise many kinds
         raise InputError(f"{origin} is not a valid {kind} config: {' '.join(str(error).split())}") from None
-    known = type(parsed)().to_dict() | {"original_max_position_embeddings": None}
+    known = type(parsed)().to_dict() | dict.fromkeys(["original_max_position_embeddings", *family.assumed])
     config = json.loads(parsed.to_json_string(use_diff=False))
     if unknown := sorted(key for key in config.keys() - known.keys() - _BOOKKEEPING - _OFF.keys() if config[key]):
         warn(f"{origin}: neither transformers nor truemesh reads {', '.join(unknown)} for a {kind} model.")
     config["architectures"] = [architecture]
-    _check_sizes(config, origin)
+    try:
+        family.settle(config)
+        _check_sizes(config)
+    except ValueError as error:
+        raise InputError(f"{origin}: {error}.") from None
     _check_rope(config, origin)
     return config
 
@@ -75,34 +80,43 @@ def config_file(config: Config) -> bytes:
     return json.dumps({**config, **older, "_name_or_path": ""}, indent=2, sort_keys=True).encode() + b"\n"
 
 
-def _refuse_features(config: Config, origin: str) -> None:
-    for key, off in _OFF.items():
-        if config.get(key) not in off:
+def _without_quantisation(raw: Config, origin: str) -> Config:
+    """Weights are dequantised as they are read, so the model that is trained and exported is not quantised."""
+    settings = raw.get("quantization_config")
+    if settings is not None and not (isinstance(settings, dict) and settings.get("quant_method") in ("fp8", "mxfp4")):
+        raise InputError(
+            f"{origin}: quantization_config = {json.dumps(settings)[:80]} is not supported. "
+            "Use unquantised weights, or those with a quant_method of fp8 or mxfp4."
+        )
+    return {key: value for key, value in raw.items() if key != "quantization_config"}
+
+
+def _refuse_features(config: Config, allowed: dict[str, tuple[Any, ...]], origin: str) -> None:
+    for key, values in allowed.items():
+        if values and config.get(key) not in values:
             raise InputError(
                 f"{origin}: {key} = {json.dumps(config[key])[:80]} is not supported. "
                 "Use a model without it, or remove the key if the model does not need it."
             )
 
 
-def _check_sizes(config: Config, origin: str) -> None:
-    for key in _SIZES:
-        if config[key] < 1:
-            raise InputError(f"{origin}: {key} must be positive, not {config[key]}.")
+def _check_sizes(config: Config) -> None:
+    require_positive(config, *_SIZES)
     if config["num_attention_heads"] % config["num_key_value_heads"]:
-        raise InputError(f"{origin}: num_attention_heads must be a multiple of num_key_value_heads.")
+        raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
     if config["head_dim"] % 2:
-        raise InputError(f"{origin}: head_dim must be even for rotary embeddings, not {config['head_dim']}.")
+        raise ValueError(f"head_dim must be even for rotary embeddings, not {config['head_dim']}")
     if not -config["vocab_size"] <= (config["pad_token_id"] or 0) < config["vocab_size"]:
-        raise InputError(f"{origin}: pad_token_id {config['pad_token_id']} is outside the vocabulary.")
+        raise ValueError(f"pad_token_id {config['pad_token_id']} is outside the vocabulary")
     if config["hidden_act"] not in ACTIVATIONS:
-        raise InputError(
-            f"{origin}: hidden_act {config['hidden_act']} is not supported, only {', '.join(ACTIVATIONS)}."
-        )
+        raise ValueError(f"hidden_act {config['hidden_act']} is not supported, only {', '.join(ACTIVATIONS)}")
+    if not 0 <= config.get("router_aux_loss_coef", 0) < math.inf:
+        raise ValueError("router_aux_loss_coef must be zero or more")
 
 
 def _check_rope(config: dict[str, Any], origin: str) -> None:
     rope = config["rope_parameters"]
-    _refuse_features(rope, origin)
+    _refuse_features(rope, _OFF, origin)
     if "original_max_position_embeddings" in rope and (outer := config.get("original_max_position_embeddings")):
         rope["original_max_position_embeddings"] = outer  # it wins in transformers too
     rope.pop("type", None)  # the older name of rope_type

@@ -5,12 +5,14 @@ from typing import Any
 
 from torch import nn
 
+from truemesh.errors import InputError
 from truemesh.layers.attention import Attention
 from truemesh.layers.block import Block
 from truemesh.layers.embedding import Embedding
 from truemesh.layers.head import Head
-from truemesh.layers.mlp import GatedMLP
+from truemesh.layers.mlp import ACTIVATIONS, GatedMLP
 from truemesh.layers.model import Model
+from truemesh.layers.moe import Experts
 from truemesh.layers.norm import RMSNorm
 from truemesh.layers.parameter import normal
 from truemesh.layers.rope import Rope
@@ -47,6 +49,30 @@ def attention(config: Config, mesh: Mesh, **options: Any) -> Attention:
     )
 
 
-def mlp(config: Config, mesh: Mesh, bias: bool = False) -> GatedMLP:
-    init = normal(config["initializer_range"])
-    return GatedMLP(mesh, config["hidden_size"], config["intermediate_size"], init, bias, config["hidden_act"])
+def window(config: Config, index: int) -> int | None:
+    kind = config["layer_types"][index]
+    if kind == "full_attention":
+        return None
+    if kind != "sliding_attention" or (config["sliding_window"] or 0) < 1:
+        raise InputError(
+            f"config.json: layer_types has {kind}. The model supports full_attention, and sliding_attention with a "
+            "positive sliding_window (and for Qwen3, use_sliding_window)."
+        )
+    return config["sliding_window"]
+
+
+def mlp(config: Config, mesh: Mesh, bias: bool = False, hidden: int | None = None) -> GatedMLP:
+    init, hidden = normal(config["initializer_range"]), hidden or config["intermediate_size"]
+    return GatedMLP(mesh, config["hidden_size"], hidden, init, bias, config["hidden_act"])
+
+
+def experts(config: Config, mesh: Mesh, count: int) -> Experts:
+    activation = ACTIVATIONS[config["hidden_act"]]
+    return Experts(
+        mesh,
+        config["hidden_size"],
+        experts=count,
+        hidden=config["moe_intermediate_size"],
+        init=normal(config["initializer_range"]),
+        gating=lambda gate, up: activation(gate) * up,
+    )

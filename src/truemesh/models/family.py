@@ -1,11 +1,12 @@
 """What a model family gives: its assembly and its presets."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from truemesh.data.tokenizer import BYTE_END_OF_TEXT
 from truemesh.layers.model import Model
+from truemesh.models.forms import Form, Shape, as_it_is
 from truemesh.spmd import Mesh
 
 # A config.json, as transformers reads it: every default filled in, and RoPE under `rope_parameters`.
@@ -18,6 +19,16 @@ class Family:
     architecture: str
     build: Callable[[Config, Mesh], Model]
     presets: Mapping[str, Config]
+    # Each form in which a tensor is read. The first is the one that is exported.
+    forms: Callable[[str, Shape], list[Form]] = as_it_is
+    # Derives in place what transformers derives, and raises ValueError for what makes no model.
+    settle: Callable[[dict[str, Any]], None] = lambda config: None
+    # Keys of published configs that transformers does not read, each with the values that it computes. () allows any.
+    assumed: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    # Sets the family's own sizes in a miniature, given the original and a number of experts.
+    shrink: Callable[[Config, int], Config] = lambda config, experts: {}
+    # Whether transformers' model of the family has a routing bias.
+    has_routing_bias: bool = False
 
 
 def sizes(layers: int, width: int, hidden: int, heads: int, kv_heads: int, tied: bool = False) -> dict[str, Any]:
@@ -30,6 +41,18 @@ def sizes(layers: int, width: int, hidden: int, heads: int, kv_heads: int, tied:
         "num_key_value_heads": kv_heads,
         "tie_word_embeddings": tied,
     }
+
+
+def require_positive(config: Config, *keys: str) -> None:
+    for key in keys:
+        if type(config[key]) is not int or config[key] < 1:
+            raise ValueError(f"{key} must be a positive whole number, not {config[key]}")
+
+
+def require_at_most(config: Config, key: str, limit: int, what: str) -> None:
+    require_positive(config, key)
+    if config[key] > limit:
+        raise ValueError(f"{key} is {config[key]}, but there are only {limit} {what}")
 
 
 # Sized for the byte tokenizer and a laptop.

@@ -1,13 +1,15 @@
 """A config of a few thousand parameters that takes the same paths through the code as the original."""
 
 import itertools
+import math
 from typing import Any
 
 from truemesh.models.family import Config
+from truemesh.models.registry import FAMILIES
 
 
-def miniature(config: Config, tp: int) -> tuple[dict[str, Any], int]:
-    """The small config, and the smallest tp over which its heads fall as the original's fall over `tp`."""
+def miniature(config: Config, tp: int, small_tp: int, small_ep: int = 1) -> dict[str, Any] | None:
+    """One whose heads fall over `small_tp` as the original's fall over `tp`. None if there is no such thing."""
 
     def traits(tp: int, heads: int, kv_heads: int) -> tuple[bool, ...]:
         return (
@@ -20,9 +22,14 @@ def miniature(config: Config, tp: int) -> tuple[dict[str, Any], int]:
             heads == kv_heads,
         )
 
-    original = (tp, config["num_attention_heads"], config["num_key_value_heads"])
-    options = [(ranks, kv * group, kv) for ranks, kv, group in itertools.product(range(1, 5), range(1, 7), range(1, 5))]
-    small_tp, heads, kv_heads = min((each for each in options if traits(*each) == traits(*original)), default=original)
+    original = (config["num_attention_heads"], config["num_key_value_heads"])
+    options = [
+        (kv * group, kv) for kv, group in itertools.product(range(1, 2 * small_tp + 3), range(1, 2 * small_tp + 3))
+    ]
+    fitting = [each for each in (*options, original) if traits(small_tp, *each) == traits(tp, *original)]
+    if not fitting:
+        return None
+    heads, kv_heads = min(fitting)
     # Prime sizes, so that every split is padded.
     small = {
         **config,
@@ -34,6 +41,7 @@ def miniature(config: Config, tp: int) -> tuple[dict[str, Any], int]:
         "head_dim": 8,
         "num_hidden_layers": 2,
         "pad_token_id": None if config["pad_token_id"] is None else 3,
+        **FAMILIES[config["model_type"]].shrink(config, math.lcm(12, small_ep)),
     }
     if "layer_types" in config:
         kinds = list(dict.fromkeys(config["layer_types"]))
@@ -41,4 +49,4 @@ def miniature(config: Config, tp: int) -> tuple[dict[str, Any], int]:
         small["num_hidden_layers"] = len(small["layer_types"])
     if config.get("sliding_window"):
         small["sliding_window"] = 5
-    return small, small_tp
+    return small

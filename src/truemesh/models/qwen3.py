@@ -2,34 +2,21 @@
 
 from torch import nn
 
-from truemesh.errors import InputError
 from truemesh.layers.model import Model
-from truemesh.models.decoder import attention, decoder, mlp
+from truemesh.models.decoder import attention, decoder, mlp, window
 from truemesh.models.family import SMALL, TINY, Config, Family, sizes
 from truemesh.spmd import Mesh
 
 
 def build(config: Config, mesh: Mesh) -> Model:
     def layers_of(index: int) -> tuple[nn.Module, nn.Module]:
-        mixer = attention(config, mesh, qk_norm_eps=config["rms_norm_eps"], window=_window(config, index))
+        mixer = attention(config, mesh, qk_norm_eps=config["rms_norm_eps"], window=window(config, index))
         return mixer, mlp(config, mesh)
 
     return decoder(config, mesh, layers_of)
 
 
-def _window(config: Config, index: int) -> int | None:
-    kind = config["layer_types"][index]
-    if kind == "full_attention":
-        return None
-    if kind != "sliding_attention" or (config["sliding_window"] or 0) < 1:
-        raise InputError(
-            f"config.json: layer_types has {kind}. Qwen3 supports full_attention, and sliding_attention with "
-            "use_sliding_window and a positive sliding_window."
-        )
-    return config["sliding_window"]
-
-
-_PUBLISHED = {
+PUBLISHED = {
     "vocab_size": 151_936,
     "head_dim": 128,
     "max_position_embeddings": 40_960,
@@ -43,11 +30,11 @@ QWEN3 = Family(
     presets={
         "qwen3-tiny": TINY,
         "qwen3-small": SMALL,
-        "qwen3-0.6b": {**_PUBLISHED, **sizes(28, 1024, 3072, 16, 8, tied=True)},
-        "qwen3-1.7b": {**_PUBLISHED, **sizes(28, 2048, 6144, 16, 8, tied=True)},
-        "qwen3-4b": {**_PUBLISHED, **sizes(36, 2560, 9728, 32, 8, tied=True)},
-        "qwen3-8b": {**_PUBLISHED, **sizes(36, 4096, 12_288, 32, 8)},
-        "qwen3-14b": {**_PUBLISHED, **sizes(40, 5120, 17_408, 40, 8)},
-        "qwen3-32b": {**_PUBLISHED, **sizes(64, 5120, 25_600, 64, 8)},
+        "qwen3-0.6b": {**PUBLISHED, **sizes(28, 1024, 3072, 16, 8, tied=True)},
+        "qwen3-1.7b": {**PUBLISHED, **sizes(28, 2048, 6144, 16, 8, tied=True)},
+        "qwen3-4b": {**PUBLISHED, **sizes(36, 2560, 9728, 32, 8, tied=True)},
+        "qwen3-8b": {**PUBLISHED, **sizes(36, 4096, 12_288, 32, 8)},
+        "qwen3-14b": {**PUBLISHED, **sizes(40, 5120, 17_408, 40, 8)},
+        "qwen3-32b": {**PUBLISHED, **sizes(64, 5120, 25_600, 64, 8)},
     },
 )

@@ -1,12 +1,15 @@
 """The families that truemesh has."""
 
 from truemesh.layers.model import Model
+from truemesh.models.deepseek_v3 import DEEPSEEK_V3
 from truemesh.models.family import Config
+from truemesh.models.gpt_oss import GPT_OSS
 from truemesh.models.llama import LLAMA
 from truemesh.models.qwen3 import QWEN3
+from truemesh.models.qwen3_moe import QWEN3_MOE
 from truemesh.spmd import Mesh
 
-FAMILIES = {family.model_type: family for family in (LLAMA, QWEN3)}
+FAMILIES = {family.model_type: family for family in (LLAMA, QWEN3, QWEN3_MOE, DEEPSEEK_V3, GPT_OSS)}
 PRESETS: dict[str, Config] = {
     name: {"model_type": family.model_type, **config}
     for family in FAMILIES.values()

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-import truemesh.kernels.attention  # noqa: F401  (registers the op)
+import truemesh.kernels.attention
+import truemesh.kernels.grouped  # noqa: F401  (these register the ops)
 from truemesh.data.batch import Batch
 from truemesh.layers.model import Model
 from truemesh.spmd.compat import SUMMING_COLLECTIVES
@@ -20,7 +21,12 @@ from truemesh.spmd.compat import SUMMING_COLLECTIVES
 Forward = Callable[[Tensor, Batch], Tensor]
 
 # Selective recomputation keeps what is costly to make again, and redoes the norms, activations and gathers.
-_KEPT = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.truemesh.attention.default]
+_KEPT = [
+    torch.ops.aten.mm.default,
+    torch.ops.aten.addmm.default,
+    torch.ops.truemesh.attention.default,
+    torch.ops.truemesh.grouped_linear.default,
+]
 _selective = partial(create_selective_checkpoint_contexts, [*_KEPT, *SUMMING_COLLECTIVES])
 
 

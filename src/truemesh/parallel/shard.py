@@ -1,5 +1,6 @@
 """One rank's part of one parameter."""
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,7 +9,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from truemesh.layers.parameter import Declaration, share
-from truemesh.spmd import Axis, Mesh, S
+from truemesh.spmd import Axis, I, Mesh, S
+from truemesh.spmd.types import Sharding
 
 
 class Piece(NamedTuple):
@@ -27,9 +29,28 @@ class Piece(NamedTuple):
         return tuple(slice(start, start + size) for start, size in zip(self.offset, self.values.shape, strict=True))
 
 
+class Cut(NamedTuple):
+    """How a parameter's declared slice is split again between data ranks. Both weight engines cut alike."""
+
+    axis: Axis
+    dim: int
+    # Of one rank's shard, with its padding.
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, declaration: Declaration, mesh: Mesh) -> "Cut":
+        shape, axis, dim = list(declaration.local_shape(mesh)), mesh.dp_shard, 0
+        if declaration.per_expert:
+            # A rank may have fewer experts than there are ranks to share them, and padding would then multiply them.
+            axis = mesh.expert_shard
+            dim = next((index for index, size in enumerate(shape) if size % axis.size == 0), 0)
+        shape[dim] = share(shape[dim], axis.size)
+        return cls(axis, dim, tuple(shape))
+
+
 @dataclass(frozen=True)
 class Shard:
-    """The declared tp slice, with its first dimension split again over dp_shard. Both weight engines cut alike."""
+    """What this rank holds of the parameter: its declared slice, after the `Cut`."""
 
     declaration: Declaration
     parameter: nn.Parameter
@@ -44,24 +65,29 @@ class Shard:
     def grad(self) -> Tensor | None:
         return None if self.parameter.grad is None else _local(self.parameter.grad)
 
+    @functools.cached_property
+    def types(self) -> dict[Axis, Sharding]:
+        """On every axis, the outermost of a dimension first."""
+        cut = Cut.of(self.declaration, self.mesh)
+        return {**self.declaration.types(self.mesh), cut.axis: S(cut.dim), self.mesh.dp_replicate: I}
+
     @property
     def split_over(self) -> tuple[Axis, ...]:
         """The axes whose ranks hold different parts. On the others they hold copies."""
-        return (self.mesh.dp_shard, self.mesh.tp) if isinstance(self.declaration.tp, S) else (self.mesh.dp_shard,)
+        return tuple(axis for axis, sharding in self.types.items() if isinstance(sharding, S))
 
     @property
     def is_first_copy(self) -> bool:
-        return all(axis.rank == 0 or axis in self.split_over for axis in (self.mesh.dp_replicate, self.mesh.tp))
+        return all(axis.rank == 0 or isinstance(sharding, S) for axis, sharding in self.types.items())
 
     def piece(self, tensor: Tensor) -> Piece:
         """A view of `tensor` (the weights, their gradient or a moment) without its padding, and where it belongs."""
-        whole, dp_shard = self.declaration.shape, self.mesh.dp_shard
+        whole, (axis, dim, held) = self.declaration.shape, Cut.of(self.declaration, self.mesh)
         local = self.declaration.local_shape(self.mesh)
         start = list(self.declaration.local_offset(self.mesh))
         stop = [min(first + size, limit) for first, size, limit in zip(start, local, whole, strict=True)]
-        rows = share(local[0], dp_shard.size)
-        start[0] += rows * dp_shard.rank
-        stop[0] = min(stop[0], start[0] + rows)
+        start[dim] += held[dim] * axis.rank
+        stop[dim] = min(stop[dim], start[dim] + held[dim])
         view = tensor[tuple(slice(max(0, last - first)) for first, last in zip(start, stop, strict=True))]
         return Piece(view, tuple(start), whole)
 

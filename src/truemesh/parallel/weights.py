@@ -1,28 +1,37 @@
 """The weight engines, which hold each rank's shards and hand the layers whole weights in the compute dtype."""
 
-from collections import Counter
+import functools
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard as Placement
 
 from truemesh.kernels.precision import sum_dtype
 from truemesh.layers.model import Model
-from truemesh.layers.parameter import Layer, share
-from truemesh.parallel.shard import Shard
-from truemesh.spmd import I, Mesh, P, R, S, redistribute
+from truemesh.layers.parameter import Declaration, Layer
+from truemesh.parallel.shard import Cut, Shard
+from truemesh.spmd import Axis, I, Mesh, P, R, S, redistribute
 
 
 def shard_weights(model: Model, mesh: Mesh, dtype: torch.dtype, engine: str) -> dict[str, Shard]:
     """Give this rank its shards, all zero. After a backward their gradients are summed over the data ranks."""
     buffers = dict(model.named_buffers(remove_duplicate=False))
-    # With one data rank there is nothing to gather, and FSDP2 would only add copies.
-    if engine == "fsdp2" and mesh.dp.size > 1:
-        _apply_fsdp2(model, mesh, dtype)
-    else:
-        _apply_graph(model, mesh, dtype)
+    declared = model.declared()
+    plain = [name for name, entry in declared.items() if not uses_fsdp2(entry.declaration, mesh, engine)]
+    _apply_graph(model, mesh, dtype, plain)
+    if len(plain) < len(declared):
+        model.to(sum_dtype(dtype))
+        _apply_fsdp2(model, mesh, dtype, {parameter for parameter in model.parameters() if not parameter.is_meta})
+        model.to_empty(device=mesh.device, recurse=True)
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.zero_()
     for name, buffer in buffers.items():
         owner, _, attribute = name.rpartition(".")
         kept = sum_dtype(dtype) if buffer.is_floating_point() else buffer.dtype
@@ -43,63 +52,114 @@ def gathered_apart(model: Model) -> list[nn.Module]:
     return [unit for unit in model.units.values() if all(users[id(p)] == 1 for p in unit.parameters())]
 
 
-def _apply_fsdp2(model: Model, mesh: Mesh, dtype: torch.dtype) -> None:
-    model.to(sum_dtype(dtype))
-    atoms = ("dp_replicate", "dp_shard") if mesh.dp_replicate.size > 1 else ("dp_shard",)
+def uses_fsdp2(declaration: Declaration, mesh: Mesh, engine: str) -> bool:
+    """Where no two data ranks share a parameter there is nothing to gather, and FSDP2 would only add copies."""
+    return engine == "fsdp2" and mesh.dp_replicate.size * Cut.of(declaration, mesh).axis.size > 1
+
+
+def _apply_fsdp2(model: Model, mesh: Mesh, dtype: torch.dtype, ignored: set[nn.Parameter]) -> None:
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=sum_dtype(dtype), cast_forward_inputs=False)
-    for module in [*gathered_apart(model), model]:
-        sharded: Any = fully_shard(module, mesh=mesh.device_mesh(*atoms), mp_policy=policy)
+    replicas = ["dp_replicate"] * (mesh.dp_replicate.size > 1)
+    declared = model.declared()
+    cuts = {parameter: Cut.of(declared[name].declaration, mesh) for name, parameter in model.named_parameters()}
+    device_mesh = functools.cache(lambda axis: mesh.device_mesh(*replicas, axis))
+
+    def shard(module: nn.Module, axis: str, but: set[nn.Parameter]) -> Any:
+        sharded: Any = fully_shard(
+            module,
+            mesh=device_mesh(axis),
+            mp_policy=policy,
+            shard_placement_fn=lambda parameter: Placement(cuts[parameter].dim),
+            ignored_params=but,
+        )
         # The loss is already divided by the step's targets, so gradients are summed and not averaged.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
-    model.to_empty(device=mesh.device, recurse=True)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter.zero_()
+        return sharded
+
+    gathers = []
+    for unit in gathered_apart(model):
+        apart = [
+            layer for layer in unit.modules() if _has_own_ranks(layer, mesh) and ignored.isdisjoint(layer.parameters())
+        ]
+        inner = [shard(_ExpertsOf.wrap(unit, apart), "expert_shard", ignored)] if apart else []
+        gathers.append([shard(unit, "dp_shard", ignored.union(*(each.parameters() for each in inner))), *inner])
+    shard(model, "dp_shard", ignored)
+    if mesh.ep.size > 1:
+        # Dispatch makes the host wait for the device, so it never runs ahead far enough to start the next gather.
+        for earlier, later in itertools.pairwise(gathers):
+            earlier[0].set_modules_to_forward_prefetch(later)
+            later[0].set_modules_to_backward_prefetch(earlier)
 
 
-def _apply_graph(model: Model, mesh: Mesh, dtype: torch.dtype) -> None:
-    for declaration, holders in model.declared().values():
-        rows, *rest = declaration.local_shape(mesh)
-        shard = torch.zeros(share(rows, mesh.dp_shard.size), *rest, dtype=sum_dtype(dtype), device=mesh.device)
-        parameter = nn.Parameter(shard, requires_grad=model.get_parameter(holders[0][0]).requires_grad)
+def _has_own_ranks(layer: nn.Module, mesh: Mesh) -> bool:
+    per_expert = isinstance(layer, Layer) and any(entry.per_expert for entry in layer.declarations.values())
+    return per_expert and mesh.expert_shard.size != mesh.dp_shard.size
+
+
+class _ExpertsOf(nn.Module):
+    """Holds a unit's experts for FSDP2 around all of its forward: hooks on them would break a compiled block."""
+
+    def __init__(self, layers: list[nn.Module], inner: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.layers, self.inner = nn.ModuleList(layers), inner
+
+    @classmethod
+    def wrap(cls, unit: nn.Module, layers: list[nn.Module]) -> "_ExpertsOf":
+        # Added last, so that the parameters keep their first names.
+        unit.experts_for_fsdp2 = holder = cls(layers, unit.forward)
+        unit.forward = holder.__call__
+        return holder
+
+    def forward(self, *args: Any) -> Tensor:
+        return self.inner(*args)
+
+
+def _apply_graph(model: Model, mesh: Mesh, dtype: torch.dtype, names: list[str]) -> None:
+    declared, getters = model.declared(), defaultdict(list)
+    for name in names:
+        declaration, holders = declared[name]
+        shard = torch.zeros(Cut.of(declaration, mesh).shape, dtype=sum_dtype(dtype), device=mesh.device)
+        parameter = nn.Parameter(shard, requires_grad=model.get_parameter(name).requires_grad)
         for _, holder, attribute in holders:
             holder.register_parameter(attribute, parameter)
+            getters[holder].append((attribute, Cut.of(declaration, mesh), declaration.local_shape(mesh)[0]))
     if mesh.dp.size > 1 or dtype != sum_dtype(dtype):
         classes: dict[Any, type] = {}
-        for layer in model.modules():
-            if isinstance(layer, Layer) and layer.declarations:
-                shapes = tuple((name, entry.local_shape(mesh)[0]) for name, entry in layer.declarations.items())
-                # One class for equal layers, or the compiler would see each block as new code.
-                key = (type(layer), shapes)
-                if key not in classes:
-                    getters = {name: _gathering_property(name, count, dtype) for name, count in shapes}
-                    classes[key] = type(type(layer).__name__, (type(layer),), getters)
-                layer.__class__ = classes[key]
+        for layer, own in getters.items():
+            # One class for equal layers, or the compiler would see each block as new code.
+            key = (type(layer), *own)
+            if key not in classes:
+                properties = {name: _gathering_property(name, cut, rows, dtype) for name, cut, rows in own}
+                classes[key] = type(type(layer).__name__, (type(layer),), properties)
+            layer.__class__ = classes[key]
 
 
-def _gathering_property(name: str, rows: int, dtype: torch.dtype) -> property:
-    return property(lambda layer: _Gather.apply(layer._parameters[name], layer.mesh, rows, dtype))
+def _gathering_property(name: str, cut: Cut, rows: int, dtype: torch.dtype) -> property:
+    axis, dim = cut.axis, cut.dim
+    return property(lambda layer: _Gather.apply(layer._parameters[name], layer.mesh, axis, dim, rows, dtype))
 
 
 class _Gather(torch.autograd.Function):
     """One function and not a chain of casts and gathers: weights travel in the compute dtype, gradients in float32."""
 
     @staticmethod
-    def forward(ctx: Any, shard: Tensor, mesh: Mesh, rows: int, dtype: torch.dtype) -> Tensor:
-        ctx.mesh, ctx.dtype = mesh, shard.dtype
+    def forward(ctx: Any, shard: Tensor, mesh: Mesh, axis: Axis, dim: int, rows: int, dtype: torch.dtype) -> Tensor:
+        ctx.mesh, ctx.axis, ctx.dim, ctx.dtype = mesh, axis, dim, shard.dtype
         copy = redistribute(shard.to(dtype), mesh.dp_replicate, I, R)
-        return _resized(redistribute(copy, mesh.dp_shard, S(0), R), rows)
+        gathered = redistribute(copy, axis, S(dim), R)
+        ctx.padded_rows = len(gathered)
+        return _resized(gathered, rows)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        mesh, ranks = ctx.mesh, ctx.mesh.dp_shard.size
-        grad = redistribute(_resized(grad.to(ctx.dtype), share(len(grad), ranks) * ranks), mesh.dp_shard, P, S(0))
-        return redistribute(grad, mesh.dp_replicate, P, I), None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        mesh = ctx.mesh
+        grad = redistribute(_resized(grad.to(ctx.dtype), ctx.padded_rows), ctx.axis, P, S(ctx.dim))
+        return redistribute(grad, mesh.dp_replicate, P, I), None, None, None, None, None
 
 
 def _resized(weight: Tensor, rows: int) -> Tensor:
-    """Add or drop the padding of dp_shard. It lies within a tp slice, which the dimension in front stands for."""
+    """Add or drop the padding of a cut. It lies within a declared slice, which the dimension in front stands for."""
     if rows == len(weight):
         return weight
     padding = (0, 0) * (weight.ndim - 1) + (0, rows - len(weight))

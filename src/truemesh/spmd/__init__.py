@@ -5,6 +5,7 @@ from truemesh.spmd.checker.registry import register_rule, register_signature
 from truemesh.spmd.checking import assert_type, typecheck
 from truemesh.spmd.collectives import maximum, redistribute
 from truemesh.spmd.mesh import Axis, Mesh
+from truemesh.spmd.routing import Route, combine, dispatch, plan_route
 from truemesh.spmd.types import I, P, R, S
 
 __all__ = [
@@ -14,10 +15,14 @@ __all__ = [
     "MissingRule",
     "P",
     "R",
+    "Route",
     "S",
     "ShardingError",
     "assert_type",
+    "combine",
+    "dispatch",
     "maximum",
+    "plan_route",
     "redistribute",
     "register_rule",
     "register_signature",

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from truemesh.spmd import compat
-from truemesh.spmd.mesh import Axis
+from truemesh.spmd.mesh import Axis, group_of
 from truemesh.spmd.types import P, S, Sharding, dual, normalised
 
 
@@ -34,7 +34,7 @@ def maximum(x: Tensor, axis: Axis, dim: int) -> Tensor:
         return x.detach().amax(dim, keepdim=True)
 
     def run() -> Tensor:
-        return compat.all_reduce(x.detach().amax(dim, keepdim=True), "max", _group(axis))
+        return compat.all_reduce(x.detach().amax(dim, keepdim=True), "max", group_of(axis))
 
     return run() if axis.checker is None else axis.checker.maximum(x, axis, dim % x.ndim, run)
 
@@ -55,17 +55,18 @@ class _Redistribute(torch.autograd.Function):
 def _move(x: Tensor, axis: Axis, src: Sharding, dst: Sharding) -> Tensor:
     if isinstance(src, S):
         if isinstance(dst, S):
-            received = compat.all_to_all(_stack_slices(x, dst.dim, axis.size), axis.size, _group(axis))
+            even = [len(x) // axis.size if dst.dim == 0 else len(x)] * axis.size
+            received = compat.all_to_all(_stack_slices(x, dst.dim, axis.size), even, even, group_of(axis))
             return _join_slices(received, src.dim, axis.size)
         if dst is P:
             length = x.shape[src.dim]
             around = (axis.rank * length, (axis.size - 1 - axis.rank) * length)
             return F.pad(x, (0, 0) * (x.ndim - 1 - src.dim) + around)
-        return _join_slices(compat.all_gather(x, axis.size, _group(axis)), src.dim, axis.size)
+        return _join_slices(compat.all_gather(x, axis.size, group_of(axis)), src.dim, axis.size)
     if src is P:
         if isinstance(dst, S):
-            return compat.reduce_scatter(_stack_slices(x, dst.dim, axis.size), axis.size, _group(axis))
-        return compat.all_reduce(x, "sum", _group(axis))
+            return compat.reduce_scatter(_stack_slices(x, dst.dim, axis.size), axis.size, group_of(axis))
+        return compat.all_reduce(x, "sum", group_of(axis))
     if isinstance(dst, S):
         length = x.shape[dst.dim] // axis.size
         # A copy, so that the slice does not keep the whole alive.
@@ -82,9 +83,3 @@ def _stack_slices(x: Tensor, dim: int, count: int) -> Tensor:
 
 def _join_slices(x: Tensor, dim: int, count: int) -> Tensor:
     return x if dim == 0 else x.unflatten(0, (count, x.shape[0] // count)).movedim(0, dim).flatten(dim, dim + 1)
-
-
-def _group(axis: Axis) -> str:
-    if axis.group is None:
-        raise ValueError(f"axis {axis.name} has no process group: make the mesh with Mesh.connect")
-    return axis.group

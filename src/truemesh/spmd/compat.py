@@ -30,9 +30,14 @@ def reduce_scatter(x: Tensor, size: int, group: str) -> Tensor:
     return _c10d.wait_tensor(_c10d.reduce_scatter_tensor(x.contiguous(), "sum", size, group))
 
 
-def all_to_all(x: Tensor, size: int, group: str) -> Tensor:
-    splits = [x.shape[0] // size] * size
-    return _c10d.wait_tensor(_c10d.all_to_all_single(x.contiguous(), splits, splits, group))
+def all_to_all(x: Tensor, sent: Sequence[int], received: Sequence[int], group: str) -> Tensor:
+    """`sent` and `received` count the rows that go to and come from each rank."""
+    return _c10d.wait_tensor(_c10d.all_to_all_single(x.contiguous(), list(received), list(sent), group))
+
+
+def assume(condition: Any) -> None:
+    """Tell the compiler a fact about sizes that come from a tensor's values. Checked when the code runs."""
+    torch._check(condition)
 
 
 def compiled_graph_count() -> int:
@@ -100,6 +105,21 @@ def _stretch_and_position(bounds: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
     token = torch.arange(tokens, device=bounds.device)
     stretch = torch.searchsorted(bounds.long(), token, right=True) - 1
     return stretch, token - bounds[stretch]
+
+
+@functools.cache
+def has_grouped_mm(device: torch.device, dtype: torch.dtype) -> bool:
+    x = torch.zeros(16, 16, dtype=dtype, device=device)
+    try:
+        grouped_mm(x, x[None].mT, torch.full((1,), 16, dtype=torch.int32, device=device))
+    except (AttributeError, RuntimeError):
+        return False
+    return True
+
+
+def grouped_mm(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    """Every stride but the innermost must be a multiple of 16 bytes."""
+    return _aten._grouped_mm(left, right, ends)
 
 
 # What the checker needs.

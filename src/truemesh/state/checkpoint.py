@@ -41,7 +41,7 @@ class Checkpoint:
     identity: dict[str, Any]
 
     def load(self, state: State) -> None:
-        PieceReader(str(self.folder)).fill(state.pieces())
+        PieceReader(str(self.folder)).fill(state.pieces().items())
 
     def model_files(self) -> dict[str, bytes]:
         return read_files(self.folder / "model")

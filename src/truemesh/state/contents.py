@@ -16,6 +16,10 @@ class State:
     shards: dict[str, Shard]
     optimizer: AdamW | None = None
 
+    def pieces_of_weights(self) -> dict[str, Piece]:
+        """This rank's pieces of the parameters and the persistent buffers, under the model's own names."""
+        return {key.removeprefix(WEIGHTS): piece for key, piece in State(self.model, self.shards).pieces().items()}
+
     def pieces(self, written_by: int | None = None) -> dict[str, Piece]:
         """This rank's. With `written_by`, only those of which that rank holds the first copy."""
         tensors = {WEIGHTS: {name: shard.tensor for name, shard in self.shards.items()}}

@@ -18,9 +18,9 @@ def sum_over_tp(shards: Iterable[Shard], mesh: Mesh) -> None:
     by_shape = defaultdict(list)
     for shard in shards:
         if shard.declaration.tp is R and (grad := shard.grad) is not None and grad.numel():
-            by_shape[grad.shape].append(grad)
-    for grads in by_shape.values():
-        for grad, total in zip(grads, redistribute(torch.stack(grads), mesh.tp, P, I), strict=True):
+            by_shape[shard.declaration.tp_axis(mesh), grad.shape].append(grad)
+    for (axis, _), grads in by_shape.items():
+        for grad, total in zip(grads, redistribute(torch.stack(grads), axis, P, I), strict=True):
             grad.copy_(total)
 
 

@@ -6,7 +6,7 @@ offsets from each Piece. Every rank writes and reads by itself, so no plan trave
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +63,8 @@ class PieceReader(dcp.HuggingFaceStorageReader):
     def _headers(self) -> Metadata:
         return super().read_metadata()
 
-    def fill(self, pieces: Mapping[str, Piece]) -> None:
+    def fill(self, pieces: Iterable[tuple[str, Piece]]) -> None:
+        """Each comes with the name of its tensor, of which there may be several pieces."""
         _alone(dcp.load, storage_reader=self, planner=_LoadPlanner(pieces))
 
 
@@ -102,14 +103,14 @@ class _SavePlanner(dcp.DefaultSavePlanner):
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):
-    def __init__(self, pieces: Mapping[str, Piece]) -> None:
+    def __init__(self, pieces: Iterable[tuple[str, Piece]]) -> None:
         super().__init__()
-        self.pieces = {name: piece for name, piece in pieces.items() if piece.values.numel()}
+        self.pieces = {(name, piece.offset): piece for name, piece in pieces if piece.values.numel()}
 
     def create_local_plan(self) -> dcp.LoadPlan:
         assert self.metadata is not None
         items = []
-        for name, piece in self.pieces.items():
+        for (name, _), piece in self.pieces.items():
             stored: Any = self.metadata.state_dict_metadata.get(name)
             reads = create_read_items_for_chunk_list(name, stored, [_chunk(piece)]) if stored else []
             # The reader would leave a gap as it found it, and say nothing.
@@ -119,4 +120,4 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
         return dcp.LoadPlan(items)
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
-        return self.pieces[index.fqn].values
+        return self.pieces[index.fqn, tuple(index.offset or ())].values

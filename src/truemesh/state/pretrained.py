@@ -1,93 +1,121 @@
-"""Reading weights from a Hugging Face folder, each rank only its own slices."""
+"""Filling a model from a Hugging Face folder, each rank reading only its own slices."""
 
 import hashlib
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from truemesh.console import warn
 from truemesh.errors import InputError
-from truemesh.files import read_json_object
 from truemesh.layers.model import Model
-from truemesh.parallel.shard import Shard
+from truemesh.models.family import Family
+from truemesh.models.forms import ROUTING_BIAS, Form, Part, Shape
+from truemesh.parallel.shard import Piece
+from truemesh.state.stored import Box, Stored, stored_tensors
 
-INDEX = "model.safetensors.index.json"
-SINGLE_FILE = "model.safetensors"
-_FLOATS = ("F64", "F32", "F16", "BF16")
+Located = list[tuple[Part, Stored]]
 
 
 @dataclass(frozen=True)
 class Pretrained:
-    # For each parameter, its file and its key in that file.
-    locations: dict[str, tuple[Path, str]]
-    # Of the first and last rows of every tensor: tells two models of one shape apart without reading them whole.
+    # The parts of each parameter and buffer, with the tensors that hold them.
+    locations: dict[str, Located]
+    # Of the first and last row of every tensor: tells two models of one shape apart without reading them whole.
     fingerprint: str
 
-    def load(self, shards: dict[str, Shard]) -> None:
-        for name, shard in shards.items():
-            piece = shard.piece(shard.tensor)
-            if piece.values.numel():
-                piece.values.copy_(_stored(*self.locations[name])[piece.box])
+    @property
+    def paths(self) -> set[Path]:
+        return {source.path for parts in self.locations.values() for _, tensor in parts for source in tensor.sources}
+
+    def load(self, pieces: Mapping[str, Piece]) -> None:
+        for name, parts in self.locations.items():
+            _fill(pieces[name], parts)
 
 
-def find_pretrained(folder: Path, model: Model) -> Pretrained:
-    """Match the folder's tensors to the model's parameters. A missing one is an error; an unused one is reported."""
-    files = _files_by_key(folder)
-    unused = {key for key in files if not key.endswith("rotary_emb.inv_freq")}  # follows from the config
-    locations = {}
-    digest = hashlib.sha256()
-    for name, (declaration, holders) in model.declared().items():
+def find_pretrained(folder: Path, model: Model, family: Family) -> Pretrained:
+    """Match the folder's tensors to the model's. A missing one is an error; an unused one is reported."""
+    stored = stored_tensors(folder)
+    unused = {key for key in stored if not key.endswith("rotary_emb.inv_freq")}  # follows from the config
+    wanted = {name: (entry.shape, [each[0] for each in holders]) for name, (entry, holders) in model.declared().items()}
+    wanted |= {name: (tuple(buffer.shape), [name]) for name, buffer in model.saved_buffers().items()}
+    locations, digest = {}, hashlib.sha256()
+    for name, (shape, aliases) in wanted.items():
         # A model that was saved without its head has no "model." in its keys.
-        aliases = (key for alias, _, _ in holders for key in dict.fromkeys((alias, alias.removeprefix("model."))))
-        keys = [key for key in aliases if key in files]
-        if not keys:
-            raise InputError(f"{folder} has no tensor {name}, which its config.json calls for.")
-        unused -= set(keys)
-        tensors = [_stored(files[key], key) for key in keys]
-        for key, tensor in zip(keys, tensors, strict=True):
-            if tuple(tensor.get_shape()) != declaration.shape:
-                shapes = f"{tuple(tensor.get_shape())}, but config.json calls for {declaration.shape}"
-                raise InputError(f"{files[key]}: {key} has shape {shapes}.")
-            if tensor.get_dtype() not in _FLOATS:
-                raise InputError(f"{files[key]}: {key} is stored as {tensor.get_dtype()}. Use unquantised weights.")
-        if not all(torch.equal(tensors[0][:], other[:]) for other in tensors[1:]):
-            raise InputError(
-                f"{folder}: config.json ties {' and '.join(keys)}, but they hold different values. "
-                "Set tie_word_embeddings to false to keep both."
-            )
-        locations[name] = (files[keys[0]], keys[0])
-        digest.update(torch.cat([tensors[0][:1], tensors[0][declaration.shape[0] - 1 :]]).float().numpy().tobytes())
+        keys = dict.fromkeys(key for alias in aliases for key in (alias, alias.removeprefix("model.")))
+        forms = [form for key in keys for form in family.forms(key, shape)]
+        found = [_locate(form, stored) for form in forms if all(part.key in stored for part in form)]
+        if not found:
+            if name.endswith(ROUTING_BIAS) and not family.has_routing_bias:
+                continue
+            nearest = max(forms, key=lambda form: sum(part.key in stored for part in form))
+            missing = next(part.key for part in nearest if part.key not in stored)
+            raise InputError(f"{folder} has no tensor {missing}, which its config.json calls for.")
+        _refuse_different_copies(folder, found, shape, tied=len(aliases) > 1)
+        unused -= {part.key for parts in found for part, _ in parts}
+        locations[name] = found[0]
+        for corner in ([0] * (len(shape) - 1), [size - 1 for size in shape[:-1]]):
+            row = Piece(torch.empty(*[1] * len(corner), shape[-1]), (*corner, 0), shape)
+            digest.update(_fill(row, found[0]).numpy().tobytes())
     if unused:
-        warn(f"{folder}: the model does not use {len(unused)} of the tensors: {', '.join(sorted(unused)[:5])}.")
+        warn(f"{folder}: the model does not use {len(unused)} of the tensors: {_summary(unused)}.")
     return Pretrained(locations, digest.hexdigest())
 
 
-def _stored(path: Path, key: str) -> Any:
-    # Opened anew for each tensor: the pages of a mapped file count against the rank until it is closed.
-    return safe_open(path, framework="pt").get_slice(key)
+def _locate(form: Form, stored: Mapping[str, Stored]) -> Located:
+    for part in form:
+        tensor = stored[part.key]
+        fault = tensor.fault
+        if not fault and tensor.shape != part.shape:
+            fault = f"has shape {tensor.shape}, but config.json calls for {part.shape}"
+        if fault:
+            raise InputError(f"{tensor.sources[0].path}: {part.key} {fault}.")
+    return [(part, stored[part.key]) for part in form]
 
 
-def _files_by_key(folder: Path) -> dict[str, Path]:
-    # transformers too takes the single file over an index.
-    if (folder / SINGLE_FILE).exists():
-        paths = [folder / SINGLE_FILE]
-    elif (folder / INDEX).exists():
-        names = read_json_object(folder / INDEX).get("weight_map")
-        if not isinstance(names, dict):
-            raise InputError(f"{folder / INDEX} has no weight_map.")
-        paths = sorted({folder / Path(str(name)).name for name in names.values()})
-    else:
-        paths = sorted(folder.glob("*.safetensors"))
-    files: dict[str, Path] = {}
-    for path in paths:
-        try:
-            keys = safe_open(path, framework="pt").keys()
-        except (OSError, SafetensorError) as error:
-            raise InputError(f"Cannot read {path}: {error}. Download or copy the model again.") from None
-        for key in keys:
-            if files.setdefault(key, path) != path:
-                raise InputError(f"{key} is in both {files[key]} and {path}. Remove the file that does not belong.")
-    return files
+def _refuse_different_copies(folder: Path, found: list[Located], shape: Shape, tied: bool) -> None:
+    for other in found[1:]:
+        if not torch.equal(*(_fill(Piece.whole(torch.empty(shape)), parts) for parts in (found[0], other))):
+            keys = f"{found[0][0][0].key} and {other[0][0].key}"
+            raise InputError(
+                f"{folder}: config.json ties {keys}, but they hold different values. "
+                "Set tie_word_embeddings to false to keep both."
+                if tied
+                else f"{folder}: {keys} are two forms of one tensor, but hold different values. Remove one."
+            )
+
+
+def _fill(piece: Piece, parts: Located) -> Tensor:
+    box = piece.box
+    for part, tensor in parts if piece.values.numel() else ():
+        if all(span.start <= index < span.stop for index, span in zip(part.at, box, strict=False)):
+            within = tuple(index - span.start for index, span in zip(part.at, box, strict=False))
+            piece.values[within].copy_(_read(part, tensor, box[len(part.at) :]))
+    return piece.values
+
+
+def _read(part: Part, tensor: Stored, box: Box) -> Tensor:
+    """The `box` of a part."""
+    spans = iter(box[::-1] if part.transposed else box)
+    index = [*part.where, *[slice(None)] * (len(part.shape) - len(part.where))]
+    chosen = [
+        range(each, each + 1) if isinstance(each, int) else range(size)[each][next(spans)]
+        for each, size in zip(index, part.shape, strict=True)
+    ]
+    covering = tensor.read(tuple(slice(each[0], each[-1] + 1) for each in chosen))
+    steps = (0 if isinstance(each, int) else slice(None, None, each.step) for each in index)
+    return part.oriented(covering[tuple(steps)])
+
+
+def _summary(keys: Iterable[str]) -> str:
+    """A line's worth. A whole unused layer, such as a multi-token-prediction head, is named once."""
+    groups = {key: match[0] + "*" if (match := re.match(r".*?\.\d+\.", key)) else key for key in sorted(keys)}
+    counts = Counter(groups.values())
+    names = list(
+        dict.fromkeys(f"{group} ({counts[group]})" if counts[group] > 3 else key for key, group in groups.items())
+    )
+    return ", ".join(names[:12]) + (f" and {len(names) - 12} more" if len(names) > 12 else "")

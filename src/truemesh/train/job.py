@@ -18,6 +18,7 @@ from truemesh.data.tokenizer import Tokenizer
 from truemesh.errors import InputError
 from truemesh.files import user_path
 from truemesh.layers.model import Model
+from truemesh.models.registry import FAMILIES
 from truemesh.models.source import ModelSource, find_model
 from truemesh.parallel.process import current_device, gather_objects
 from truemesh.spmd import Mesh
@@ -64,7 +65,7 @@ class Job:
         if self.checkpoint:
             needed.append(self.checkpoint.folder)
         elif self.pretrained:
-            needed += {path for path, _ in self.pretrained.locations.values()}
+            needed += self.pretrained.paths
         for rank, missing in enumerate(gather_objects([str(path) for path in needed if not path.exists()])):
             if missing:
                 raise InputError(
@@ -78,7 +79,7 @@ class Job:
         if self.checkpoint:
             self.checkpoint.load(state)
         elif self.pretrained:
-            self.pretrained.load(state.shards)
+            self.pretrained.load(state.pieces_of_weights())
         else:
             initialise(state.shards, self.recipe.train.seed)
 
@@ -96,7 +97,7 @@ def settle(recipe: Recipe) -> tuple[Recipe, ModelSource, Model]:
     source = find_model(recipe.model.name, recipe.model.tokenizer)
     model = source.build(Mesh())
     check_groups(recipe.optim, model.declared())
-    return fill_defaults(recipe, source.config), source, model
+    return fill_defaults(recipe, source.config, model), source, model
 
 
 def new_job(recipe: Recipe, source: ModelSource, model: Model) -> Job:
@@ -163,7 +164,7 @@ def _run_folder(recipe: Recipe) -> RunFolder:
 
 def _find_weights(recipe: Recipe, source: ModelSource, model: Model) -> Pretrained | None:
     folder = source.fetch_weights() if recipe.model.pretrained else None
-    return find_pretrained(folder, model) if folder else None
+    return find_pretrained(folder, model, FAMILIES[source.config["model_type"]]) if folder else None
 
 
 def _open(patterns: list[str], recipe: Recipe, source: ModelSource) -> Corpus:
@@ -180,5 +181,8 @@ def _describe(job: Job, model: Model) -> None:
     note(f"Data   {', '.join(recipe.data.train)}: {corpus.tokens:,} tokens in {len(rows):,} rows, {epochs:.2f} epochs")
     note(f"Mesh   {recipe.mesh}, on {recipe.train.device} in {recipe.train.dtype}")
     note(f"Run    {job.run.path}" + (f", resumed after step {job.checkpoint.step}" if job.checkpoint else ""))
+    family = FAMILIES.get(job.source.config["model_type"])
+    if recipe.moe.bias_rate and model.routers and family and not family.has_routing_bias:
+        warn(f"moe.bias_rate is on, but {family.architecture} has no routing bias: transformers will route without it.")
     if not recipe.data.pack and (cut := (np.diff(corpus.array("ends"), prepend=0) > rows.seq_len).sum()):
         warn(f"{cut:,} documents are cut at {rows.seq_len} tokens. Raise data.seq_len or set data.pack to keep it all.")

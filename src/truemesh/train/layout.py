@@ -10,9 +10,11 @@ import torch
 from truemesh.console import warn
 from truemesh.data.cache import default_cache
 from truemesh.errors import InputError
+from truemesh.layers.model import Model
+from truemesh.layers.router import Balancing
 from truemesh.models.family import Config
 from truemesh.parallel.torchrun import torchrun_ranks
-from truemesh.train.recipe import MeshTable, Recipe
+from truemesh.train.recipe import MeshTable, MoeTable, Recipe
 
 _DEFAULT_SEQ_LEN = 2048
 _DEFAULT_PASS_TOKENS = 4096
@@ -22,13 +24,16 @@ def device_type(recipe: Recipe) -> str:
     return recipe.train.device or ("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def fill_defaults(recipe: Recipe, config: Config) -> Recipe:
+def fill_defaults(recipe: Recipe, config: Config, model: Model) -> Recipe:
     """A copy with no None left in it, whose mesh fits the model and the batch."""
     recipe = recipe.model_copy(deep=True)
     data, train, mesh = recipe.data, recipe.train, recipe.mesh
     if (ranks := torchrun_ranks()) and not mesh.model_fields_set & mesh.sizes.keys():
         mesh.dp_shard = ranks
     _check_mesh(recipe, config)
+    _check_ep(mesh, model.expert_multiple)
+    own = model.routers[0].balancing if model.routers else Balancing()
+    recipe.moe = MoeTable(**own._asdict() | recipe.moe.model_dump(exclude_none=True))
 
     recipe.out = recipe.out or str(Path("runs") / Path(recipe.model.name).resolve().name.replace(":", "-"))
     data.cache = data.cache or str(default_cache())
@@ -93,11 +98,25 @@ def _check_mesh(recipe: Recipe, config: Config) -> None:
         )
 
 
+def _check_ep(mesh: MeshTable, experts: int) -> None:
+    ranks = mesh.dp_shard * mesh.tp
+    if mesh.ep > 1 and not experts:
+        raise InputError(f"mesh.ep is {mesh.ep}, but the model has no experts. This would work: --mesh.ep 1.")
+    if ranks % mesh.ep or experts % mesh.ep:
+        fitting = ", ".join(map(str, _divisors(math.gcd(ranks, experts), at_most=ranks)))
+        raise InputError(
+            f"mesh.ep is {mesh.ep}, but it must divide both the model's {experts} experts and the {ranks} ranks of "
+            f"dp_shard * tp that it is laid over. These values of --mesh.ep would work: {fitting}."
+        )
+
+
 def _flags_for(recipe: Recipe, ranks: int, tp: int) -> str:
     """The flags that turn the recipe's layout into a sound one of `ranks` ranks, with a tp of at most `tp`."""
     tp = _divisors(ranks, at_most=tp)[-1]
     sizes = MeshTable(dp_shard=ranks // tp, tp=tp).sizes
     flags = [f"--mesh.{axis.replace('_', '-')} {n}" for axis, n in sizes.items() if n != recipe.mesh.sizes[axis]]
+    if ranks % recipe.mesh.ep:
+        flags.append(f"--mesh.ep {math.gcd(ranks, recipe.mesh.ep)}")
     if (batch := batch_for(recipe, ranks // tp)) != recipe.train.batch:
         flags.append(f"--train.batch {batch}")
     return " ".join(flags)

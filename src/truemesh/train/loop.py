@@ -54,6 +54,7 @@ def run_steps(job: Job, trainer: Trainer, last: int, shown: bool = True) -> None
                 "grad_norm": result.grad_norm.item(),
                 "lr": recipe.optim.lr * lr_scale(recipe.optim, step, recipe.train.steps),
                 "tokens": int(result.targets),
+                **{name: value.item() for name, value in result.balance.items()},
                 "seconds": time.perf_counter() - started,
             }
             if not math.isfinite(line["loss"] + line["grad_norm"]):

@@ -81,15 +81,24 @@ class OptimTable(Table):
     )
 
 
+class MoeTable(Table):
+    aux_loss: float | None = _key(None, "The balancing loss's weight; 0 turns it off. Default: the family's.", ge=0)
+    bias_rate: float | None = _key(None, "The routing bias's step; 0 turns it off. Default: the family's.", ge=0)
+
+
 class MeshTable(Table):
     dp_replicate: int = _key(1, "Data parallelism with a copy of the weights on each rank.", ge=1)
     dp_shard: int = _key(1, "Data parallelism with the weights, gradients and optimizer split between ranks.", ge=1)
     tp: int = _key(1, "Tensor parallelism: heads, hidden features and the vocabulary split between ranks.", ge=1)
+    ep: int = _key(
+        1, "Expert parallelism: experts split between ranks. Laid over dp_shard * tp, so it adds none.", ge=1
+    )
     sequence_parallel: bool = _key(True, "Under tp, also split the tokens between layers.")
 
     @property
     def sizes(self) -> dict[str, int]:
-        return self.model_dump(exclude={"sequence_parallel"})
+        """Of the axes that multiply to the number of ranks."""
+        return self.model_dump(exclude={"ep", "sequence_parallel"})
 
     @property
     def data_ranks(self) -> int:
@@ -100,7 +109,8 @@ class MeshTable(Table):
         return self.data_ranks * self.tp
 
     def __str__(self) -> str:
-        return ", ".join(f"{axis}={size}" for axis, size in self.sizes.items() if size > 1) or "one device"
+        sizes = {**self.sizes, "ep": self.ep}
+        return ", ".join(f"{axis}={size}" for axis, size in sizes.items() if size > 1) or "one device"
 
 
 class CheckpointTable(Table):
@@ -113,6 +123,7 @@ class Recipe(Table):
     data: DataTable = Field(default_factory=DataTable)
     train: TrainTable = Field(default_factory=TrainTable)
     optim: OptimTable = Field(default_factory=OptimTable)
+    moe: MoeTable = Field(default_factory=MoeTable)
     mesh: MeshTable = Field(default_factory=MeshTable)
     checkpoint: CheckpointTable = Field(default_factory=CheckpointTable)
 

@@ -15,6 +15,7 @@ from truemesh.spmd import I, Mesh, P, redistribute
 from truemesh.state import gradients
 from truemesh.state.contents import State
 from truemesh.state.optimizer import AdamW
+from truemesh.train.balance import Balancer
 from truemesh.train.recipe import Recipe, TrainTable
 from truemesh.train.schedule import assign_groups, lr_scale
 
@@ -25,6 +26,11 @@ class StepResult(NamedTuple):
     loss: Tensor
     grad_norm: Tensor
     targets: Tensor
+    # For a model with experts: their load, and the auxiliary loss.
+    balance: dict[str, Tensor]
+
+    def by_name(self) -> dict[str, Tensor]:
+        return {"loss": self.loss, "grad_norm": self.grad_norm, "targets": self.targets, **self.balance}
 
 
 def parallelise(model: Model, mesh: Mesh, train: TrainTable) -> dict[str, Shard]:
@@ -48,6 +54,7 @@ class Trainer:
         self.shards = parallelise(model, mesh, recipe.train)
         groups = assign_groups(recipe.optim, model.declared())
         self.optimizer = AdamW(self.shards, groups, (recipe.optim.betas[0], recipe.optim.betas[1]), recipe.optim.eps)
+        self.balancer = Balancer(model, mesh, recipe)
 
     @property
     def state(self) -> State:
@@ -60,7 +67,7 @@ class Trainer:
         targets = count_targets(batches, self.mesh)
         loss = self._accumulate(batches, targets.clamp(min=1))
         gradients.sum_over_tp(self.shards.values(), self.mesh)
-        return StepResult(loss, self.update(number), targets)
+        return StepResult(loss, self.update(number), targets, self.balancer.finish_step())
 
     def update(self, number: int) -> Tensor:
         """Clip the finished gradients and apply them. Returns their norm before clipping."""

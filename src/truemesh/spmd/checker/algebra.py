@@ -14,6 +14,7 @@ from truemesh.spmd.checker.dims import (
     atoms_of,
     fixed,
     is_constant,
+    is_tag,
     leading_atoms,
     size_of,
     tidy,
@@ -74,7 +75,7 @@ def contract(
     bound = _bind(operands, grouped)
     owner = _owners(bound)
     dims = tuple(_result_dim(letter, size, bound, operands) for letter, size in zip(result, shape, strict=True))
-    summed = owner.keys() - {atom for dim in dims for atom in atoms_of(dim)}
+    summed = {atom for atom in owner if not is_tag(atom)} - {atom for dim in dims for atom in atoms_of(dim)}
     types = [operand for operand, _ in operands]
     pending = frozenset().union(*(operand.partial for operand in types))
     for atom in sorted(pending):
@@ -123,7 +124,7 @@ def _mismatch(index: int, first: Dim, second: Dim) -> Refusal:
     def state(dim: Dim) -> str:
         return f"split over {' then '.join(atoms_of(dim))}" if atoms_of(dim) else "whole"
 
-    differing = sorted(set(atoms_of(first)) ^ set(atoms_of(second)))
+    differing = sorted(set(atoms_of(first)) ^ set(atoms_of(second)), key=lambda atom: (not is_tag(atom), atom))
     if not differing:
         return Refusal(
             f"pairs up two dimensions that are split over {' and '.join(atoms_of(first))} in different patterns",

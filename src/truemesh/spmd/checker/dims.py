@@ -21,6 +21,7 @@ class Factor(NamedTuple):
 Dim = tuple[Factor, ...]
 # Where an atom sits: the product of the factors in front of it.
 Cut = tuple[int, str]
+TAG = "route "
 
 
 def tidy(factors: Iterable[Factor]) -> Dim:
@@ -49,6 +50,11 @@ def size_of(dim: Iterable[Factor]) -> int:
 
 def atoms_of(dim: Dim) -> tuple[str, ...]:
     return tuple(factor.atom for factor in dim if factor.atom)
+
+
+def is_tag(atom: str) -> bool:
+    """Whether it stands for a route's order (see `ragged`), and not for ranks."""
+    return atom.startswith(TAG)
 
 
 def leading_atoms(dim: Dim) -> tuple[str, ...]:

@@ -1,9 +1,17 @@
 """The checker's refusals, and how they read."""
 
+import re
 from collections.abc import Mapping
 
+from truemesh.spmd.checker.dims import TAG
 from truemesh.spmd.checker.sites import Site
 from truemesh.spmd.checker.tensor_type import Type
+from truemesh.spmd.mesh import axis_of
+
+_RAGGED_FIX = (
+    "Rows from dispatch lie in their route's order. Treat each by itself, pair it only with rows of the same route, "
+    "and turn them back into tokens with combine(rows, route)."
+)
 
 
 class ShardingError(Exception):
@@ -46,7 +54,8 @@ def report(
         if operand.partial and operand.origin and operand.origin != site:
             source = operand.origin.frames[0].source if operand.origin.frames else ""
             lines.append(f"    its sum became pending at {operand.origin}: {source}")
-    lines.append(f"  fix: {refusal.fix}")
+    fix = re.sub(r"(?<=mesh\.)[\w/]+", lambda atom: axis_of(atom[0]), refusal.fix)
+    lines.append(f"  fix: {_RAGGED_FIX if f'mesh.{TAG}' in fix else fix}")
     return (MissingRule if refusal.missing_rule else ShardingError)("\n".join(lines))
 
 

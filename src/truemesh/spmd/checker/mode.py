@@ -1,16 +1,20 @@
 """The checker: a dispatch mode that sees every op, forward and backward, and hears every stated type."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from truemesh.spmd import compat
-from truemesh.spmd.checker import transitions
+from truemesh.spmd.checker import ragged, transitions
 from truemesh.spmd.checker.algebra import Call
+from truemesh.spmd.checker.dims import TAG
 from truemesh.spmd.checker.einsum import einsum_by_broadcasting
 from truemesh.spmd.checker.errors import Refusal, no_rule, report
 from truemesh.spmd.checker.ops import OpTyper, tensors_in
@@ -19,7 +23,10 @@ from truemesh.spmd.checker.sites import Locator, Site
 from truemesh.spmd.checker.store import Store, survivors
 from truemesh.spmd.checker.tensor_type import Type
 from truemesh.spmd.mesh import Axis
+from truemesh.spmd.routing import Route
 from truemesh.spmd.types import I, R, S, Sharding, dual
+
+T = TypeVar("T")
 
 
 class Collective(NamedTuple):
@@ -44,6 +51,9 @@ class Checker(compat.DispatchMode):
         self._names: dict[int, str] = {}
         self._watched: set[int] = set()
         self._communicating: Axis | None = None
+        # The readings of each route's choices, by its tag; and the tags that each line made, for its recomputation.
+        self._routes: dict[str, list[Type]] = {}
+        self._tags_at: dict[object, list[str]] = defaultdict(list)
         self.ops = OpTyper(self, self._store, self.locator, self.sizes)
 
     @contextmanager
@@ -119,6 +129,29 @@ class Checker(compat.DispatchMode):
         shape = (*x.shape[:dim], 1, *x.shape[dim + 1 :])
         return self._communicate(axis, run, self._retype(x, f"The input of maximum({axis.name}, {dim})", reduced))
 
+    def plan_route(self, choices: Tensor, axis: Axis, run: Callable[[], Route]) -> Route:
+        site, tag = self.locator.here(), f"{TAG}{len(self._routes) + 1}"
+        earlier = self._tags_at[site.module, site.frames[:1]]
+        if site.stage != "recomputation":
+            earlier.append(tag)
+        elif earlier:
+            tag = earlier.pop()
+        with self._recording(axis):
+            route = run()
+        sizes_of = partial(ragged.sizes_of, atoms=self._atoms(axis), tag=tag, experts=len(route.sizes))
+        self._store.set(route.sizes, self._retype(choices, f"The input of plan_route({axis.name})", sizes_of)[:1])
+        self._routes[tag] = self._store.readings(choices)
+        return route
+
+    def dispatch(self, x: Tensor, route: Route, run: Callable[[], Tensor]) -> Tensor:
+        call = Call("dispatch", {}, [(math.prod(route.shape), x.shape[-1])], frozenset(self.sizes))
+        name = "the backward of combine" if self.locator.here().stage == "backward" else "dispatch"
+        return self._along(route, x, name, partial(ragged.dispatched, call), run)
+
+    def combine(self, rows: Tensor, route: Route, summed: bool, run: Callable[[], Tensor]) -> Tensor:
+        name = "the backward of dispatch" if self.locator.here().stage == "backward" else "combine"
+        return self._along(route, rows, name, partial(ragged.combined, summed=summed), run)
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self._communicating is not None:
@@ -132,9 +165,7 @@ class Checker(compat.DispatchMode):
             self._watch_gradient(tensor)
         return self.ops.run(op, args, kwargs)
 
-    def _retype(
-        self, tensor: Tensor, subject: str, function: Callable[[Type], Type], site: Site | None = None
-    ) -> list[Type]:
+    def _retype(self, tensor: Tensor, subject: str, function: Callable[[Type], T], site: Site | None = None) -> list[T]:
         site = site or self.locator.here()
         readings: list[Type] = []
         try:
@@ -146,12 +177,32 @@ class Checker(compat.DispatchMode):
             raise report(subject, refusal, site, {"type": readings[0]} if readings else {}, self.sizes) from None
         return accepted
 
-    def _communicate(self, axis: Axis, run: Callable[[], Tensor], readings: list[Type]) -> Tensor:
+    def _along(
+        self, route: Route, x: Tensor, name: str, rule: Callable[..., Type], run: Callable[[], Tensor]
+    ) -> Tensor:
+        self._watch_gradient(x)
+        sizes = self._store.readings(route.sizes)[0]
+
+        def typed(operand: Type) -> list[Type]:
+            accepted, refusal = survivors(lambda each: rule(operand, each, sizes), self._routes[ragged.tag_of(sizes)])
+            if refusal and not accepted:
+                raise refusal
+            return accepted
+
+        readings = self._retype(x, f"The input of {name}", typed)
+        return self._communicate(route.axis, run, [reading for each in readings for reading in each])
+
+    @contextmanager
+    def _recording(self, axis: Axis) -> Iterator[None]:
         self._communicating = axis
         try:
-            result = run()
+            yield
         finally:
             self._communicating = None
+
+    def _communicate(self, axis: Axis, run: Callable[[], Tensor], readings: list[Type]) -> Tensor:
+        with self._recording(axis):
+            result = run()
         self._store.set(result, [replace(x, origin=x.origin or self.locator.last) for x in readings])
         return result
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 
 from truemesh.spmd import compat
-from truemesh.spmd.checker.algebra import Call, Letters, contract
+from truemesh.spmd.checker.algebra import Call, Letters, Operand, contract
+from truemesh.spmd.checker.ragged import by_expert
 from truemesh.spmd.checker.tensor_type import Type
 
 
@@ -54,6 +56,7 @@ def register_signature(op: Any, signature: str, *, linear: Sequence[int] = (), b
     There is a term for each tensor argument, and for each result and then each mutated argument.
     A capital dimension must be whole. A small one may be split, and a result without it is a sum over it. `...` stands
     for any number of small ones. `linear` lists the tensor arguments, by position, that may each be a pending sum.
+    The term `n:e` is a route's `sizes`, which give each expert `e` its rows `n`.
 
     `backward` is the op that computes the gradients, if it is a kernel too. It takes the first result's gradient, and
     then any of the forward's arguments under their own names and the forward's results in order. It returns the
@@ -99,7 +102,7 @@ def _tensor_arguments(op: Any) -> list[str]:
 def _parse(signature: str) -> tuple[list[Letters], list[Letters]]:
     sides = [[term.split() for term in side.split(",")] for side in signature.split("->")]
     words = [word for side in sides for term in side for word in term]
-    if len(sides) != 2 or not all(word == "..." or word.isidentifier() for word in words):
+    if len(sides) != 2 or not all(word == "..." or word.replace(":", "", 1).isidentifier() for word in words):
         raise ValueError(f"{signature!r} is not a signature such as 'm k, k n -> m n'")
     return [*sides[0]], [*sides[1]]
 
@@ -113,8 +116,13 @@ def _apply(
     operands = [(call[names[i]], list(_expand(terms[i], call[names[i]].ndim, call))) for i in given]
     groups = [(given.index(index),) for index in linear if index in given]
     every = {letter for _, own in operands for letter in own}
+
+    def typed(parts: Sequence[Operand], result: Letters, shape: Sequence[int]) -> Type:
+        return contract(call, parts, result, shape, groups, grouped=every)
+
+    rule = partial(by_expert, typed=typed) if any(":" in letter for letter in every) else typed
     return [
-        contract(call, operands, list(_expand(term, len(shape), call)), shape, groups, grouped=every)
+        rule(operands, list(_expand(term, len(shape), call)), shape)
         for term, shape in zip(results, call.shapes, strict=False)
     ]
 

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import torch
 
-from truemesh.spmd.checker.dims import Dim, atoms_of, leading_atoms, size_of, whole
+from truemesh.spmd.checker.dims import Dim, atoms_of, is_tag, leading_atoms, size_of, whole
 from truemesh.spmd.checker.sites import Site
 
 Atoms = frozenset[str]
@@ -70,8 +70,9 @@ class Type:
         return "same"
 
     def global_shape(self, sizes: Mapping[str, int]) -> list[int]:
-        return [size_of(dim) * math.prod(sizes[atom] for atom in atoms_of(dim)) for dim in self.dims]
+        return [size_of(dim) * math.prod(sizes.get(atom, 1) for atom in atoms_of(dim)) for dim in self.dims]
 
     def describe(self, sizes: Mapping[str, int]) -> str:
         axes = ", ".join(f"{atom}: {self.on(atom)}" for atom in sizes)
-        return f"{str(self.dtype).removeprefix('torch.')}{self.global_shape(sizes)} {{{axes}}}"
+        ragged = "".join(f", ragged in dimension {dim} by {atom}" for atom, dim in self.split.items() if is_tag(atom))
+        return f"{str(self.dtype).removeprefix('torch.')}{self.global_shape(sizes)} {{{axes}}}{ragged}"

@@ -1,0 +1,81 @@
+"""The grouped matmul: each run of rows times its own expert's matrix.
+
+These are custom ops so that the compiler sees one op whatever the runs' lengths are.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from truemesh.spmd import compat, register_signature
+
+_ALIGNMENT_BYTES = 16
+
+
+@torch.library.custom_op("truemesh::grouped_linear", mutates_args=())
+def grouped_linear(x: Tensor, weight: Tensor, sizes: Tensor) -> Tensor:
+    """`x` is [rows, inputs] and `weight` is [experts, outputs, inputs]. `sizes` counts each expert's rows, in order."""
+    if _is_fused(x):
+        out = compat.grouped_mm(_aligned(x), _aligned(weight).mT, _ends(sizes))
+        return out[:, : weight.shape[1]].contiguous()
+    out, counts = x.new_empty(len(x), weight.shape[1]), sizes.tolist()
+    for rows, matrix, result in zip(x.split(counts), weight.mT.unbind(), out.split(counts), strict=True):
+        torch.mm(rows, matrix, out=result)
+    return out
+
+
+@torch.library.custom_op("truemesh::grouped_outer", mutates_args=())
+def grouped_outer(grad: Tensor, x: Tensor, sizes: Tensor) -> Tensor:
+    """The gradient of the weight. An expert with no row gets zeros."""
+    if _is_fused(x):
+        out = compat.grouped_mm(_aligned(grad).T, _aligned(x), _ends(sizes))
+        return out[:, : grad.shape[1], : x.shape[1]].contiguous()
+    out, counts = x.new_empty(len(sizes), grad.shape[1], x.shape[1]), sizes.tolist()
+    for left, right, result in zip(grad.T.split(counts, 1), x.split(counts), out.unbind(), strict=True):
+        torch.mm(left, right, out=result)
+    return out
+
+
+@grouped_linear.register_fake
+def _(x: Tensor, weight: Tensor, sizes: Tensor) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[1])
+
+
+@grouped_outer.register_fake
+def _(grad: Tensor, x: Tensor, sizes: Tensor) -> Tensor:
+    return x.new_empty(sizes.shape[0], grad.shape[1], x.shape[1])
+
+
+def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (x, weight, sizes), (wants_dx, wants_dweight, _) = ctx.saved_tensors, ctx.needs_input_grad
+    dx = grouped_linear(grad, weight.mT, sizes) if wants_dx else None
+    return dx, grouped_outer(grad, x, sizes) if wants_dweight else None, None
+
+
+grouped_linear.register_autograd(_backward, setup_context=_save)
+register_signature(grouped_linear, "n i, e o i, n:e -> n o", linear=[0, 1])
+register_signature(grouped_outer, "n o, n i, n:e -> e o i", linear=[0, 1])
+
+
+def _is_fused(x: Tensor) -> bool:
+    """One kernel for all experts. On a CPU torch's is the same matmul for each run, with stricter needs."""
+    return not x.is_cpu and len(x) > 0 and compat.has_grouped_mm(x.device, x.dtype)
+
+
+def _ends(sizes: Tensor) -> Tensor:
+    return sizes.cumsum(0, dtype=torch.int32)
+
+
+def _aligned(t: Tensor) -> Tensor:
+    """With its features padded by zeros, where the fused kernel needs that."""
+    features = t.shape[1:]
+    extra = [-size % (_ALIGNMENT_BYTES // t.element_size()) for size in features]
+    if any(extra):
+        return F.pad(t, [amount for each in reversed(extra) for amount in (0, each)]).contiguous()
+    return t if t.ndim == 3 and t.mT.is_contiguous() else t.contiguous()

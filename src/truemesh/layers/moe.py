@@ -1,0 +1,86 @@
+"""The mixture of experts. Experts are split over ep, and each one's hidden features over what ep leaves of tp."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from truemesh.data.batch import Batch
+from truemesh.kernels.grouped import grouped_linear
+from truemesh.layers.parameter import Contract, Initialiser, Layer, constant
+from truemesh.layers.router import Router
+from truemesh.spmd import I, Mesh, P, R, S, combine, dispatch, plan_route, redistribute
+from truemesh.spmd.mesh import TOKENS
+
+
+def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate) * up
+
+
+class Experts(Layer):
+    """Gated feed-forward layers on dispatched rows. The result is P on expert_tp."""
+
+    gate_up_proj: Tensor
+    down_proj: Tensor
+    gate_up_proj_bias: Tensor
+    down_proj_bias: Tensor
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        width: int,
+        *,
+        experts: int,
+        hidden: int,
+        init: Initialiser,
+        bias: bool = False,
+        gating: Callable[[Tensor, Tensor], Tensor] = _swiglu,
+    ) -> None:
+        super().__init__(mesh)
+        self.width, self.hidden, self.has_bias, self.gating = width, hidden, bias, gating
+        # The gate and the up projection have a dimension of their own, so that no split falls across them.
+        self.declare("gate_up_proj", (experts, 2, hidden, width), init, S(2), per_expert=True)
+        self.declare("down_proj", (experts, width, hidden), init, S(2), per_expert=True)
+        if bias:
+            self.declare("gate_up_proj_bias", (experts, 2, hidden), constant(0), S(2), per_expert=True)
+            self.declare("down_proj_bias", (experts, width), constant(0), I, per_expert=True)
+
+    def forward(self, rows: Tensor, gates: Tensor, sizes: Tensor) -> Tensor:
+        h = grouped_linear(rows, self.gate_up_proj.flatten(1, 2), sizes)
+        if self.has_bias:
+            h = h + grouped_linear(torch.ones_like(gates), self.gate_up_proj_bias.flatten(1).unsqueeze(-1), sizes)
+        # Gated here and not after the down projection, whose wider output the backward then does not need.
+        y = grouped_linear(self.gating(*h.unflatten(1, (2, -1)).unbind(1)) * gates, self.down_proj, sizes)
+        if self.has_bias:
+            # As a term of the sum, so that it is added once and not by each rank.
+            bias = redistribute(self.down_proj_bias, self.mesh.expert_tp, I, P)
+            y = y + grouped_linear(gates, bias.unsqueeze(-1), sizes)
+        return y
+
+
+class MoE(Layer):
+    """Drops no token. `shared` is a layer that every token also goes through."""
+
+    def __init__(
+        self, mesh: Mesh, router: Router, experts: Experts, shared: nn.Module | None = None, router_name: str = "gate"
+    ) -> None:
+        super().__init__(mesh)
+        self.contract = Contract(mesh.stream, mesh.stream)
+        self.router_name, self.count, self.top_k = router_name, router.experts, router.top_k
+        self.add_module(router_name, router)
+        self.experts, self.shared_experts = experts, shared
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        mesh = self.mesh
+        own = redistribute(x, mesh.tp, mesh.stream, S(TOKENS))
+        gates, choices = getattr(self, self.router_name)(own, batch)
+        tokens, gates, choices = (redistribute(t, mesh.expert_tp, S(TOKENS), R) for t in (own, gates, choices))
+        route = plan_route(choices, self.count, mesh.ep)
+        rows = self.experts(dispatch(tokens, route), dispatch(gates.unsqueeze(-1), route), route.sizes)
+        y = redistribute(combine(rows, route), mesh.expert_tp, P, S(TOKENS))
+        y = redistribute(y, mesh.tp, S(TOKENS), mesh.stream)
+        return y if self.shared_experts is None else y + self.shared_experts(x)
+
+    def flops_per_token(self, seq_len: int) -> int:
+        return 6 * self.top_k * self.experts.width * self.experts.hidden

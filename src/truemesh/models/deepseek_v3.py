@@ -1,0 +1,169 @@
+"""DeepSeek-V3: latent attention, and after a few dense layers, routed experts in groups beside shared ones."""
+
+from typing import Any
+
+from torch import nn
+
+from truemesh.layers.latent_attention import LatentAttention
+from truemesh.layers.model import Model
+from truemesh.layers.moe import MoE
+from truemesh.layers.parameter import normal
+from truemesh.layers.rope import Rope, yarn_gain
+from truemesh.layers.router import Balancing, Router
+from truemesh.models.decoder import decoder, experts, mlp
+from truemesh.models.family import SMALL, TINY, Config, Family, require_at_most, require_positive, sizes
+from truemesh.models.forms import experts_apart_or_stacked
+from truemesh.spmd import Mesh
+
+# transformers gives the latents' norms this, and not rms_norm_eps.
+_LATENT_EPS = 1e-6
+_HEAD_SIZES = ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+# The published folders name their own copy of the model, in whose place transformers runs its built-in one.
+_PUBLISHED_CODE = "modeling_deepseek.DeepseekV3ForCausalLM"
+
+
+def build(config: Config, mesh: Mesh) -> Model:
+    def layers_of(index: int) -> tuple[nn.Module, nn.Module]:
+        is_dense = index < config["first_k_dense_replace"]
+        return _attention(config, mesh), mlp(config, mesh) if is_dense else _moe(config, mesh)
+
+    return decoder(config, mesh, layers_of)
+
+
+def _attention(config: Config, mesh: Mesh) -> LatentAttention:
+    rope, (plain_dim, rope_dim, value_dim) = config["rope_parameters"], (config[key] for key in _HEAD_SIZES)
+    scale = (plain_dim + rope_dim) ** -0.5
+    if rope["rope_type"] != "default" and rope.get("mscale_all_dim"):
+        scale *= yarn_gain(rope["factor"], rope["mscale_all_dim"]) ** 2
+    return LatentAttention(
+        mesh,
+        config["hidden_size"],
+        heads=config["num_attention_heads"],
+        q_rank=config["q_lora_rank"],
+        kv_rank=config["kv_lora_rank"],
+        plain_dim=plain_dim,
+        rope_dim=rope_dim,
+        value_dim=value_dim,
+        rope=Rope(rope_dim, rope, mesh.device, interleaved=bool(config["rope_interleave"])),
+        scale=scale,
+        eps=_LATENT_EPS,
+        init=normal(config["initializer_range"]),
+        bias=config["attention_bias"],
+    )
+
+
+def _moe(config: Config, mesh: Mesh) -> MoE:
+    router = Router(
+        mesh,
+        config["hidden_size"],
+        experts=config["n_routed_experts"],
+        top_k=config["num_experts_per_tok"],
+        init=normal(config["initializer_range"]),
+        scoring="sigmoid",
+        renormalise=bool(config["norm_topk_prob"]),
+        scale=config["routed_scaling_factor"],
+        groups=config["n_group"],
+        top_groups=config["topk_group"],
+        balancing=Balancing(bias_rate=0.001),
+    )
+    hidden = config["moe_intermediate_size"] * config["n_shared_experts"]
+    shared = mlp(config, mesh, hidden=hidden) if hidden else None
+    return MoE(mesh, router, experts(config, mesh, config["n_routed_experts"]), shared)
+
+
+def _settle(config: dict[str, Any]) -> None:
+    if (code := config.pop("auto_map", None)) and code.get("AutoModelForCausalLM") != _PUBLISHED_CODE:
+        raise ValueError("auto_map names custom code, which is not supported")
+    config["num_key_value_heads"] = config["num_attention_heads"]  # every head has keys of its own
+    config["first_k_dense_replace"] = config["first_k_dense_replace"] or 0
+    require_positive(config, *_HEAD_SIZES, "kv_lora_rank", "moe_intermediate_size", "n_routed_experts", "n_group")
+    require_positive(config, *["q_lora_rank"] * (config["q_lora_rank"] is not None))
+    require_at_most(config, "topk_group", config["n_group"], "groups")
+    group, rest = divmod(config["n_routed_experts"], config["n_group"])
+    if rest or group < 2:
+        raise ValueError("n_group must divide n_routed_experts into groups of two or more")
+    require_at_most(config, "num_experts_per_tok", group * config["topk_group"], "experts in the topk_group groups")
+    if config["n_shared_experts"] < 0:
+        raise ValueError("n_shared_experts must not be negative")
+
+
+def _shrink(config: Config, count: int) -> Config:
+    dense, is_limited = config["first_k_dense_replace"], config["topk_group"] < config["n_group"]
+    return {
+        "n_routed_experts": count,
+        "num_experts_per_tok": min(config["num_experts_per_tok"], 3),
+        "moe_intermediate_size": 13,
+        "n_group": 3 if is_limited else 1,
+        "topk_group": 2 if is_limited else 1,
+        "first_k_dense_replace": 2 if dense >= config["num_hidden_layers"] else min(dense, 1),
+        **_latent(config["q_lora_rank"] and 11, 7, 6, 8, 5),
+    }
+
+
+def _latent(q_rank: int | None, kv_rank: int, *head_sizes: int) -> dict[str, Any]:
+    return {"q_lora_rank": q_rank, "kv_lora_rank": kv_rank, **dict(zip(_HEAD_SIZES, head_sizes, strict=True))}
+
+
+def _sparse(count: int, top_k: int, hidden: int, groups: int, dense: int) -> dict[str, Any]:
+    return {
+        "n_routed_experts": count,
+        "num_experts_per_tok": top_k,
+        "moe_intermediate_size": hidden,
+        "n_group": groups,
+        "topk_group": groups // 2,
+        "first_k_dense_replace": dense,
+    }
+
+
+def _without_head_dim(preset: Config) -> dict[str, Any]:
+    return {key: value for key, value in preset.items() if key != "head_dim"}
+
+
+_PUBLISHED = {
+    "vocab_size": 129_280,
+    "max_position_embeddings": 163_840,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 10_000.0,
+        "factor": 40.0,
+        "original_max_position_embeddings": 4096,
+        "beta_fast": 32.0,
+        "beta_slow": 1.0,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+}
+
+DEEPSEEK_V3 = Family(
+    model_type="deepseek_v3",
+    architecture="DeepseekV3ForCausalLM",
+    build=build,
+    forms=experts_apart_or_stacked,
+    settle=_settle,
+    assumed={
+        "auto_map": (),
+        "aux_loss_alpha": (),
+        "ep_size": (),
+        "moe_layer_freq": (1,),
+        "scoring_func": ("sigmoid",),
+        "seq_aux": (),
+        "topk_method": ("noaux_tc",),
+    },
+    shrink=_shrink,
+    has_routing_bias=True,
+    presets={
+        "deepseek-v3-tiny": {**_without_head_dim(TINY), **_latent(64, 32, 16, 16, 32), **_sparse(16, 2, 64, 4, 1)},
+        "deepseek-v3-small": {
+            **_without_head_dim(SMALL),
+            **_latent(192, 128, 32, 32, 64),
+            **_sparse(16, 4, 192, 4, 1),
+            "num_hidden_layers": 4,
+        },
+        "deepseek-v3-671b": {
+            **_PUBLISHED,
+            **sizes(61, 7168, 18_432, 128, 128),
+            **_latent(1536, 512, 128, 64, 128),
+            **_sparse(256, 8, 2048, 8, 3),
+        },
+    },
+)

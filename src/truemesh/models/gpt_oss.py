@@ -1,0 +1,88 @@
+"""gpt-oss: attention with sinks, whole and windowed in turns, and experts with biases and a clamped gate."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truemesh.layers.model import Model
+from truemesh.layers.moe import Experts, MoE
+from truemesh.layers.parameter import normal
+from truemesh.layers.router import Balancing, Router
+from truemesh.models.decoder import attention, decoder, window
+from truemesh.models.family import SMALL, TINY, Config, Family, require_at_most, require_positive, sizes
+from truemesh.models.forms import experts_interleaved
+from truemesh.spmd import Mesh
+
+
+def build(config: Config, mesh: Mesh) -> Model:
+    def layers_of(index: int) -> tuple[nn.Module, nn.Module]:
+        return attention(config, mesh, window=window(config, index), sinks=True), _moe(config, mesh)
+
+    return decoder(config, mesh, layers_of)
+
+
+def _moe(config: Config, mesh: Mesh) -> MoE:
+    width, count, init = config["hidden_size"], config["num_local_experts"], normal(config["initializer_range"])
+    # A softmax over the chosen logits is the whole softmax, renormalised.
+    router = Router(
+        mesh,
+        width,
+        experts=count,
+        top_k=config["num_experts_per_tok"],
+        init=init,
+        bias=True,
+        balancing=Balancing(aux_loss=config["router_aux_loss_coef"]),
+    )
+    gating = partial(_clamped_gating, alpha=config["swiglu_alpha"], limit=config["swiglu_limit"])
+    hidden = config["intermediate_size"]
+    experts = Experts(mesh, width, experts=count, hidden=hidden, init=init, bias=True, gating=gating)
+    return MoE(mesh, router, experts, router_name="router")
+
+
+def _clamped_gating(gate: Tensor, up: Tensor, alpha: float, limit: float) -> Tensor:
+    gate = gate.clamp(max=limit)
+    return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1)
+
+
+def _settle(config: dict[str, Any]) -> None:
+    require_positive(config, "num_local_experts")
+    require_at_most(config, "num_experts_per_tok", config["num_local_experts"], "experts")
+
+
+def _shrink(config: Config, count: int) -> Config:
+    return {"num_local_experts": count, "num_experts_per_tok": min(config["num_experts_per_tok"], 3)}
+
+
+# transformers' default, which is the published models', stretches a context of 4,096 tokens.
+_UNSCALED = {"rope_parameters": {"rope_type": "default", "rope_theta": 10_000.0}, "sliding_window": 64}
+_PUBLISHED = {"vocab_size": 201_088, "head_dim": 64, "max_position_embeddings": 131_072}
+
+GPT_OSS = Family(
+    model_type="gpt_oss",
+    architecture="GptOssForCausalLM",
+    build=build,
+    forms=experts_interleaved,
+    settle=_settle,
+    assumed={"experts_per_token": (), "initial_context_length": ()},
+    shrink=_shrink,
+    presets={
+        "gpt-oss-tiny": {
+            **TINY,
+            **_UNSCALED,
+            "intermediate_size": 96,
+            "num_local_experts": 16,
+            "num_experts_per_tok": 2,
+        },
+        "gpt-oss-small": {
+            **SMALL,
+            **_UNSCALED,
+            "intermediate_size": 192,
+            "num_local_experts": 16,
+            "num_hidden_layers": 4,
+        },
+        "gpt-oss-20b": {**_PUBLISHED, **sizes(24, 2880, 2880, 64, 8), "num_local_experts": 32},
+        "gpt-oss-120b": {**_PUBLISHED, **sizes(36, 2880, 2880, 64, 8), "num_local_experts": 128},
+    },
+)

@@ -1,0 +1,84 @@
+"""Qwen3-MoE: Qwen3 with experts in place of some or all of its feed-forward layers."""
+
+from typing import Any
+
+from torch import nn
+
+from truemesh.layers.model import Model
+from truemesh.layers.moe import MoE
+from truemesh.layers.parameter import normal
+from truemesh.layers.router import Balancing, Router
+from truemesh.models.decoder import attention, decoder, experts, mlp
+from truemesh.models.family import SMALL, TINY, Config, Family, require_at_most, require_positive, sizes
+from truemesh.models.forms import experts_apart_or_stacked
+from truemesh.models.qwen3 import PUBLISHED
+from truemesh.spmd import Mesh
+
+
+def build(config: Config, mesh: Mesh) -> Model:
+    def layers_of(index: int) -> tuple[nn.Module, nn.Module]:
+        mixer = attention(config, mesh, qk_norm_eps=config["rms_norm_eps"], window=config["sliding_window"])
+        return mixer, _moe(config, mesh) if _is_sparse(config, index) else mlp(config, mesh)
+
+    return decoder(config, mesh, layers_of)
+
+
+def _is_sparse(config: Config, index: int) -> bool:
+    in_step = (index + 1) % config["decoder_sparse_step"] == 0
+    return in_step and index not in config["mlp_only_layers"] and config["num_experts"] > 0
+
+
+def _moe(config: Config, mesh: Mesh) -> MoE:
+    router = Router(
+        mesh,
+        config["hidden_size"],
+        experts=config["num_experts"],
+        top_k=config["num_experts_per_tok"],
+        init=normal(config["initializer_range"]),
+        renormalise=config["norm_topk_prob"],
+        balancing=Balancing(aux_loss=config["router_aux_loss_coef"]),
+    )
+    return MoE(mesh, router, experts(config, mesh, config["num_experts"]))
+
+
+def _settle(config: dict[str, Any]) -> None:
+    # transformers 5 writes the first name and reads both. transformers 4 reads only the second.
+    config["num_experts"] = config.pop("num_local_experts", config.get("num_experts"))
+    require_positive(config, "num_attention_heads", "decoder_sparse_step", "moe_intermediate_size")
+    config["head_dim"] = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    if config["num_experts"]:
+        require_at_most(config, "num_experts_per_tok", config["num_experts"], "experts")
+    if config["sliding_window"] is not None:
+        require_positive(config, "sliding_window")
+
+
+def _shrink(config: Config, count: int) -> Config:
+    kinds = {_is_sparse(config, index) for index in range(config["num_hidden_layers"])}
+    return {
+        "num_experts": count,
+        "num_experts_per_tok": min(config["num_experts_per_tok"], 3),
+        "moe_intermediate_size": 13,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [] if False not in kinds else [0] if True in kinds else [0, 1],
+    }
+
+
+def _sparse(count: int, top_k: int, hidden: int) -> dict[str, Any]:
+    return {"num_experts": count, "num_experts_per_tok": top_k, "moe_intermediate_size": hidden, "norm_topk_prob": True}
+
+
+QWEN3_MOE = Family(
+    model_type="qwen3_moe",
+    architecture="Qwen3MoeForCausalLM",
+    build=build,
+    forms=experts_apart_or_stacked,
+    settle=_settle,
+    assumed={"head_dim": (), "max_window_layers": (), "num_experts": ()},
+    shrink=_shrink,
+    presets={
+        "qwen3-moe-tiny": {**TINY, **_sparse(16, 2, 96), "mlp_only_layers": [0]},
+        "qwen3-moe-small": {**SMALL, **_sparse(16, 4, 192), "num_hidden_layers": 4},
+        "qwen3-30b-a3b": {**PUBLISHED, **sizes(48, 2048, 6144, 32, 4), **_sparse(128, 8, 768)},
+        "qwen3-235b-a22b": {**PUBLISHED, **sizes(94, 4096, 12_288, 64, 4), **_sparse(128, 8, 1536)},
+    },
+)
