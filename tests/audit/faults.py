@@ -5,6 +5,7 @@ A fault is also a model, `tests.audit.faults:NAME`, so that every rank plants it
 
 # ruff: noqa: E501  (the table has a line for each fault)
 
+import functools
 import importlib
 import inspect
 import linecache
@@ -36,6 +37,17 @@ CONFIG = {
     "initializer_range": 0.02,
     "rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 4.0},
 }
+MOE_CONFIG = {
+    **CONFIG,
+    "model_type": "gpt_oss",
+    "num_hidden_layers": 2,
+    "layer_types": ["full_attention"] * 2,
+    "num_local_experts": 12,
+    "num_experts_per_tok": 2,
+    "router_aux_loss_coef": 0.1,
+    "swiglu_alpha": 1.7,
+    "swiglu_limit": 7.0,
+}
 
 
 @dataclass(frozen=True)
@@ -50,6 +62,11 @@ class Fault:
     message: str
     # The same edit done right, where the original line is not that already.
     twin: str | None = None
+    # The sound model that it is planted in.
+    model: str = "sound"
+
+
+MoeFault = functools.partial(Fault, model="sound_moe")
 
 
 TP, DP, NO_SP = "tp=2", "dp_shard=2", "tp=2,sequence_parallel=false"
@@ -62,6 +79,8 @@ LOSS, ACCUMULATE = "layers.head:_cross_entropy", "train.step:Trainer._accumulate
 ROW_SUM = "redistribute(F.linear(x, self.weight), self.mesh.tp, P, self.mesh.stream)"
 GATHER = "redistribute(x, self.mesh.tp, self.mesh.stream, R)"
 GATED = "self.activation(self.gate_proj(x)) * self.up_proj(x)"
+EP, MOE, EXPERTS = "dp_shard=2,ep=2", "layers.moe:MoE.forward", "layers.moe:Experts.forward"
+BALANCING, FINISH = "layers.router:Router._balancing_term", "train.balance:Balancer.finish_step"
 FIRST_ROW = "first = (step - 1) * batch + mesh.dp.rank * count"
 
 FAULTS = {
@@ -75,7 +94,15 @@ FAULTS = {
     "softmax_total_not_summed": Fault(LOSS, "redistribute(torch.stack([odds.sum(1), picked]), tp, P, I)", "torch.stack([odds.sum(1), picked])", TP, "check", r"pending sum over tp(?s:.*)odds\.sum"),
     "gradient_not_summed_over_replicas": Fault("parallel.weights:_Gather.backward", "redistribute(grad, mesh.dp_replicate, P, I)", "grad", "dp_replicate=2,train.weights=graph", "check", r"gradient of .* should be I on dp_replicate, but is P"),
     "clip_norm_not_summed": Fault("state.gradients:global_norm", "redistribute(total, axis, P, I)", "total", DP, "check", r"sqrt is not linear .* pending sum over dp_shard"),
+    "router_gradient_not_summed": MoeFault("layers.router:Router.__init__", "(experts, width), init, R", "(experts, width), init, I", TP, "check", r"gradient of .*router\.weight should be I on tp, but is P"),
+    "row_counts_not_summed": MoeFault(BALANCING, "redistribute(counts, tp, P, R)", "counts", TP, "check", r"pending sum over tp(?s:.*)router\.py"),
+    "step_counts_not_summed": MoeFault(FINISH, "redistribute(totals, self.mesh.tp, P, I)", "totals", TP, "check", r"sign is not linear .* pending sum over tp"),
+    "expert_output_not_summed": MoeFault(MOE, "mesh.expert_tp, P, S(TOKENS)", "mesh.expert_tp, R, S(TOKENS)", TP, "check", r"should be R on tp, but is P(?s:.*)moe\.py"),
+    "expert_gradient_not_summed": MoeFault("parallel.weights:_Gather.backward", "ctx.axis, P, S(ctx.dim)", "ctx.axis, P if ctx.axis is mesh.dp_shard else I, S(ctx.dim)", "dp_shard=4,ep=2,train.weights=graph", "check", r"should be I on dp_shard, but is P(?s:.*)mlp\.experts"),
+    "experts_left_out_of_the_clip_norm": MoeFault("state.gradients:global_norm", "for axis in axes:", "for axis in (each for each in axes if each.name != 'ep'):", EP, "check", r"pending sum over dp_shard(?s:.*)gradients\.py"),
     # An extra sum
+    "expert_bias_before_the_sum": MoeFault(EXPERTS, "redistribute(self.down_proj_bias, self.mesh.expert_tp, I, P)", "self.down_proj_bias", TP, "check", r"counted once for each rank(?s:.*)mlp\.experts"),
+    "same_tokens_sent_by_every_rank": MoeFault(MOE, "mesh.expert_tp, S(TOKENS), R) for t in (own, gates, choices))", "mesh.tp, S(TOKENS), R) for t in (own, gates, choices)); mesh = type('M', (), vars(mesh) | {'expert_tp': mesh.tp, 'stream': mesh.stream})", "tp=2,ep=2", "check", r"an expert would get each token once from each"),
     "summed_twice": Fault(ROW, ROW_SUM, f"redistribute({ROW_SUM}, self.mesh.tp, P, I)", NO_SP, "check", r"should be P on tp, but is I: a sum would count"),
     "bias_before_the_sum": Fault(ROW, f"y = {ROW_SUM}", f"return {ROW_SUM.replace('weight', 'weight, self.bias')}", NO_SP, "check", r"counted once for each rank(?s:.*)o_proj"),
     "copy_counted_in_the_clip_norm": Fault("state.gradients:global_norm", "squares[shard.split_over]", "squares[shard.mesh.dp_shard, shard.mesh.tp]", TP, "check", r"counted once for each rank(?s:.*)gradients\.py"),
@@ -86,7 +113,15 @@ FAULTS = {
     "loss_times_tp": Fault(ACCUMULATE, "loss.backward()", "(loss * self.mesh.tp.size).backward()", TP, "verify", r"step 1 .* gradient"),
     "fsdp_averages": Fault("parallel.weights:_apply_fsdp2", "set_gradient_divide_factor(1.0)", "set_gradient_divide_factor(2.0)", DP, "verify", r"step 1 .* gradient"),
     "attention_scaled_by_local_width": Fault(ATTENTION, "attend(q,", "attend(q * q.shape[2] / self.heads,", TP, "verify", r"forward of model\.layers\.0\.self_attn\b"),
+    "expert_gradients_off_by_ep": MoeFault("parallel.weights:_apply_fsdp2", "set_gradient_divide_factor(1.0)", "set_gradient_divide_factor(float(mesh.ep.size if axis == 'expert_shard' else 1))", "dp_shard=4,ep=2", "verify", r"step 1 .* gradient \(.*experts"),
+    "aux_loss_scaled_by_local_tokens": MoeFault(BALANCING, "shares / tokens", "shares / scores.shape[TOKENS]", TP, "verify", r"step 1 .* \(aux_loss\)"),
+    "aux_loss_pooled_over_the_micro_batch": MoeFault(BALANCING, "redistribute(counts, tp, P, R)", "redistribute(counts.sum(0, keepdim=True), tp, P, R)", DP, "check", r"pending sum over dp_shard(?s:.*)router\.py"),
     # A wrong piece
+    "expert_rows_not_put_back": MoeFault(MOE, "combine(rows, route)", "rows.view(*choices.shape, -1).sum(2)", DP, "check", r"route 1(?s:.*)combine\(rows, route\)"),
+    "rows_combined_by_another_route": MoeFault(MOE, "combine(rows, route)", "combine(rows, plan_route(choices.roll(1, 1), self.count, mesh.ep))", TP, "check", r"does not hold the rows of route 2"),
+    "gates_not_sent_with_their_rows": MoeFault(MOE, "dispatch(gates.unsqueeze(-1), route)", "gates.reshape(-1, 1)", DP, "check", r"route 1(?s:.*)mlp\.experts"),
+    "order_right_only_for_one_row": MoeFault(MOE, "plan_route(choices,", "plan_route(choices.transpose(0, 1).reshape(choices.shape),", DP, "check", r"dp_shard(?s:.*)moe\.py"),
+    "top_k_of_a_slice": MoeFault("layers.router:Router._choose", "scores.topk(self.top_k).indices", "redistribute(redistribute(scores, self.mesh.tp, S(1), S(2)).topk(self.top_k).indices[..., :1], self.mesh.tp, S(2), S(1))", TP, "check", r"topk needs all of dimension 2, which is split over tp"),
     "maximum_of_a_slice": Fault(LOSS, "maximum(logits, tp, dim=1)", "logits.amax(1, keepdim=True)", TP, "check", r"amax needs all of dimension 1, which is split over tp"),
     "softmax_of_a_slice": Fault(MLP, "self.activation(self.gate_proj(x))", "self.gate_proj(x).softmax(-1)", TP, "check", r"softmax needs all of dimension 2, which is split over tp", twin="redistribute(redistribute(self.gate_proj(x), self.mesh.tp, S(2), R).softmax(-1), self.mesh.tp, R, S(2))"),
     "norm_of_a_slice": Fault(ATTENTION, "self.v_proj(x)", "F.normalize(self.v_proj(x), dim=-1)", TP, "check", r"needs all of dimension 2, which is split over tp", twin="F.normalize(self.v_proj(x).unflatten(-1, (-1, 8)), dim=-1).flatten(2)"),
@@ -107,7 +142,11 @@ FAULTS = {
     # Recomputation
     "counted_again_when_recomputed": Fault("faults:Counter.forward", "not recomputing()", "True", "dp_shard=2,train.recompute=full", "verify", r"buffer \(counter\.steps_seen\)"),
     "count_not_summed": Fault("faults:Counter.forward", "redistribute(count, self.mesh.dp, P, I)", "count", DP, "check", r"joins a pending sum over dp_shard(?s:.*)steps_seen"),
+    "routing_counted_twice": MoeFault(BALANCING, "return (tally * reported).sum() +", "tally.grad = reported + (0 if tally.grad is None else tally.grad); return", "dp_shard=2,ep=2,train.recompute=full", "verify", r"step 1 .* \(aux_loss\)"),
+    "other_experts_when_recomputed": MoeFault("layers.router:Router.forward", "+ self.e_score_correction_bias", "+ self.e_score_correction_bias * (not recomputing())", "dp_shard=2,train.recompute=full", "verify", r"step 1 "),
     # A hang
+    "a_rank_with_no_token_skips_combine": MoeFault(MOE, "combine(rows, route)", "(combine(rows, route) if len(rows) else tokens * 0)", EP, "check", r"would hang(?s:.*)when its experts get no token"),
+    "a_branch_on_the_expert_load": MoeFault(MOE, "combine(rows, route)", "(combine(rows, route) if route.sizes.sum() > 0 else tokens * 0)", EP, "check", r"pending sum over dp_shard|differs between the ranks"),
     "a_rank_skips_a_collective": Fault("train.step:Trainer.step", "targets = count_targets(batches, self.mesh)", "targets = [count_targets(batches, self.mesh) for _ in range(2 - self.mesh.dp.rank)][0]", DP, "check", r"would hang(?s:.*)rank 1 \(dp_shard 1\) is next in an all-gather"),
     # Lost state
     "position_lost_at_the_second_resume": Fault("train.job:Job.micro_batches", FIRST_ROW, f"{FIRST_ROW} - (2 * batch if self.checkpoint and self.checkpoint.step > 2 else 0)", DP, "verify", r"step 4 .* rows"),
@@ -116,10 +155,13 @@ FAULTS = {
     "schedule_restarts": Fault("train.step:Trainer.update", "lr_scale(optim, number,", "lr_scale(optim, number + 1 - vars(self).setdefault('first', number),", DP, "verify", r"step 3 .* updated weights"),
     "moments_not_loaded": Fault("state.checkpoint:Checkpoint.load", "state.pieces()", "State(state.model, state.shards).pieces()", DP, "verify", r"state after resuming \(exp_avg/"),
     "buffer_not_loaded": Fault("state.checkpoint:Checkpoint.load", "state.pieces()", "{k: v for k, v in state.pieces().items() if 'seen' not in k}", DP, "verify", r"state after resuming \(weights/counter"),
-    "tied_weights_untied": Fault("parallel.weights:_apply_fsdp2", "model.to(sum_dtype(dtype))", "model.to(sum_dtype(dtype)); model.lm_head.weight = nn.Parameter(model.lm_head.weight.clone())", DP, "verify", r"initial weights \(lm_head\.weight\)"),
+    "routing_bias_not_loaded": MoeFault("state.checkpoint:Checkpoint.load", "state.pieces()", "{k: v for k, v in state.pieces().items() if 'e_score' not in k}", EP, "verify", r"state after resuming \(.*e_score_correction_bias"),
+    "tied_weights_untied": Fault("parallel.weights:shard_weights", "model.to(sum_dtype(dtype))", "model.to(sum_dtype(dtype)); model.lm_head.weight = nn.Parameter(model.lm_head.weight.clone()); declared = model.declared()", DP, "verify", r"initial weights \(lm_head\.weight\)"),
     # A wrong model: the same on every mesh
     "rope_scaling_ignored": Fault("layers.rope:Rope.__init__", 'SCALINGS[settings["rope_type"]]', 'SCALINGS["default"]', TP, "transformers", ""),
     "attention_across_documents": Fault(ATTENTION, "batch.places, batch.places", "*[batch.positions * 0 + torch.arange(x.shape[1])] * 2", TP, "transformers", ""),
+    "experts_sorted_as_strings": MoeFault("models.forms:experts_apart_or_stacked", "{owner}.{e}.down_proj", "{owner}.{sorted(experts, key=str)[e]}.down_proj", EP, "transformers", ""),
+    "routing_bias_not_exported": MoeFault("state.export:_write_weights", "family and not family.has_routing_bias:", "stored := {name: entry for name, entry in stored.items() if ROUTING_BIAS not in name}:", EP, "transformers", ""),
 }  # fmt: skip
 
 
@@ -160,6 +202,14 @@ def sound(mesh, small):
     return Model(dict([*body, ("counter", Counter(mesh)), head]), model.vocab_size)
 
 
+def sound_moe(mesh, small):
+    """In the first block, no token chooses the last half of the experts."""
+    model = build_model(MOE_CONFIG, mesh)
+    model.routers[0].e_score_correction_bias[6:] = -10
+    model.routers[0].balancing = model.routers[0].balancing._replace(bias_rate=0.02)
+    return model
+
+
 _originals = {}
 
 
@@ -181,7 +231,7 @@ def plant(fault, new):
     _originals[function] = function.__code__
     function.__code__ = _find_code(compile(edited, file, "exec"), path)
     spmd = importlib.import_module("truemesh.spmd")
-    names = {"torch": torch, "F": torch.nn.functional, "SlicingGather": SlicingGather}
+    names = {"torch": torch, "F": torch.nn.functional, "SlicingGather": SlicingGather, "recomputing": recomputing}
     for name, value in (names | {name: getattr(spmd, name) for name in spmd.__all__}).items():
         vars(module).setdefault(name, value)
 
@@ -206,6 +256,6 @@ def __getattr__(name):
 
     def build(mesh, small):
         plant(fault, fault.twin if name.endswith("_twin") else fault.new)
-        return sound(mesh, small)
+        return globals()[fault.model](mesh, small)
 
     return build

@@ -67,7 +67,12 @@ def test_verify_runs_the_recipe_unshrunk(truemesh, awkward, tmp_path):
     ("heads", "kv_heads", "tp"), [(128, 8, 16), (128, 8, 8), (9, 3, 2), (32, 32, 4), (8, 1, 8), (40, 8, 16)]
 )
 def test_a_miniature_keeps_how_the_heads_fall(heads, kv_heads, tp):
-    config = {"model_type": "llama", "num_attention_heads": heads, "num_key_value_heads": kv_heads, "pad_token_id": None}
+    config = {
+        "model_type": "llama",
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "pad_token_id": None,
+    }
     small, small_tp = next((small, ranks) for ranks in range(1, 9) if (small := miniature(config, tp, ranks)))
     assert 2 <= small_tp <= 4
     for key in ("num_attention_heads", "num_key_value_heads"):
@@ -132,7 +137,7 @@ def _counted_step(job):
         trainer.step(1, job.micro_batches(1, mesh))
     # What a rank sends over ep depends on the routing, and the mean over the ranks does not.
     of_ranks = gather_objects(counting.sent)
-    return {axis: sum(each[axis] for each in of_ranks) / len(of_ranks) for axis in counting.sent}
+    return dict(counting.sent) | ({"ep": sum(each["ep"] for each in of_ranks) / mesh.size} if mesh.ep.size > 1 else {})
 
 
 @pytest.mark.parametrize(

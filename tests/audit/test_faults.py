@@ -1,4 +1,3 @@
-import json
 import re
 from pathlib import Path
 
@@ -7,6 +6,7 @@ import pytest
 from tests.audit import faults
 from tests.audit.faults import FAULTS
 from tests.fixtures import mesh_keys
+from tests.models.test_transformers import compare_packed_evaluation, compare_three_steps
 from truemesh.audit.check import check, settle_for_audit
 from truemesh.audit.verify import verify
 from truemesh.train.recipe_file import read_recipe
@@ -27,6 +27,9 @@ def checked(model, layout):
     return check(*settle_for_audit(recipe_for(model, layout)))
 
 
+HANGS = ("a_rank_skips_a_collective", "a_rank_with_no_token_skips_combine", "a_branch_on_the_expert_load")
+
+
 def found_by(finder):
     return [name for name, fault in FAULTS.items() if fault.finder == finder]
 
@@ -42,7 +45,7 @@ def test_check_names_the_cause(name):
 @pytest.mark.parametrize("name", found_by("check"))
 def test_what_check_refuses_changes_the_numbers_or_hangs(name):
     verdict = verify(recipe_for(name, FAULTS[name].layout), seconds=30, locate=False)
-    if name == "a_rank_skips_a_collective":
+    if name in HANGS:
         assert "the layout does not" in verdict.first_difference
     else:
         assert verdict.max_error > 1e-4, verdict.first_difference
@@ -68,7 +71,7 @@ def test_verify_names_the_module_and_the_pass(name, place):
 
 
 TWINS = [(f"{name}_twin", fault.layout) for name, fault in FAULTS.items() if fault.twin]
-SOUND = [("sound", layout) for layout in sorted({fault.layout for fault in FAULTS.values()})]
+SOUND = sorted({(fault.model, fault.layout) for fault in FAULTS.values()})
 
 
 @pytest.mark.parametrize(("model", "layout"), TWINS + SOUND)
@@ -87,12 +90,13 @@ def test_dropout_is_accepted_where_the_value_is_split():
 
 
 @pytest.mark.parametrize("name", found_by("transformers"))
-def test_a_wrong_model_passes_both_and_changes_the_loss(truemesh, awkward, tmp_path, name):
-    keys = awkward("qwen3") | {"data.validation": awkward()["data.train"], "out": str(tmp_path)}
-    right = json.loads(truemesh("eval", "--json", keys=keys).out)["loss"]
+def test_a_wrong_model_passes_both_and_differs_from_transformers(truemesh, awkward, tmp_path, name):
     assert checked(name, FAULTS[name].layout).errors == []
     assert verify(recipe_for(name, FAULTS[name].layout)).first_difference is None
-    assert abs(json.loads(truemesh("eval", "--json", keys=keys).out)["loss"] - right) > 1e-4
+    model = "qwen3" if FAULTS[name].model == "sound" else "deepseek"
+    with pytest.raises(AssertionError):
+        compare_packed_evaluation(truemesh, awkward, tmp_path, model, "")
+        compare_three_steps(truemesh, awkward, tmp_path, model)
 
 
 def test_the_manual_lists_every_fault_under_its_finder():

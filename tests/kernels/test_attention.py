@@ -48,6 +48,24 @@ def test_matches_attention_with_a_full_mask(rows, first_query, window, flash):
         compare(places_of(rows), first_query, window, 1e-12, dtype=torch.float64)
 
 
+@given(packed_rows(), st.sampled_from([5, 8, 11]), st.booleans())
+def test_sinks_are_one_more_score_and_values_have_any_width(rows, width, flash):
+    torch.manual_seed(0)
+    places = places_of(rows)
+    q, k, v = (torch.randn(*places.shape, 2, n, dtype=torch.float64, requires_grad=True) for n in (8, 8, width))
+    sinks = torch.randn(2, dtype=torch.float64, requires_grad=True)
+
+    distance = places[:, None, :, None] - places[:, None, None, :]
+    scores = (torch.einsum("bthd,bshd->bhts", q, k) * 0.3).masked_fill((distance < 0) | (distance >= 4), -torch.inf)
+    weights = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], -1).softmax(-1)[..., :-1]
+    expected = torch.einsum("bhts,bshd->bthd", weights, v)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compat, "HAS_CPU_FLASH", flash)
+        got, grad = attend(q, k, v, places, places, 4, sinks, scale=0.3), torch.randn_like(expected)
+        results = [(out, *torch.autograd.grad(out, (q, k, v, sinks), grad)) for out in (got, expected)]
+    torch.testing.assert_close(*results, rtol=1e-12, atol=1e-12)
+
+
 def test_nothing_between_documents_is_computed():
     places = places_of([[100, 900], [500, 500]])
     plan = plan_tiles(places, places, None, whole_documents=True)
@@ -61,8 +79,8 @@ def test_a_window_bounds_the_work():
 
 def test_the_op_is_registered_soundly():
     q, k, v = (torch.randn(2, 6, heads, 8, requires_grad=True) for heads in (4, 2, 2))
-    places = places_of([[2, 4], [6]])
-    assert set(torch.library.opcheck(attention, (q, k, v, places, places, None, 0.5)).values()) == {"SUCCESS"}
+    places, sinks = places_of([[2, 4], [6]]), torch.randn(4, requires_grad=True)
+    assert set(torch.library.opcheck(attention, (q, k, v, places, places, sinks, None, 0.5)).values()) == {"SUCCESS"}
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

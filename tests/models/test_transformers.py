@@ -40,6 +40,10 @@ def as_in_transformers(tensor, name, model_type):
 
 @pytest.mark.parametrize("name", fixtures.CONFIGS)
 def test_three_steps_match(truemesh, awkward, tmp_path, name):
+    compare_three_steps(truemesh, awkward, tmp_path, name)
+
+
+def compare_three_steps(truemesh, awkward, tmp_path, name):
     keys = awkward(name) | {"data.pack": False, "data.shuffle": False, "train.dtype": "float32", "train.micro_batch": 4}
     keys |= {"moe.aux_loss": 0.0, "moe.bias_rate": 0.0}
     ours = trace(keys)
@@ -84,12 +88,18 @@ def test_three_steps_match(truemesh, awkward, tmp_path, name):
 
 @pytest.mark.parametrize("layout", ["", "dp_shard=2,tp=2"])
 def test_packed_evaluation_gives_each_document_its_own_loss(truemesh, awkward, tmp_path, layout):
-    keys = awkward("qwen3") | fixtures.mesh_keys(layout)
+    compare_packed_evaluation(truemesh, awkward, tmp_path, "qwen3", layout)
+
+
+def test_packed_evaluation_with_experts(truemesh, awkward, tmp_path):
+    compare_packed_evaluation(truemesh, awkward, tmp_path, "deepseek", "dp_shard=4,ep=2")
+
+
+def compare_packed_evaluation(truemesh, awkward, tmp_path, name, layout):
+    keys = awkward(name) | fixtures.mesh_keys(layout)
     keys["data.validation"] = keys["data.train"]
     result = json.loads(truemesh("eval", "--json", "--out", tmp_path / "none", keys=keys).out)
-    total, count = summed_loss(
-        opened(keys["model.name"]), fixtures.documents(40)
-    )
+    total, count = summed_loss(opened(keys["model.name"]), fixtures.documents(40))
     assert result == {"loss": pytest.approx(total.item() / count, abs=1e-5), "tokens": count, "step": 0}
     assert not (tmp_path / "none").exists()
 

@@ -236,7 +236,7 @@ def test_kernel_signatures_hold():
     torch.manual_seed(0)
     places, tokens, ids = places_of([[1, 5], [4, 2]]), torch.tensor([[0, 5], [3, 3]]), torch.arange(6)
     calls = [
-        *calls_made_by(attend, randn(2, 6, 4, 8), randn(2, 6, 2, 8), randn(2, 6, 2, 8), places, places, 3),
+        *calls_made_by(attend, randn(2, 6, 4, 8), randn(2, 6, 2, 8), randn(2, 6, 2, 8), places, places, 3, randn(4)),
         *calls_made_by(lookup, randn(6, 4), tokens, ids),
         *calls_made_by(pick, randn(4, 6).detach(), torch.tensor([0, 5, -100, 3]), ids),
         *calls_made_by(add_at_, randn(4, 6).detach(), randn(4).detach(), torch.tensor([0, 5, -100, 3]), ids),
@@ -246,7 +246,8 @@ def test_kernel_signatures_hold():
     for call in (call for call in calls if call.op.namespace == "truemesh"):
         accepted = [s for s in agreeing_splits(call) if hold_to_numbers(call, by_rule, [s], is_whole=True)]
         splits[call.op._schema.name] = {str(shardings[0]) for shardings in accepted}
-    assert splits.keys() == {name for name in RULES if name.startswith("truemesh::")}
+    # The grouped kernels need routed rows, which test_routing.py gives them.
+    assert splits.keys() == {name for name in RULES if name.startswith("truemesh::") and "grouped" not in name}
     assert splits["truemesh::attention"] == {"S(0)", "S(1)", "S(2)"}
     assert splits["truemesh::attention_backward"] == {"S(0)", "S(1)", "S(2)", "P"}
     assert all(len(found) >= 2 for found in splits.values())

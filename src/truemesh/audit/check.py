@@ -50,7 +50,11 @@ def check(recipe: Recipe, source: ModelSource) -> Report:
     try:
         report.trace = first = trace_step(recipe, source, rank)
         for rank in _last_ranks(recipe):
-            _compare(first, trace_step(recipe, source, rank))
+            other = trace_step(recipe, source, rank)
+            _compare_collectives(first, other)
+            _compare_ops(first, other)
+        if recipe.mesh.ep > 1:
+            _compare_collectives(first, trace_step(recipe, source, rank, starved=True))
     except InputError:
         raise
     except Exception as error:
@@ -87,11 +91,20 @@ def _last_ranks(recipe: Recipe) -> list[int]:
     return sorted(ranks - {0})
 
 
-def _compare(first: Trace, other: Trace) -> None:
-    names = [_name_of(trace.mesh) for trace in (first, other)]
-    for pair in itertools.zip_longest(first.checker.collectives, other.checker.collectives):
+def _compare_collectives(first: Trace, other: Trace) -> None:
+    def identity(sent: Collective | None) -> object:
         # The place counts too: two ranks that enter like collectives from different lines mix unrelated tensors.
-        if len({(_describe(sent), sent and sent.site.frames[:1]) for sent in pair}) > 1:
+        return sent and (
+            sent.kind,
+            sent.axis.name,
+            sent.dtype,
+            other.checker.starved or sent.shape,
+            sent.site.frames[:1],
+        )
+
+    names = [_name_of(trace) for trace in (first, other)]
+    for pair in itertools.zip_longest(first.checker.collectives, other.checker.collectives):
+        if identity(pair[0]) != identity(pair[1]):
             lines = ["The ranks do not enter the same collectives, so the step would hang or mix up tensors"]
             for name, sent in zip(names, pair, strict=True):
                 lines += [f"  {name} is next in {_describe(sent)}", *(locate(sent.site) if sent else [])]
@@ -100,6 +113,10 @@ def _compare(first: Trace, other: Trace) -> None:
                     [*lines, "  fix: Let every rank enter every collective, if only with an empty or zero tensor."]
                 )
             )
+
+
+def _compare_ops(first: Trace, other: Trace) -> None:
+    names = [_name_of(trace) for trace in (first, other)]
     for name, digest in first.constants.items():
         if other.constants.get(name) != digest:
             raise ShardingError(f"{name} holds other values on {names[1]} than on {names[0]}{_BY_SLICING}")
@@ -116,9 +133,10 @@ def _compare(first: Trace, other: Trace) -> None:
                 raise ShardingError(f"{op} is given the numbers {given}{place}{_BY_SLICING}")
 
 
-def _name_of(mesh: Mesh) -> str:
+def _name_of(trace: Trace) -> str:
+    mesh = trace.mesh
     places = ", ".join(f"{atom} {getattr(mesh, atom).rank}" for atom, size in mesh.sizes.items() if size > 1)
-    return f"rank {mesh.rank} ({places})"
+    return f"rank {mesh.rank} ({places})" + ", when its experts get no token," * trace.checker.starved
 
 
 def _describe(sent: Collective | None) -> str:

@@ -33,18 +33,21 @@ class Trace:
     constants: dict[str, str] = field(default_factory=dict)
 
 
-def trace_step(recipe: Recipe, source: ModelSource, rank: int) -> Trace:
-    """Raises ShardingError. A unit stands for its like only if all blocks keep the type that they are given."""
-    trace = _trace(recipe, source, rank, each_kind_once=True)
+def trace_step(recipe: Recipe, source: ModelSource, rank: int, starved: bool = False) -> Trace:
+    """Raises ShardingError. A unit stands for its like only if all blocks keep the type that they are given.
+
+    A `starved` rank's experts get no token. Empty tensors have no types, so only its collectives are of use.
+    """
+    trace = _trace(recipe, source, rank, starved, each_kind_once=True)
     between = {kind for name in list(trace.repeats)[1:-1] for kind in trace.modules.get(name, ())}
     if len(between) > 1 and any(trace.repeats.values()):
-        return _trace(recipe, source, rank, each_kind_once=False)
+        return _trace(recipe, source, rank, starved, each_kind_once=False)
     return trace
 
 
-def _trace(recipe: Recipe, source: ModelSource, rank: int, each_kind_once: bool) -> Trace:
+def _trace(recipe: Recipe, source: ModelSource, rank: int, starved: bool, each_kind_once: bool) -> Trace:
     mesh = Mesh(**recipe.mesh.model_dump(), rank=rank)
-    checker = Checker(mesh.atoms)
+    checker = Checker({} if starved else mesh.atoms, starved)
     mesh.report_to(checker)
     model = source.build(mesh)
     trace = Trace(mesh, checker, repeats(model) if each_kind_once else {name: [] for name in model.units})

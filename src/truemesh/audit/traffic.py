@@ -15,7 +15,11 @@ from truemesh.parallel.weights import gathered_apart, uses_fsdp2
 from truemesh.spmd import Axis, Mesh, R
 from truemesh.spmd.mesh import axis_of
 from truemesh.state.gradients import sum_over_tp
+from truemesh.train.balance import Balancer
 from truemesh.train.recipe import Recipe
+
+# What these send grows with the units that the trace leaves out.
+_OVER_ALL_UNITS = (sum_over_tp.__qualname__, Balancer.finish_step.__qualname__)
 
 
 class Transfer(NamedTuple):
@@ -34,7 +38,7 @@ def transfers(trace: Trace, recipe: Recipe, model: Model, mesh: Mesh) -> list[Tr
     found: Counter[tuple[str, str, int, str]] = Counter()
     for kind, axis, shape, dtype, site in trace.checker.collectives:
         function = site.frames[0].function if site.frames else ""
-        if function == sum_over_tp.__qualname__ or (fsdp2 and function.startswith("_Gather.")):
+        if function in _OVER_ALL_UNITS or (fsdp2 and function.startswith("_Gather.")):
             continue  # counted from the declarations, below
         module = site.module.partition(" ")[0]
         units = next(
@@ -66,6 +70,8 @@ def _of_parameters(model: Model, mesh: Mesh, recipe: Recipe, passes: int) -> Ite
             )
             sizes["reduce-scatter", axis, passes, f"{whose}gradients (FSDP2)"] += grads * axis.size
             sizes["all-reduce", mesh.dp_replicate, 1, "gradients (FSDP2)"] += grads
+    for axis in (mesh.tp, mesh.dp):
+        sizes["all-reduce", axis, 1, "the routers' counts"] = sum(8 * (router.experts + 1) for router in model.routers)
     for (kind, axis, count, where), size in sizes.items():
         if sent := _sent(kind, axis, size):
             yield Transfer(kind, _mesh_key(axis, mesh), sent * count, count, where)

@@ -39,10 +39,11 @@ class Collective(NamedTuple):
 
 
 class Checker(compat.DispatchMode):
-    """Types one rank's run. `sizes` has the atoms of more than one rank."""
+    """Types one rank's run. `sizes` has the atoms to type. If `starved`, no other rank sends this one a token."""
 
-    def __init__(self, sizes: Mapping[str, int]) -> None:
+    def __init__(self, sizes: Mapping[str, int], starved: bool = False) -> None:
         super().__init__()
+        self.starved = starved
         self.sizes = {atom: size for atom, size in sizes.items() if size > 1}
         self.locator = Locator()
         self.collectives: list[Collective] = []
@@ -144,7 +145,8 @@ class Checker(compat.DispatchMode):
         return route
 
     def dispatch(self, x: Tensor, route: Route, run: Callable[[], Tensor]) -> Tensor:
-        call = Call("dispatch", {}, [(math.prod(route.shape), x.shape[-1])], frozenset(self.sizes))
+        rows = sum(route.received) if route.axis.size > 1 else math.prod(route.shape)
+        call = Call("dispatch", {}, [(rows, x.shape[-1])], frozenset(self.sizes))
         name = "the backward of combine" if self.locator.here().stage == "backward" else "dispatch"
         return self._along(route, x, name, partial(ragged.dispatched, call), run)
 

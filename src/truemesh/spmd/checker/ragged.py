@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from truemesh.spmd.checker.algebra import Call, Letters, Operand, contract, letters
-from truemesh.spmd.checker.dims import Dim, Factor, atoms_of, is_tag, leading_atoms, size_of, tidy, unify
+from truemesh.spmd.checker.dims import Dim, Factor, atoms_of, is_tag, leading_atoms, size_of, tidy, unify, whole
 from truemesh.spmd.checker.errors import Refusal, pending_sum_fix
 from truemesh.spmd.checker.tensor_type import Type
 
@@ -71,8 +71,11 @@ def by_expert(operands: Sequence[Operand], result: Letters, shape: Sequence[int]
     def opened(x: Type, own: Letters) -> Operand:
         if own == [term]:
             count = next(t.shape[names.index(rows)] for t, names in operands if rows in names)
-            dims = (ranks, _rows(sizes, count)[len(ranks) :], tidy([Factor(size_of(sizes.dims[0]))]))
-            return Type(dims), [_RANKS, rows, experts]
+            return Type((ranks, _rows(sizes, count)[len(ranks) :], whole(size_of(sizes.dims[0])))), [
+                _RANKS,
+                rows,
+                experts,
+            ]
         for index in (index for index, letter in enumerate(own) if letter in (rows, experts)):
             if own[index] == experts and leading_atoms(x.dims[index]) != atoms_of(ranks):
                 raise Refusal(

@@ -1,0 +1,46 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from truemesh.kernels import grouped
+from truemesh.kernels.grouped import grouped_linear
+from truemesh.spmd import compat
+
+
+def compare(counts, inputs, outputs, tolerance, **kind):
+    torch.manual_seed(0)
+    x = torch.randn(sum(counts), inputs, **kind, requires_grad=True)
+    weight = torch.randn(len(counts), outputs, inputs, **kind, requires_grad=True)
+    sizes, grad = torch.tensor(counts, device=x.device), torch.randn(len(x), outputs, **kind)
+    expected = torch.einsum("ni,noi->no", x.double(), weight.double().repeat_interleave(sizes, 0)).to(x.dtype)
+    results = [(y, *torch.autograd.grad(y, (x, weight), grad)) for y in (grouped_linear(x, weight, sizes), expected)]
+    torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
+
+
+@given(
+    st.lists(st.integers(0, 5), min_size=1, max_size=5),
+    st.sampled_from([1, 5, 8]),
+    st.sampled_from([1, 3, 8]),
+    st.booleans(),
+)
+def test_each_row_meets_its_own_expert(counts, inputs, outputs, fused):
+    """torch's fused op also runs on a CPU, so the padding that a GPU needs is tested here."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(grouped, "_is_fused", lambda x: fused and len(x) and compat.has_grouped_mm(x.device, x.dtype))
+        compare(counts, inputs, outputs, 1e-5, dtype=torch.float32)
+
+
+def test_the_op_is_registered_soundly():
+    arguments = (
+        torch.randn(5, 4, requires_grad=True),
+        torch.randn(3, 2, 4, requires_grad=True),
+        torch.tensor([2, 0, 3]),
+    )
+    assert set(torch.library.opcheck(grouped_linear, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(("inputs", "outputs"), [(64, 128), (1, 13)])
+def test_the_gpu_kernel(inputs, outputs):
+    compare([7, 0, 130, 1, 0], inputs, outputs, 1e-1, dtype=torch.bfloat16, device="cuda")
