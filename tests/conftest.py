@@ -25,11 +25,13 @@ def awkward(tmp_path_factory):
     """`awkward(name)` is a recipe's keys for that fixture model, on rows that can show a wrong scale."""
     root = tmp_path_factory.mktemp("awkward")
     data = fixtures.write_jsonl(root / "rows.jsonl", fixtures.documents(40))
+    with_images = fixtures.write_jsonl(root / "images.jsonl", fixtures.documents_with_images(40, root))
 
     def keys(name="llama"):
         if not (root / name).exists():
             fixtures.save_model(root / name, fixtures.CONFIGS[name])
-        return {"model.name": str(root / name), "data.train": [str(data)], **fixtures.RECIPE}
+        rows = with_images if "vision" in name else data
+        return {"model.name": str(root / name), "data.train": [str(rows)], **fixtures.RECIPE}
 
     return keys
 

@@ -6,8 +6,10 @@ accumulated, and clipping fires.
 
 import json
 import random
+from pathlib import Path
 
 import torch
+from PIL import Image
 
 VOCABULARY = 67
 _COMMON = {
@@ -46,6 +48,39 @@ _DEEPSEEK = {
     "qk_rope_head_dim": 8,
     "v_head_dim": 5,
     "rope_theta": 50.0,
+}
+_QWEN3_5 = {
+    **_COMMON,
+    "head_dim": 16,
+    # A delta-net head's output can be all but zero, and its norm would then blow up float32's rounding.
+    "rms_norm_eps": 1e-2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 5,
+    "rope_parameters": {"rope_theta": 50.0, "partial_rotary_factor": 0.75, "mrope_section": [3, 2, 1]},
+}
+_QWEN3_5_MOE = {
+    **{key: value for key, value in _QWEN3_5.items() if key != "intermediate_size"},
+    **_EXPERTS,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "num_experts": 12,
+    "shared_expert_intermediate_size": 11,
+}
+IMAGE_TOKEN, TOKEN_PIXELS = VOCABULARY - 1, 4
+_VISION = {
+    "image_token_id": IMAGE_TOKEN,
+    "vision_config": {
+        "depth": 2,
+        "hidden_size": 24,
+        "intermediate_size": 19,
+        "num_heads": 3,
+        "patch_size": 2,
+        "out_hidden_size": 24,
+        "num_position_embeddings": 16,
+    },
 }
 CONFIGS = {
     "llama": {
@@ -119,6 +154,10 @@ CONFIGS = {
         "norm_topk_prob": False,
         "rope_interleave": False,
     },
+    "qwen3.5": {**_QWEN3_5, "model_type": "qwen3_5_text", "tie_word_embeddings": True},
+    "qwen3.5-moe": {**_QWEN3_5_MOE, "model_type": "qwen3_5_moe_text"},
+    "qwen3.5-vision": {**_VISION, "model_type": "qwen3_5", "text_config": _QWEN3_5, "tie_word_embeddings": True},
+    "qwen3.5-moe-vision": {**_VISION, "model_type": "qwen3_5_moe", "text_config": _QWEN3_5_MOE},
 }
 MOE = ["qwen3-moe", "deepseek", "gpt-oss"]
 
@@ -141,15 +180,24 @@ RECIPE = {
 }
 
 
+def auto_class(config):
+    import transformers
+
+    return transformers.AutoModelForImageTextToText if "vision_config" in config else transformers.AutoModelForCausalLM
+
+
 def save_model(folder, config, **options):
     import transformers
 
     torch.manual_seed(0)
     parsed = transformers.AutoConfig.for_model(**json.loads(json.dumps(config)))
-    model = transformers.AutoModelForCausalLM.from_config(parsed)
+    model = auto_class(config).from_config(parsed)
+    if "vision_config" in config:
+        settings = {"patch_size": 2, "min_pixels": 16, "max_pixels": 128, "image_mean": [0.3, 0.4, 0.5]}
+        transformers.Qwen2VLImageProcessorPil(**settings).save_pretrained(folder)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            parameter.normal_(1.0 if "norm" in name else 0.0, 0.2)
+            parameter.normal_(parameter.mean().item() if "norm" in name else 0.0, 0.2)
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer.normal_(0.0, 0.1)
@@ -158,10 +206,10 @@ def save_model(folder, config, **options):
 
 
 def opened(folder, **options):
-    import transformers
-
     # Its grouped matmul refuses sizes as odd as these.
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager", **options)
+    return auto_class(json.loads(Path(folder, "config.json").read_text())).from_pretrained(
+        folder, experts_implementation="eager", **options
+    )
 
 
 def documents(count, longest=23, seed=0):
@@ -172,6 +220,26 @@ def documents(count, longest=23, seed=0):
         masked = draw.random() * 0.8
         rows.append({"input_ids": ids, "labels": [-100 if draw.random() < masked else token for token in ids]})
     return rows
+
+
+def documents_with_images(count, folder):
+    """Documents with none, one or two, of several sizes. The second eight have none at all."""
+    draw, rows = random.Random(1), documents(count, longest=11)
+    for index, row in enumerate(rows):
+        row["input_ids"], row["images"] = [token % IMAGE_TOKEN for token in row["input_ids"]], []
+        for number in range(0 if 8 <= index < 16 else draw.choice([0, 0, 1, 2])):
+            height, width = draw.randint(1, 2), draw.randint(1, 3)
+            # A pixel too many, so that it is resized.
+            size = (width * TOKEN_PIXELS + 1, height * TOKEN_PIXELS)
+            row["images"].insert(0, f"{index}-{number}.png")
+            Image.frombytes("RGB", size, draw.randbytes(3 * size[0] * size[1])).save(folder / row["images"][0])
+            row["input_ids"][1 - number : 1 - number] = [IMAGE_TOKEN] * (height * width)
+            row["labels"][1 - number : 1 - number] = [-100] * (height * width)
+    return rows
+
+
+def rows_of(keys):
+    return [json.loads(line) for line in Path(keys["data.train"][0]).read_text().splitlines()]
 
 
 def write_jsonl(path, rows):

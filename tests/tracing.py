@@ -55,13 +55,14 @@ def _assemble(shards, attribute, prefix):
     """Also asserts that padding is zero, that the pieces cover the whole, and that copies have the same bits."""
     own = {}
     for name, shard in shards.items():
-        tensor = getattr(shard, attribute)
+        if (tensor := getattr(shard, attribute)) is None:
+            continue
         piece = shard.piece(tensor)
         assert tensor.count_nonzero() == piece.values.count_nonzero(), f"the padding of {name} is not zero"
         own[name] = (piece.box, piece.values.cpu().numpy())
     of_ranks = gather_objects(own)
     wholes = {}
-    for name, shard in shards.items():
+    for name, shard in ((name, shards[name]) for name in own):
         whole = torch.full(shard.declaration.shape, torch.nan, dtype=shard.tensor.dtype)
         for box, values in (pieces[name] for pieces in of_ranks):
             values = torch.from_numpy(values)

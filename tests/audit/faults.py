@@ -145,7 +145,7 @@ FAULTS = {
     "routing_counted_twice": MoeFault(BALANCING, "return (tally * reported).sum() +", "tally.grad = reported + (0 if tally.grad is None else tally.grad); return", "dp_shard=2,ep=2,train.recompute=full", "verify", r"step 1 .* \(aux_loss\)"),
     "other_experts_when_recomputed": MoeFault("layers.router:Router.forward", "+ self.e_score_correction_bias", "+ self.e_score_correction_bias * (not recomputing())", "dp_shard=2,train.recompute=full", "verify", r"step 1 "),
     # A hang
-    "a_rank_with_no_token_skips_combine": MoeFault(MOE, "combine(rows, route)", "(combine(rows, route) if len(rows) else tokens * 0)", EP, "check", r"would hang(?s:.*)when its experts get no token"),
+    "a_rank_with_no_token_skips_combine": MoeFault(MOE, "combine(rows, route)", "(combine(rows, route) if len(rows) else tokens * 0)", EP, "check", r"would hang(?s:.*)its experts get no token"),
     "a_branch_on_the_expert_load": MoeFault(MOE, "combine(rows, route)", "(combine(rows, route) if route.sizes.sum() > 0 else tokens * 0)", EP, "check", r"pending sum over dp_shard|differs between the ranks"),
     "a_rank_skips_a_collective": Fault("train.step:Trainer.step", "targets = count_targets(batches, self.mesh)", "targets = [count_targets(batches, self.mesh) for _ in range(2 - self.mesh.dp.rank)][0]", DP, "check", r"would hang(?s:.*)rank 1 \(dp_shard 1\) is next in an all-gather"),
     # Lost state
@@ -162,6 +162,18 @@ FAULTS = {
     "attention_across_documents": Fault(ATTENTION, "batch.places, batch.places", "*[batch.positions * 0 + torch.arange(x.shape[1])] * 2", TP, "transformers", ""),
     "experts_sorted_as_strings": MoeFault("models.forms:experts_apart_or_stacked", "{owner}.{e}.down_proj", "{owner}.{sorted(experts, key=str)[e]}.down_proj", EP, "transformers", ""),
     "routing_bias_not_exported": MoeFault("state.export:_write_weights", "family and not family.has_routing_bias:", "stored := {name: entry for name, entry in stored.items() if ROUTING_BIAS not in name}:", EP, "transformers", ""),
+}  # fmt: skip
+
+DELTA_NET, ONE_DOCUMENT = "layers.delta_net:GatedDeltaNet", "batch.places * 0 + torch.arange(batch.places.shape[1])"
+HYBRID_FAULTS = {
+    "delta_net_norm_gradient_not_summed": Fault("layers.norm:RMSNorm.__init__", "I if on is I else R", "I if on is I or width == 5 else R", NO_SP, "check", r"gradient of .*linear_attn\.norm\.weight should be I on tp, but is P"),
+    "image_gradient_not_summed": Fault("layers.embedding:EmbeddingWithImages.forward", "on_stream(mesh)", "I", TP, "check", r"should be I on tp, but is P(?s:.*)embedding\.py"),
+    "patch_positions_not_offset": Fault("layers.vision:_VisionUnit.own", "redistribute(x, self.mesh.tp, R, self.mesh.stream)", "x[:, : x.shape[1] // self.mesh.tp.size]", TP, "check", r"should be S\(1\) on tp(?s:.*)patch_embed"),
+    "a_rank_with_no_image_skips_the_tower": Fault("data.patches:lay_out_images", "count = 0", "count = 0\n    if not placed: return None", DP, "check", r"would hang(?s:.*)when it has no image"),
+    "convolution_across_documents": Fault(f"{DELTA_NET}.forward", "(x), batch.places)", f"(x), {ONE_DOCUMENT})", "", "transformers", ""),
+    "state_across_documents": Fault(f"{DELTA_NET}.forward", "batch.places, self.kernels", f"{ONE_DOCUMENT}, self.kernels", "", "transformers", ""),
+    "attention_across_images": Fault("layers.vision:_ImageAttention.forward", "patches.places, patches.places", "*[torch.arange(patches.places.shape[1])[None]] * 2", "", "transformers", ""),
+    "images_take_the_positions_of_text": Fault(ATTENTION, "batch.rope_positions", "batch.positions", "", "transformers", ""),
 }  # fmt: skip
 
 

@@ -14,6 +14,7 @@ from tests.parallel.test_layouts import QUICK, SLOW
 from truemesh.audit.check import check, settle_for_audit
 from truemesh.audit.trace import trace_step
 from truemesh.layers import Embedding, Head, Layer, Model, normal
+from truemesh.models.family import text_of
 from truemesh.models.miniature import miniature
 from truemesh.models.registry import PRESETS
 from truemesh.parallel.launch import launch
@@ -42,6 +43,7 @@ VERIFIED = [
     ("llama", ""),
     ("deepseek", "dp_shard=4,tp=2,ep=4,train.recompute=full"),
     ("gpt-oss", "tp=2"),
+    ("qwen3.5-moe-vision", "dp_shard=2,tp=2,ep=2"),
     ("qwen3-moe", "dp_shard=2,ep=2"),
 ]
 
@@ -80,14 +82,20 @@ def test_a_miniature_keeps_how_the_heads_fall(heads, kv_heads, tp):
 
 
 @pytest.mark.parametrize(
-    "preset", ["llama-3.1-405b", "deepseek-v3-671b", *(pytest.param(name, marks=pytest.mark.slow) for name in PRESETS)]
+    "preset",
+    [
+        "llama-3.1-405b",
+        "deepseek-v3-671b",
+        "qwen3.5-397b-a17b",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in PRESETS),
+    ],
 )
 def test_presets_pass_at_full_size_without_data(truemesh, preset):
     keys = {
         "model.name": preset,
         "mesh.dp_shard": 1024,
         "mesh.tp": 4,
-        "mesh.ep": 16 if "num_experts_per_tok" in PRESETS[preset] or "gpt" in preset else 1,
+        "mesh.ep": 16 if "num_experts_per_tok" in text_of(PRESETS[preset]) or "gpt" in preset else 1,
         "data.train": ["absent.jsonl"],
         "train.device": "cuda",
     }

@@ -102,4 +102,4 @@ def test_a_wrong_model_passes_both_and_differs_from_transformers(truemesh, awkwa
 def test_the_manual_lists_every_fault_under_its_finder():
     manual = (Path(__file__).parents[2] / "docs" / "checking.md").read_text()
     rows = dict(re.findall(r"^\| `(\w+)` \|.*\| (\w+) \|$", manual, re.MULTILINE))
-    assert rows == {name: fault.finder for name, fault in FAULTS.items()}
+    assert rows == {name: fault.finder for name, fault in (FAULTS | faults.HYBRID_FAULTS).items()}

@@ -66,6 +66,21 @@ def test_sinks_are_one_more_score_and_values_have_any_width(rows, width, flash):
     torch.testing.assert_close(*results, rtol=1e-12, atol=1e-12)
 
 
+@given(packed_rows(), st.sampled_from([0, 5]), st.booleans())
+def test_without_causality_a_query_sees_all_of_its_document(rows, first_query, flash):
+    torch.manual_seed(0)
+    places = places_of(rows)
+    queries = places[:, first_query:]
+    q, k, v = (torch.randn(*t.shape, 2, 8, dtype=torch.float64, requires_grad=True) for t in (queries, places, places))
+    expected = with_a_full_mask(q, k, v, queries // DOCUMENT_STRIDE * DOCUMENT_STRIDE + 99, places, None)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compat, "HAS_CPU_FLASH", flash)
+        patch.setattr(tiles, "_BLOCK", 5)
+        got, grad = attend(q, k, v, queries, places, causal=False), torch.randn_like(expected)
+        results = [(out, *torch.autograd.grad(out, (q, k, v), grad)) for out in (got, expected)]
+    torch.testing.assert_close(*results, rtol=1e-12, atol=1e-12)
+
+
 def test_nothing_between_documents_is_computed():
     places = places_of([[100, 900], [500, 500]])
     plan = plan_tiles(places, places, None, whole_documents=True)
@@ -80,7 +95,9 @@ def test_a_window_bounds_the_work():
 def test_the_op_is_registered_soundly():
     q, k, v = (torch.randn(2, 6, heads, 8, requires_grad=True) for heads in (4, 2, 2))
     places, sinks = places_of([[2, 4], [6]]), torch.randn(4, requires_grad=True)
-    assert set(torch.library.opcheck(attention, (q, k, v, places, places, sinks, None, 0.5)).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(attention, (q, k, v, places, places, sinks, None, True, 0.5)).values()) == {
+        "SUCCESS"
+    }
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

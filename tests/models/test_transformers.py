@@ -1,12 +1,15 @@
 """A model is right when it matches transformers."""
 
+import copy
 import json
 import math
 import re
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from PIL import Image
 
 from tests import fixtures
 from tests.fixtures import opened
@@ -16,19 +19,32 @@ from truemesh.models.registry import PRESETS, build_model
 from truemesh.spmd import Mesh
 
 
-def summed_loss(model, rows):
+def image_inputs(row, keys):
+    if not row.get("images"):
+        return {}
+    processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(keys["model.name"])
+    images = [Image.open(Path(keys["data.train"][0]).with_name(name)) for name in row["images"]]
+    kinds = (torch.tensor([row["input_ids"]]) == fixtures.IMAGE_TOKEN).int()
+    return {**processor(images, return_tensors="pt"), "mm_token_type_ids": kinds}
+
+
+def summed_loss(model, rows, keys=None):
     """Each document alone, so that neither padding nor packing is taken on trust."""
     total, count = 0, 0
     for row in rows:
-        logits = model(torch.tensor([row["input_ids"]])).logits[0, :-1]
+        logits = model(torch.tensor([row["input_ids"]]), **image_inputs(row, keys), use_cache=False).logits[0, :-1]
         labels = torch.tensor(row["labels"][1:])
         total = total + torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
         count += int((labels != -100).sum())
     return total, count
 
 
-def as_in_transformers(tensor, name, model_type):
-    """Written out here, so that the import's own table is not taken on trust."""
+def as_in_transformers(tensors, name, model_type):
+    """Written out here, so that the import's own table is not taken on trust. None if `tensors` lacks it."""
+    owner, _, leaf = name.rpartition(".")
+    if f"{owner}.q.{leaf}" in tensors:
+        return torch.cat([tensors[f"{owner}.{part}.{leaf}"] for part in "qkv"])
+    tensor = tensors.get(name)
     if ".experts." not in name:
         return tensor
     if model_type != "gpt_oss":
@@ -63,14 +79,14 @@ def compare_three_steps(truemesh, awkward, tmp_path, name):
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: [0.5, 1, 0.1, 0][done])
     for step, line in enumerate(fixtures.metrics(tmp_path / "run"), start=1):
         optimizer.zero_grad()
-        total, count = summed_loss(model, fixtures.documents(40)[(step - 1) * 8 : step * 8])
+        total, count = summed_loss(model, fixtures.rows_of(keys)[(step - 1) * 8 : step * 8], keys)
         (total / count).backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), keys["optim.clip"])
         assert line["loss"] == pytest.approx(total.item() / count, abs=1e-5)
         assert (line["step"], line["tokens"], line["grad_norm"]) == (step, count, pytest.approx(norm.item(), rel=1e-5))
         for key, parameter in model.named_parameters():
             torch.testing.assert_close(
-                as_in_transformers(ours[f"{step}/grad/{key}"], key, model.config.model_type),
+                as_in_transformers(ours, f"{step}/grad/{key}", model.config.model_type),
                 parameter.grad,
                 rtol=1e-4,
                 atol=2e-7,
@@ -95,11 +111,16 @@ def test_packed_evaluation_with_experts(truemesh, awkward, tmp_path):
     compare_packed_evaluation(truemesh, awkward, tmp_path, "deepseek", "dp_shard=4,ep=2")
 
 
+@pytest.mark.parametrize(("name", "layout"), [("qwen3.5", ""), ("qwen3.5-moe-vision", "dp_shard=2,tp=2,ep=4")])
+def test_packed_documents_share_no_state_and_no_image(truemesh, awkward, tmp_path, name, layout):
+    compare_packed_evaluation(truemesh, awkward, tmp_path, name, layout)
+
+
 def compare_packed_evaluation(truemesh, awkward, tmp_path, name, layout):
     keys = awkward(name) | fixtures.mesh_keys(layout)
     keys["data.validation"] = keys["data.train"]
     result = json.loads(truemesh("eval", "--json", "--out", tmp_path / "none", keys=keys).out)
-    total, count = summed_loss(opened(keys["model.name"]), fixtures.documents(40))
+    total, count = summed_loss(opened(keys["model.name"]), fixtures.rows_of(keys), keys)
     assert result == {"loss": pytest.approx(total.item() / count, abs=1e-5), "tokens": count, "step": 0}
     assert not (tmp_path / "none").exists()
 
@@ -113,13 +134,14 @@ def shapes_of(preset):
 def test_presets_have_the_parameters_of_transformers(preset):
     config, shapes = shapes_of(preset)
     with torch.device("meta"):
-        theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+        theirs = fixtures.auto_class(config).from_config(transformers.AutoConfig.for_model(**copy.deepcopy(config)))
     tensors = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
-    shapes = {name: as_in_transformers(tensor, name, config["model_type"]).shape for name, tensor in tensors.items()}
+    names = {re.sub(r"\.[qkv]\.", ".", name) for name in shapes}
+    shapes = {name: as_in_transformers(tensors, name, config["model_type"]).shape for name in names}
     assert shapes == {name: tuple(parameter.shape) for name, parameter in theirs.named_parameters()}
 
 
 @pytest.mark.parametrize("preset", [name for name in PRESETS if name.endswith("b")])
 def test_presets_are_about_the_size_in_their_name(preset):
-    billions = sum(map(math.prod, shapes_of(preset)[1].values())) / 1e9
+    billions = sum(math.prod(shape) for name, shape in shapes_of(preset)[1].items() if "visual" not in name) / 1e9
     assert billions == pytest.approx(float(re.search(r"-([\d.]+)b", preset)[1]), rel=0.06, abs=0.25)

@@ -50,10 +50,24 @@ QUICK = [
     ("gpt-oss", "tp=4,ep=2,sequence_parallel=false"),
     ("deepseek-plain", "dp_shard=2,tp=3,ep=2,train.weights=graph"),
     ("qwen3-moe-plain", "dp_shard=4,ep=4"),
+    ("qwen3.5", "dp_shard=2,tp=2,sequence_parallel=false,train.kernels=reference"),
+    ("qwen3.5-vision", "dp_replicate=2,dp_shard=2,train.recompute=full"),
+    ("qwen3.5-vision", "tp=4"),
+    ("qwen3.5-moe-vision", "dp_shard=2,tp=2,ep=4,train.recompute=selective"),
+    ("qwen3.5-moe-vision", f"dp_shard=2,tp=2,train.weights=graph,{COMPILED}"),
     ("deepseek", f"dp_shard=4,ep=2,train.recompute=full,{COMPILED}"),
     ("gpt-oss", f"dp_shard=2,tp=2,ep=4,train.weights=graph,train.recompute=selective,{COMPILED}"),
 ]
 SLOW = [
+    *(
+        (model, f"{mesh},train.kernels={kernels}")
+        for kernels in ("torch", "reference")
+        for model, mesh in [
+            *itertools.product(["qwen3.5-vision"], MESHES),
+            *itertools.product(["qwen3.5-moe-vision"], [*MOE_MESHES, "tp=4,ep=2,sequence_parallel=false"]),
+        ]
+    ),
+    ("qwen3.5-moe-vision", "dp_shard=2,tp=2,ep=4,train.compile=blocks,train.recompute=selective"),
     *(
         (model, f"{mesh},train.recompute={recompute},train.weights={weights}")
         for model, mesh, recompute, weights in itertools.product(

@@ -15,8 +15,11 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.debug import CommDebugMode
 
 from tests.kernels.test_attention import places_of
+from tests.kernels.test_delta_rule import operands
 from tests.spmd.pieces import OpCall, by_checker, by_rule, calls_made_by, hold_to_numbers, on_the_whole, spread
 from truemesh.kernels.attention import attend
+from truemesh.kernels.convolution import convolve
+from truemesh.kernels.delta_rule import delta_rule
 from truemesh.kernels.squares import sum_of_squares
 from truemesh.kernels.vocabulary import add_at_, lookup, pick
 from truemesh.spmd import I, P, S
@@ -237,6 +240,8 @@ def test_kernel_signatures_hold():
     places, tokens, ids = places_of([[1, 5], [4, 2]]), torch.tensor([[0, 5], [3, 3]]), torch.arange(6)
     calls = [
         *calls_made_by(attend, randn(2, 6, 4, 8), randn(2, 6, 2, 8), randn(2, 6, 2, 8), places, places, 3, randn(4)),
+        *calls_made_by(convolve, randn(2, 6, 4), randn(4, 3), places),
+        *calls_made_by(delta_rule, *operands(places, 4, 4, dtype=torch.float64), places, "torch"),
         *calls_made_by(lookup, randn(6, 4), tokens, ids),
         *calls_made_by(pick, randn(4, 6).detach(), torch.tensor([0, 5, -100, 3]), ids),
         *calls_made_by(add_at_, randn(4, 6).detach(), randn(4).detach(), torch.tensor([0, 5, -100, 3]), ids),
@@ -250,6 +255,7 @@ def test_kernel_signatures_hold():
     assert splits.keys() == {name for name in RULES if name.startswith("truemesh::") and "grouped" not in name}
     assert splits["truemesh::attention"] == {"S(0)", "S(1)", "S(2)"}
     assert splits["truemesh::attention_backward"] == {"S(0)", "S(1)", "S(2)", "P"}
+    assert splits["truemesh::delta_rule"] == splits["truemesh::convolve"] == {"S(0)", "S(2)"}
     assert all(len(found) >= 2 for found in splits.values())
 
 
@@ -262,7 +268,7 @@ def agreeing_splits(call):
         every = {
             s
             for first in options[0]
-            for s in itertools.product(*([I, first] if first in each else [I] for each in options))
+            for s in itertools.product(*([I, first] if first in each else [I, S(0)] for each in options))
         }
     else:
         every = set(itertools.product(*options))

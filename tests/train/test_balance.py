@@ -38,7 +38,7 @@ def test_the_auxiliary_loss_is_a_mean_over_unpadded_rows_and_layers(awkward, nam
     (total / count + 0.1 * aux_loss).backward()
     assert (ours["1/loss"], ours["1/aux_loss"]) == pytest.approx((total.item() / count, aux_loss.item()), abs=1e-5)
     for key, parameter in model.named_parameters():
-        grad = as_in_transformers(ours[f"1/grad/{key}"], key, model.config.model_type)
+        grad = as_in_transformers(ours, f"1/grad/{key}", model.config.model_type)
         torch.testing.assert_close(grad, parameter.grad, rtol=1e-4, atol=1e-6)
 
 

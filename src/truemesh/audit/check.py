@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from truemesh.audit.trace import Trace, trace_step
+from truemesh.audit.trace import Case, Trace, trace_step
 from truemesh.audit.traffic import Transfer, transfers
 from truemesh.console import note
 from truemesh.errors import InputError, SharedRunError
@@ -53,8 +53,11 @@ def check(recipe: Recipe, source: ModelSource) -> Report:
             other = trace_step(recipe, source, rank)
             _compare_collectives(first, other)
             _compare_ops(first, other)
-        if recipe.mesh.ep > 1:
-            _compare_collectives(first, trace_step(recipe, source, rank, starved=True))
+        has_tower = "vision_config" in source.config
+        if recipe.mesh.ep > 1 or (has_tower and report.ranks > 1):
+            _compare_collectives(first, trace_step(recipe, source, rank, Case.STARVED))
+        if has_tower:
+            trace_step(recipe, source, rank, Case.NO_IMAGES)
     except InputError:
         raise
     except Exception as error:
@@ -136,7 +139,7 @@ def _compare_ops(first: Trace, other: Trace) -> None:
 def _name_of(trace: Trace) -> str:
     mesh = trace.mesh
     places = ", ".join(f"{atom} {getattr(mesh, atom).rank}" for atom, size in mesh.sizes.items() if size > 1)
-    return f"rank {mesh.rank} ({places})" + ", when its experts get no token," * trace.checker.starved
+    return f"rank {mesh.rank} ({places})" + (trace.case.value and f", {trace.case.value},")
 
 
 def _describe(sent: Collective | None) -> str:

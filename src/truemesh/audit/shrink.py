@@ -6,9 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 from truemesh.data.batch import NO_TARGET
+from truemesh.data.images import ImageFormat, default_processor_files
 from truemesh.errors import InputError
 from truemesh.models import custom
+from truemesh.models.config import defining_keys
+from truemesh.models.family import text_of
 from truemesh.models.miniature import miniature
 from truemesh.models.source import ModelSource
 from truemesh.spmd import Mesh
@@ -28,10 +33,11 @@ def shrink(recipe: Recipe, source: ModelSource, folder: Path) -> tuple[Recipe, M
     if source.config["model_type"] == custom.MODEL_TYPE:
         changes = ["the model: built with small=True"]
     else:
+        old = defining_keys(source.config)
         changes = [
-            f"{key}: {source.config[key]} -> {new}"
-            for key, new in config.items()
-            if type(new) is int and new != source.config[key]
+            f"{key}: {old[key]} -> {new}"
+            for key, new in defining_keys(config).items()
+            if type(new) is int and new != old[key]
         ]
     train.micro_batch = min(train.micro_batch or 1, 2)
     train.batch = 2 * train.micro_batch * mesh.data_ranks
@@ -45,12 +51,12 @@ def shrink(recipe: Recipe, source: ModelSource, folder: Path) -> tuple[Recipe, M
     for table in ("mesh", "train", "data", "optim", "moe"):
         before, after = getattr(recipe, table).model_dump(), getattr(small, table).model_dump()
         changes += [f"{table}.{key}: {before[key]} -> {new}" for key, new in after.items() if new != before[key]]
-    data.train, data.cache = (
-        [str(_write_rows(folder, config["vocab_size"], 3 * train.batch - 1))],
-        str(folder / "cache"),
-    )
+    files = default_processor_files(config) if "vision_config" in config else source.files
+    source, data.max_pixels = replace(source, config=config, files=files, folder=None, small=True), None
+    rows = _write_rows(folder, text_of(config)["vocab_size"], 3 * train.batch - 1, source.image_format(None))
+    data.train, data.cache = [str(rows)], str(folder / "cache")
     changes.append("the data and the weights: random")
-    return small, replace(source, config=config, folder=None, small=True), changes
+    return small, source, changes
 
 
 def _shrink_mesh(mesh: MeshTable, source: ModelSource) -> dict[str, Any]:
@@ -76,14 +82,23 @@ def _shrink_mesh(mesh: MeshTable, source: ModelSource) -> dict[str, Any]:
     raise InputError(f"No small mesh like this one fits the experts of {source.name} with small=True. Give it twelve.")
 
 
-def _write_rows(folder: Path, vocab_size: int, count: int) -> Path:
+def _write_rows(folder: Path, vocab_size: int, count: int, form: ImageFormat | None) -> Path:
     """Unequal lengths and masks, and few enough that the run goes past the first epoch."""
     draw, lines = random.Random(0), []
-    for _ in range(count):
-        ids = [draw.randrange(vocab_size) for _ in range(draw.randint(3, _SEQ_LEN))]
+    for index in range(count):
+        ids, images = [draw.randrange(vocab_size) for _ in range(draw.randint(3, _SEQ_LEN))], []
+        if form:
+            ids = [token for token in ids if token != form.token] or [0]
+            # In a third of the documents, so that some ranks go without.
+            if index % 3 == 0:
+                height, width, side = draw.randint(1, 2), draw.randint(1, 3), form.patch_size * form.merge_size
+                images.append(f"{index}.png")
+                size = (width * side, height * side)
+                Image.frombytes("RGB", size, draw.randbytes(3 * size[0] * size[1])).save(folder / images[0])
+                ids = [*ids[:1], *[form.token] * (height * width), *ids[-_SEQ_LEN // 2 :]]
         masked = 0.6 * draw.random()
         labels = [NO_TARGET if draw.random() < masked else token for token in ids[:-1]] + ids[-1:]
-        lines.append(json.dumps({"input_ids": ids, "labels": labels}) + "\n")
+        lines.append(json.dumps({"input_ids": ids, "labels": labels, "images": images}) + "\n")
     path = folder / "rows.jsonl"
     path.write_text("".join(lines))
     return path

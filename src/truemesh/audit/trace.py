@@ -1,15 +1,19 @@
 """One rank's real training step, run on fake tensors under the checker."""
 
 import hashlib
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
+from enum import Enum
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from truemesh.audit.kinds import repeats
 from truemesh.data.batch import Batch
+from truemesh.data.patches import Placed, lay_out_images
 from truemesh.layers.model import Model
 from truemesh.layers.parameter import Layer, share
 from truemesh.models.source import ModelSource
@@ -21,10 +25,21 @@ from truemesh.train.recipe import Recipe
 from truemesh.train.step import Trainer
 
 
+class Case(Enum):
+    """What a rank is given in the step."""
+
+    FULL = ""
+    # Empty tensors have no types, so only the collectives of such a trace are of use.
+    STARVED = "when it has no image and its experts get no token"
+    NO_IMAGES = "in a step without images"
+
+
 @dataclass
 class Trace:
     mesh: Mesh
     checker: Checker
+    case: Case
+    units: list[str]
     # The units that were run, each with the later ones that it stands for.
     repeats: dict[str, list[str]] = field(default_factory=dict)
     # The types that each module took and returned, in the order of the calls.
@@ -33,24 +48,30 @@ class Trace:
     constants: dict[str, str] = field(default_factory=dict)
 
 
-def trace_step(recipe: Recipe, source: ModelSource, rank: int, starved: bool = False) -> Trace:
-    """Raises ShardingError. A unit stands for its like only if all blocks keep the type that they are given.
-
-    A `starved` rank's experts get no token. Empty tensors have no types, so only its collectives are of use.
-    """
-    trace = _trace(recipe, source, rank, starved, each_kind_once=True)
-    between = {kind for name in list(trace.repeats)[1:-1] for kind in trace.modules.get(name, ())}
-    if len(between) > 1 and any(trace.repeats.values()):
-        return _trace(recipe, source, rank, starved, each_kind_once=False)
-    return trace
+def trace_step(recipe: Recipe, source: ModelSource, rank: int, case: Case = Case.FULL) -> Trace:
+    """Raises ShardingError."""
+    trace = _trace(recipe, source, rank, case, each_kind_once=True)
+    return trace if _repeats_get_the_same(trace) else _trace(recipe, source, rank, case, each_kind_once=False)
 
 
-def _trace(recipe: Recipe, source: ModelSource, rank: int, starved: bool, each_kind_once: bool) -> Trace:
+def _repeats_get_the_same(trace: Trace) -> bool:
+    """A unit stands for its like only if it, and all that lie between them, keep the type that they are given."""
+    kind_of = {name: first for first, later in trace.repeats.items() for name in (first, *later)}
+    for first, later in trace.repeats.items():
+        between = trace.units[trace.units.index(first) : trace.units.index(later[-1])] if later else []
+        if len({kind for name in between for kind in trace.modules.get(kind_of[name], ())}) > 1:
+            return False
+    return True
+
+
+def _trace(recipe: Recipe, source: ModelSource, rank: int, case: Case, each_kind_once: bool) -> Trace:
     mesh = Mesh(**recipe.mesh.model_dump(), rank=rank)
-    checker = Checker({} if starved else mesh.atoms, starved)
+    checker = Checker({}, starved=True) if case is Case.STARVED else Checker(mesh.atoms)
     mesh.report_to(checker)
     model = source.build(mesh)
-    trace = Trace(mesh, checker, repeats(model) if each_kind_once else {name: [] for name in model.units})
+    trace = Trace(
+        mesh, checker, case, list(model.units), repeats(model) if each_kind_once else {name: [] for name in model.units}
+    )
     for later in trace.repeats.values():
         for name in later:
             model.remove_unit(name)
@@ -63,6 +84,7 @@ def _trace(recipe: Recipe, source: ModelSource, rank: int, starved: bool, each_k
 
     # FSDP2's flat buffers are opaque, so the checker reads the engine whose gathers are ordinary ops.
     train = recipe.train.model_copy(update={"weights": "graph", "compile": "none"})
+    batch = _sample_batch(recipe, source, mesh, case)
     with checker.running():
         trainer = Trainer(model, mesh, recipe.model_copy(update={"train": train}))
         for name, shard in trainer.shards.items():
@@ -70,10 +92,7 @@ def _trace(recipe: Recipe, source: ModelSource, rank: int, starved: bool, each_k
         for name, buffer in list(model.named_buffers()):
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, _input(checker, buffer.shape, buffer.dtype, {}))
-        shape = (train.micro_batch or 1, share(recipe.data.seq_len or 0, mesh.tp.size) * mesh.tp.size)
-        result = trainer.step(
-            1, [Batch(*(_input(checker, shape, torch.int64, {mesh.dp: S(ROWS)}) for _ in Batch._fields))]
-        )
+        result = trainer.step(1, [batch.map(lambda t: _input(checker, t.shape, t.dtype, {mesh.dp: S(ROWS)}))])
 
         everywhere: dict[Axis, Sharding] = {mesh.dp: I, mesh.tp: I}
         kept = {f"The step's {name}": value for name, value in result.by_name().items()}
@@ -82,6 +101,21 @@ def _trace(recipe: Recipe, source: ModelSource, rank: int, starved: bool, each_k
         for name, shard in trainer.shards.items():
             checker.expect(shard.parameter, shard.types, f"After the step, {name}", tell_i_from_r=False)
     return trace
+
+
+def _sample_batch(recipe: Recipe, source: ModelSource, mesh: Mesh, case: Case) -> Batch:
+    """For its shapes. Where there are images, each row has one that fills about a quarter of it."""
+    rows, tokens = recipe.train.micro_batch or 1, share(recipe.data.seq_len or 0, mesh.tp.size) * mesh.tp.size
+    positions, images = np.zeros((rows, tokens), np.int64), None
+    if case is not Case.NO_IMAGES and (form := source.image_format(recipe.data.max_pixels)):
+        side = max(1, math.isqrt(tokens // 4))
+        # One feature a patch stands for them all, to save the memory.
+        narrow, pixels = replace(form, patch_size=1, frames=1), np.zeros(((side * form.merge_size) ** 2, 3), np.float32)
+        placed = [Placed(row, 0, (0, tokens), (side, side), pixels) for row in range(rows * (case is Case.FULL))]
+        if images := lay_out_images(placed, positions, narrow, mesh.tp.size):
+            wide = images.patches.pixels[..., :1].expand(-1, -1, form.patch_features)
+            images = images._replace(patches=images.patches._replace(pixels=wide))
+    return Batch(*[torch.from_numpy(positions)] * 4)._replace(images=images)
 
 
 def _input(checker: Checker, shape: Any, dtype: torch.dtype, types: dict[Axis, Sharding]) -> Tensor:

@@ -113,10 +113,11 @@ class WitnessedTrainer(Trainer):
         elif number - 1 in STOPS:
             see(number, "state after resuming", self.state.pieces())
         rows = {
-            name: torch.cat([getattr(batch, name) for batch in batches])[:, : self.recipe.data.seq_len]
-            for name in Batch._fields
+            name: torch.cat([batch.by_token()[name] for batch in batches])[:, : self.recipe.data.seq_len]
+            for name in batches[0].by_token()
         }
-        see(number, "rows", {name: Piece(t, (self.mesh.dp.rank * len(t), 0), ()) for name, t in rows.items()})
+        first = self.mesh.dp.rank * len(rows["tokens"])
+        see(number, "rows", {name: Piece(t, (first, 0, 0)[: t.ndim], ()) for name, t in rows.items()})
         before = torch.get_rng_state()
         # No two layouts draw the same masks, so dropout is left to `check`.
         with mock.patch.dict(vars(torch.nn.functional), dict.fromkeys(_DROPOUTS, _unchanged)):

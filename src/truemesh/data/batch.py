@@ -1,6 +1,7 @@
 """What a model reads in one forward pass."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,20 +13,59 @@ NO_TARGET = -100
 PADDING_DOCUMENT = DOCUMENT_STRIDE - 1
 
 
+class Patches(NamedTuple):
+    """A batch's images in one row, and then a blank one as padding. Every field is [1, patches, ...]."""
+
+    pixels: Tensor
+    # Each patch's row and column in its image, and the rows and columns that the image has.
+    positions: Tensor
+    grids: Tensor
+    # Image and position in one number, for attention.
+    places: Tensor
+
+
+class Images(NamedTuple):
+    patches: Patches
+    # [rows, tokens]: which of the merged patches takes each token's place, or -1.
+    slots: Tensor
+    # [rows, tokens, 3]: each token's time, height and width, for rotary embeddings.
+    coordinates: Tensor
+
+
 class Batch(NamedTuple):
-    """Rows of packed documents. Every field is int64, [rows, tokens]."""
+    """Rows of packed documents. Every tensor is int64, [rows, tokens]."""
 
     tokens: Tensor
     # What each token should predict (already shifted), or NO_TARGET.
     targets: Tensor
-    # Counted from the start of the token's document, for rotary embeddings.
+    # Counted from the start of the token's document.
     positions: Tensor
     # Document and position in one number, for attention. A row's padding is a document of its own.
     places: Tensor
+    # None only if no rank has an image in this whole step, so that all ranks run the same layers.
+    images: Images | None = None
 
     @property
     def is_padding(self) -> Tensor:
         return self.places >= PADDING_DOCUMENT * DOCUMENT_STRIDE
 
+    @property
+    def rope_positions(self) -> Tensor:
+        return self.positions if self.images is None else self.images.coordinates
+
+    def by_token(self) -> dict[str, Tensor]:
+        """The tensors that say the same of a row in whatever batch it is."""
+        tensors = {"tokens": self.tokens, "targets": self.targets, "positions": self.positions, "places": self.places}
+        return tensors | ({"coordinates": self.images.coordinates} if self.images else {})
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        return _mapped(self, function)
+
     def to(self, device: torch.device) -> "Batch":
-        return Batch(*(field.to(device, non_blocking=True) for field in self))
+        return self.map(lambda tensor: tensor.to(device, non_blocking=True))
+
+
+def _mapped(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(value, tuple):
+        return type(value)(*(_mapped(field, function) for field in value))
+    return None if value is None else function(value)

@@ -15,7 +15,7 @@ from truemesh.errors import InputError
 from truemesh.files import commit, file_digest, json_digest, read_json_object, staging_path
 
 # Part of every key: raise it when the same input would give other contents.
-_VERSION = 1
+_VERSION = 2
 _SIZES = "sizes.json"
 # Timestamps are coarse, so a file this young could change again without its timestamps showing it.
 _SETTLED_SECONDS = 2
@@ -25,14 +25,20 @@ def default_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "truemesh"
 
 
-def cached_folder(parent: Path, kind: str, key: object, build: Callable[[Path], object]) -> Path:
-    """The folder for `key`, which `build` fills if no process has done so yet."""
+def cached_folder(
+    parent: Path,
+    kind: str,
+    key: object,
+    build: Callable[[Path], object],
+    is_current: Callable[[Path], bool] = lambda folder: True,
+) -> Path:
+    """The folder for `key`, which `build` fills if no process has done so yet, or if what it refers to has changed."""
     folder = parent / f"{kind}-{json_digest([_VERSION, key])[:24]}"
-    if _is_whole(folder):
+    if _is_whole(folder) and is_current(folder):
         return folder
     parent.mkdir(parents=True, exist_ok=True)
     with FileLock(parent / f".{folder.name}.lock"):
-        if not _is_whole(folder):
+        if not (_is_whole(folder) and is_current(folder)):
             staged = staging_path(folder)
             for leftover in (folder, staged):
                 shutil.rmtree(leftover, ignore_errors=True)

@@ -5,7 +5,7 @@ import glob
 import io
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -19,12 +19,16 @@ MAX_TEXT_DOCUMENT = 1 << 20
 
 @dataclass(frozen=True)
 class Row:
-    """One document as its file gives it: text or token ids. With neither, it is empty and gets skipped."""
+    """One document as its file gives it: text, token ids or a conversation. With none, it is empty and gets skipped."""
 
     where: str
     text: str = ""
     input_ids: Sequence[int] = ()
     labels: Sequence[int] | None = None
+    # A message's content is a string, or if it holds an image, parts of the types "text" and "image".
+    messages: Sequence[dict[str, Any]] = ()
+    tools: list[Any] | None = None
+    images: Sequence[Path] = ()
 
 
 def find_files(patterns: Sequence[str], report_others: bool = False) -> list[Path]:
@@ -108,25 +112,77 @@ def _read_jsonl(path: Path, file: TextIO) -> Iterator[Row]:
         except (ValueError, RecursionError) as error:
             cause = f"{error.msg}, column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
             raise InputError(f"{where}: not valid JSON ({cause}). Each line must be one JSON object.") from None
-        yield _parse_row(value, where)
+        yield _parse_row(value, where, path.parent)
 
 
-def _parse_row(value: Any, where: str) -> Row:
-    shapes = 'A row is {"text": "..."} or {"input_ids": [...]}.'
+def _parse_row(value: Any, where: str, folder: Path) -> Row:
+    row = _parse_content(value, where)
+    names = value.get("images") or row.images
+    names = [names] if isinstance(names, str) else names
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str | Path) for name in names):
+        raise InputError(f'{where}: "images" must be a list of file names.')
+    return replace(row, images=[folder / user_path(name) for name in names]) if names else row
+
+
+def _parse_content(value: Any, where: str) -> Row:
+    shapes = 'A row is {"text": "..."}, {"messages": [...]} or {"input_ids": [...]}.'
     if not isinstance(value, dict):
         raise InputError(f"{where}: the line is not a JSON object. {shapes}")
-    if value.get("images"):
-        raise InputError(f'{where}: the row has "images", and the model reads only text.')
     # A tokenised export often keeps its text column; the ids are the more exact of the two.
     if value.get("input_ids") is not None:
         return _parse_ids(value, where)
-    if "text" not in value and "input_ids" not in value:
+    if value.get("messages") is not None:
+        return _parse_chat(value, where)
+    if not value.keys() & {"text", "input_ids", "messages"}:
         raise InputError(f"{where}: the row's keys are {', '.join(list(value)[:8]) or 'none'}. {shapes}")
     text = value.get("text")
     if not isinstance(text, str | None):
         raise InputError(f'{where}: "text" must be a string, not {type(text).__name__}.')
     _check_encoding(text or "", where)
     return Row(where, text or "")
+
+
+def _parse_chat(value: dict[str, Any], where: str) -> Row:
+    given, tools = value["messages"], value.get("tools") or None
+    if not isinstance(given, list) or not all(
+        isinstance(each, dict) and isinstance(each.get("role"), str) for each in given
+    ):
+        raise InputError(f'{where}: "messages" must be a list of {{"role": ..., "content": ...}}.')
+    if not isinstance(tools, list | None):
+        raise InputError(f'{where}: "tools" must be a list.')
+    _check_encoding(json.dumps([given, tools], ensure_ascii=False), where)
+    if given and not any(message["role"] == "assistant" for message in given):
+        roles = ", ".join(dict.fromkeys(message["role"] for message in given))
+        raise InputError(
+            f'{where}: no message has the role "assistant", so there is nothing to learn. It has {roles:.80}.'
+        )
+    messages, images = [], list[Path]()
+    for message in given:
+        if "content" not in message and not message.get("tool_calls"):
+            raise InputError(f'{where}: a message of the {message["role"]:.20} has no "content".')
+        # Tables give every message every key, and templates take a key that is there for one in use.
+        present = {key: each for key, each in message.items() if each is not None}
+        messages.append(present | {"content": _parse_parts(present.get("content", ""), images, where)})
+    return Row(where, messages=messages, tools=tools, images=images)
+
+
+def _parse_parts(content: Any, images: list[Path], where: str) -> str | list[dict[str, str]]:
+    """Adds the files that the parts name to `images`."""
+    if isinstance(content, str):
+        return content
+    parts = []
+    for part in content if isinstance(content, list) else [None]:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind == "image":
+            parts.append({"type": "image"})
+            images += [Path(part[key]) for key in ("image", "path", "url") if isinstance(part.get(key), str)][:1]
+        elif kind == "text" and isinstance(part.get("text"), str):
+            parts.append({"type": "text", "text": part["text"]})
+        else:
+            raise InputError(
+                f'{where}: "content" must be a string, or a list of parts of the types "text" and "image".'
+            )
+    return parts if {"type": "image"} in parts else "".join(part["text"] for part in parts)
 
 
 def _parse_ids(value: dict[str, Any], where: str) -> Row:

@@ -1,18 +1,21 @@
 """The endless sequence of rows that a run trains on. Row k depends only on the data and the seed."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from truemesh.data.album import Album
 from truemesh.data.batch import NO_TARGET, PADDING_DOCUMENT, Batch
 from truemesh.data.cache import cached_folder, mapped
 from truemesh.data.corpus import Corpus
+from truemesh.data.images import ImageFormat
 from truemesh.data.packing import assign_rows, cut_documents
-from truemesh.errors import InputError
+from truemesh.data.patches import Placed, lay_out_images
+from truemesh.errors import InputError, RunError
 from truemesh.kernels.tiles import DOCUMENT_STRIDE
 
 
@@ -44,7 +47,7 @@ class Rows:
         """Rows in one epoch."""
         return len(self._array("bounds")) - 1
 
-    def batch(self, indices: Sequence[int | None], multiple_of: int = 1) -> Batch:
+    def batch(self, indices: Sequence[int | None], multiple_of: int = 1, with_images: bool = False) -> Batch:
         """The rows at these indices, which count on through the epochs. None gives a row of padding alone.
 
         Rows are padded on to a multiple of `multiple_of` tokens, so that they can be split between ranks.
@@ -62,7 +65,32 @@ class Rows:
             lengths = [*(length for _, length in pieces), shape[1] - used]
             documents[row] = np.repeat([*range(len(pieces)), PADDING_DOCUMENT], lengths)
             positions[row] = np.concatenate([np.arange(length) for length in lengths])
-        return Batch(*map(torch.from_numpy, (tokens, targets, positions, documents * DOCUMENT_STRIDE + positions)))
+        fields = map(torch.from_numpy, (tokens, targets, positions, documents * DOCUMENT_STRIDE + positions))
+        form = self.corpus.image_format
+        images = (
+            lay_out_images(list(self._images(indices, form)), positions, form, multiple_of)
+            if with_images and form
+            else None
+        )
+        return Batch(*fields)._replace(images=images)
+
+    def have_images(self, indices: Sequence[int | None]) -> bool:
+        album = Album(self.corpus.folder)
+        pieces = (piece for row in self._pieces(indices if self.corpus.images else ()) for piece in row)
+        return any(album.within(start, start + length) for start, length in pieces)
+
+    def _images(self, indices: Sequence[int | None], form: ImageFormat) -> Iterator[Placed]:
+        album = Album(self.corpus.folder)
+        for row, pieces in enumerate(self._pieces(indices)):
+            used = 0
+            for start, length in pieces:
+                for first, grid, path in map(album.entry, album.within(start, start + length)):
+                    try:
+                        pixels = form.patches(path, grid)
+                    except InputError as error:
+                        raise RunError(f"The data has changed since the run began: {error}") from None
+                    yield Placed(row, used + first - start, (used, used + length), grid, pixels)
+                used += length
 
     def _pieces(self, indices: Sequence[int | None]) -> list[list[list[int]]]:
         pieces, bounds = self._array("pieces").reshape(-1, 2), self._array("bounds")

@@ -10,6 +10,9 @@ from typing import Any
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 
+from truemesh.data.chat import encode_chat
+from truemesh.data.images import ImageFormat
+from truemesh.data.readers import Row
 from truemesh.errors import InputError
 from truemesh.files import json_digest, write_files
 
@@ -45,17 +48,31 @@ class Tokenizer:
         rows = self._opened(texts, return_attention_mask=False, verbose=False)["input_ids"]
         return [ids if ids[-1:] == [self._end_of_text] else [*ids, self._end_of_text] for ids in rows]
 
+    def encode_chat(self, row: Row, form: ImageFormat | None) -> tuple[list[int], list[int]]:
+        if not self._opened.chat_template:
+            raise InputError(
+                f"{row.where} is a conversation, but the model's tokenizer has no chat template. Use the model's "
+                "instruct version, or name that as model.tokenizer."
+            )
+        return encode_chat(row, self._opened, form)
+
     @cached_property
     def _opened(self) -> Any:
         with tempfile.TemporaryDirectory() as folder:
             write_files(Path(folder), self.files)
-            return open_tokenizer(Path(folder))
+            opened = open_tokenizer(Path(folder))
+        # Where processors of transformers 4 kept it.
+        opened.chat_template = opened.chat_template or json.loads(self.files.get("chat_template.json", b"{}")).get(
+            "chat_template"
+        )
+        return opened
 
     @cached_property
     def _end_of_text(self) -> int:
         token = self._opened.eos_token_id
         if token is None:
-            token = json.loads(self.files.get("config.json", b"{}")).get("eos_token_id")
+            config = json.loads(self.files.get("config.json", b"{}"))
+            token = config.get("text_config", config).get("eos_token_id")
         if token is None or token == []:
             raise InputError("The tokenizer has no end-of-text token. Set eos_token in its tokenizer_config.json.")
         return token[0] if isinstance(token, list) else token
@@ -71,19 +88,38 @@ def open_tokenizer(folder: Path) -> Any:
 
 
 BYTE_END_OF_TEXT = 256
+# By their keys in a config.json.
+VISION_TOKENS = {
+    "vision_start_token_id": "<|vision_start|>",
+    "vision_end_token_id": "<|vision_end|>",
+    "image_token_id": "<|image_pad|>",
+    "video_token_id": "<|video_pad|>",
+}
+_BYTE_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {% if message.content is string %}{{ message.content }}"
+    "{% else %}{% for part in message.content %}"
+    "{{ part.text if part.type == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }}"
+    "{% endfor %}{% endif %}{% if message.tool_calls %}{{ message.tool_calls | tojson }}{% endif %}<|endoftext|>"
+    "{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
+)
 
 
-def byte_tokenizer_files() -> dict[str, bytes]:
-    """A tokenizer that needs no download: a token for each byte, and one for the end of a text."""
+def byte_tokenizer_files(vision: bool = False) -> dict[str, bytes]:
+    """A tokenizer that needs no download: a token for each byte, one for the end of a text, and those of images."""
     symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Backend(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()
-    backend.add_special_tokens(["<|endoftext|>"])
+    backend.add_special_tokens(["<|endoftext|>", *(VISION_TOKENS.values() if vision else ())])
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": "<|endoftext|>",
         "pad_token": "<|endoftext|>",
         "model_input_names": ["input_ids", "attention_mask"],
     }
-    return {"tokenizer.json": backend.to_str().encode(), "tokenizer_config.json": json.dumps(config).encode()}
+    texts = {
+        "tokenizer.json": backend.to_str(),
+        "tokenizer_config.json": json.dumps(config),
+        "chat_template.jinja": _BYTE_TEMPLATE,
+    }
+    return {name: text.encode() for name, text in texts.items()}

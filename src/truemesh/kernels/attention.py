@@ -1,4 +1,4 @@
-"""Causal attention within packed documents.
+"""Attention within packed documents.
 
 It is a custom op so that the compiler sees fixed shapes while the document boundaries change from batch to batch.
 """
@@ -23,6 +23,7 @@ def attend(
     window: int | None = None,
     sinks: Tensor | None = None,
     scale: float | None = None,
+    causal: bool = True,
 ) -> Tensor:
     """Operands are [rows, tokens, heads, width]; `k` and `v` may have fewer heads, each serving adjacent query heads.
 
@@ -32,7 +33,7 @@ def attend(
     scale, widths = scale or q.shape[-1] ** -0.5, (q.shape[-1], v.shape[-1])
     # The flash kernels need keys and values of one width.
     q, k, v = (t if t.shape[-1] == max(widths) else F.pad(t, (0, max(widths) - t.shape[-1])) for t in (q, k, v))
-    out = attention(q, k, v, query_places, key_places, sinks, window, scale)[0]
+    out = attention(q, k, v, query_places, key_places, sinks, window, causal, scale)[0]
     return out if widths[1] == max(widths) else out[..., : widths[1]]
 
 
@@ -45,10 +46,11 @@ def attention(
     key_places: Tensor,
     sinks: Tensor | None,
     window: int | None,
+    causal: bool,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
     """The output, and the logsumexp of each query's scores."""
-    out, lse = _without_sinks(q, k, v, query_places, key_places, window, scale)
+    out, lse = _without_sinks(q, k, v, query_places, key_places, window, causal, scale)
     if sinks is None:
         return out, lse
     # The backward kernels rebuild the weights from the logsumexp, so they need not know of the sinks.
@@ -57,20 +59,29 @@ def attention(
 
 
 def _without_sinks(
-    q: Tensor, k: Tensor, v: Tensor, query_places: Tensor, key_places: Tensor, window: int | None, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    query_places: Tensor,
+    key_places: Tensor,
+    window: int | None,
+    causal: bool,
+    scale: float,
 ) -> tuple[Tensor, Tensor]:
     rows = q.shape[:2]
     bounds = _gpu_flash_bounds(q, k, v, query_places, key_places, window)
     q, k, v = _flat(q, k, v)
     if bounds is not None:
-        out, lse = compat.gpu_flash(q, k, v, bounds, rows[1], scale)
+        out, lse = compat.gpu_flash(q, k, v, bounds, rows[1], causal, scale)
         return out.unflatten(0, rows), lse.unflatten(0, rows)
 
     flash = _has_cpu_flash(q)
     out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=sum_dtype(q.dtype))
-    for tile in plan_tiles(query_places, key_places, window, whole_documents=flash):
+    for tile in plan_tiles(query_places, key_places, window, flash, causal):
         kernel = compat.cpu_flash if flash else _plain_forward
-        results = kernel(tile.of_queries(q), tile.of_keys(k), tile.of_keys(v), _mask(tile, window, q, flash), scale)
+        results = kernel(
+            tile.of_queries(q), tile.of_keys(k), tile.of_keys(v), *_masking(tile, window, causal, q, flash), scale
+        )
         for whole, part in zip((out, lse), results, strict=True):
             tile.of_queries(whole).copy_(part)
     return out.unflatten(0, rows), lse.unflatten(0, rows)
@@ -87,22 +98,23 @@ def attention_backward(
     query_places: Tensor,
     key_places: Tensor,
     window: int | None,
+    causal: bool,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     shapes = q.shape, k.shape, v.shape
     bounds = _gpu_flash_bounds(q, k, v, query_places, key_places, window)
     grad, q, k, v, out, lse = _flat(grad, q, k, v, out, lse)
     if bounds is not None:
-        dq, dk, dv = compat.gpu_flash_backward(grad, q, k, v, out, lse, bounds, shapes[0][1], scale)
+        dq, dk, dv = compat.gpu_flash_backward(grad, q, k, v, out, lse, bounds, shapes[0][1], causal, scale)
     else:
         flash = _has_cpu_flash(q)
         dq = q.new_empty(q.shape)
         dk, dv = (t.new_zeros(t.shape, dtype=lse.dtype) for t in (k, v))
-        for tile in plan_tiles(query_places, key_places, window, whole_documents=flash):
+        for tile in plan_tiles(query_places, key_places, window, flash, causal):
             kernel = compat.cpu_flash_backward if flash else _plain_backward
             rows, keys = tile.of_queries, tile.of_keys
-            mask = _mask(tile, window, q, flash)
-            parts = kernel(rows(grad), rows(q), keys(k), keys(v), rows(out), rows(lse), mask, scale)
+            masking = _masking(tile, window, causal, q, flash)
+            parts = kernel(rows(grad), rows(q), keys(k), keys(v), rows(out), rows(lse), *masking, scale)
             rows(dq).copy_(parts[0])
             keys(dk).add_(parts[1])
             keys(dv).add_(parts[2])
@@ -120,7 +132,7 @@ def _(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, T
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, query_places, key_places, sinks, ctx.window, ctx.scale = inputs
+    q, k, v, query_places, key_places, sinks, *ctx.options = inputs
     ctx.mark_non_differentiable(output[1])
     ctx.save_for_backward(q, k, v, *output, query_places, key_places, sinks)
 
@@ -131,7 +143,7 @@ def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     if sinks is not None:
         out, lse = saved[3:5]
         dsinks = -((sinks - lse).exp() * (grad * out).sum(-1, dtype=lse.dtype)).sum((0, 1)).to(sinks.dtype)
-    return *attention_backward(grad, *saved, ctx.window, ctx.scale), None, None, dsinks, None, None
+    return *attention_backward(grad, *saved, *ctx.options), None, None, dsinks, None, None, None
 
 
 attention.register_autograd(_backward, setup_context=_save)
@@ -157,8 +169,11 @@ def _gpu_flash_bounds(
     return torch.cat([starts, starts.new_ones(1)]).nonzero().flatten().int()
 
 
-def _mask(tile: Tile, window: int | None, like: Tensor, flash: bool) -> Tensor | None:
-    return None if flash and tile.is_plain_causal(window) else tile.mask(window, like)
+def _masking(tile: Tile, window: int | None, causal: bool, like: Tensor, flash: bool) -> tuple[Tensor | None, bool]:
+    """What to add to the scores, and whether the kernel is to hide later keys by itself."""
+    if not causal or (flash and tile.is_plain_causal(window)):
+        return None, causal
+    return tile.mask(window, like), False
 
 
 def _widen(q: Tensor, *tensors: Tensor) -> list[Tensor]:
@@ -166,18 +181,33 @@ def _widen(q: Tensor, *tensors: Tensor) -> list[Tensor]:
     return [t.repeat_interleave(q.shape[1] // t.shape[1], 1).to(sum_dtype(q.dtype)) for t in (q, *tensors)]
 
 
-def _plain_forward(q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: float) -> tuple[Tensor, Tensor]:
+def _scores(q: Tensor, k: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    scores = q @ k.mT * scale
+    return scores if mask is None else scores + mask
+
+
+def _plain_forward(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
     """For the devices and dtypes that have no flash kernel."""
     q, k, v = _widen(q, k, v)
-    scores = q @ k.mT * scale + mask
+    scores = _scores(q, k, mask, scale)
     return scores.softmax(-1) @ v, scores.logsumexp(-1)
 
 
 def _plain_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Any, scale: float
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     groups = (k.shape[1], -1)
     q, k, v, out, grad = _widen(q, k, v, out, grad)
-    weights = (q @ k.mT * scale + mask - lse[..., None]).exp()
+    weights = (_scores(q, k, mask, scale) - lse[..., None]).exp()
     dscores = weights * (grad @ v.mT - (grad * out).sum(-1, keepdim=True)) * scale
     return dscores @ k, (dscores.mT @ q).unflatten(1, groups).sum(2), (weights.mT @ grad).unflatten(1, groups).sum(2)

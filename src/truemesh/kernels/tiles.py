@@ -1,7 +1,7 @@
 """Which keys each query sees, as rectangles that skip everything between documents.
 
-A token's *place* is `document * DOCUMENT_STRIDE + position`. A query sees the keys of its row and document whose
-place is not above its own. The keys' places must ascend within a row.
+A token's *place* is `document * DOCUMENT_STRIDE + position`. A query sees the keys of its row and document; if
+causal, only those whose place is not above its own. The keys' places must ascend within a row.
 """
 
 from dataclasses import dataclass, replace
@@ -44,22 +44,27 @@ class Tile:
         return like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
 
 
-def plan_tiles(query_places: Tensor, key_places: Tensor, window: int | None, whole_documents: bool) -> list[Tile]:
-    """Cover every query once. `whole_documents` is for kernels that do causal attention without a score matrix."""
+def plan_tiles(
+    query_places: Tensor, key_places: Tensor, window: int | None, whole_documents: bool, causal: bool = True
+) -> list[Tile]:
+    """Cover every query once. `whole_documents` is for kernels that do attention without a score matrix."""
     queries, keys = _flatten(query_places), _flatten(key_places)
     starts = np.flatnonzero(np.diff(queries, prepend=-2) != 1)
     lengths = np.diff(starts, append=len(queries))
     own_keys = np.searchsorted(keys, queries[starts])
     document_keys = np.searchsorted(keys, queries[starts] // DOCUMENT_STRIDE * DOCUMENT_STRIDE)
+    document_ends = np.searchsorted(keys, (queries[starts] // DOCUMENT_STRIDE + 1) * DOCUMENT_STRIDE)
 
     tiles: list[Tile] = []
-    for start, length, own, first in np.stack([starts, lengths, own_keys, document_keys], axis=1).tolist():
-        tile = Tile(start, length, first, own + length - first)
-        if not (whole_documents and tile.is_plain_causal(window)):
+    for start, length, own, first, end in np.stack(
+        [starts, lengths, own_keys, document_keys, document_ends], 1
+    ).tolist():
+        tile = Tile(start, length, first, (own + length if causal else end) - first)
+        if not (whole_documents and (not causal or tile.is_plain_causal(window))):
             for offset in range(0, length, _BLOCK):
                 block = min(_BLOCK, length - offset)
                 oldest = first if window is None else max(first, own + offset - window + 1)
-                tiles.append(Tile(start + offset, block, oldest, own + offset + block - oldest))
+                tiles.append(Tile(start + offset, block, oldest, (own + offset + block if causal else end) - oldest))
         elif tiles and _continues(tiles[-1], tile):
             tiles[-1] = replace(tiles[-1], count=tiles[-1].count + 1)
         else:

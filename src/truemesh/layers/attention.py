@@ -35,16 +35,23 @@ class Attention(Layer):
         qk_norm_eps: float | None = None,
         window: int | None = None,
         sinks: bool = False,
+        gated: bool = False,
+        zero_centred: bool = False,
     ) -> None:
         super().__init__(mesh)
         self.contract = Contract(mesh.stream, mesh.stream)
         self.heads, self.kv_heads, self.head_dim, self.rope, self.window = heads, kv_heads, head_dim, rope, window
-        self.q_proj = ColumnLinear(mesh, width, heads * head_dim, init, bias, multiple_of=head_dim)
+        # Each head's gate follows its query.
+        self.gated, q_dim = gated, head_dim * (2 if gated else 1)
+        self.q_proj = ColumnLinear(mesh, width, heads * q_dim, init, bias, multiple_of=q_dim)
         self.k_proj = ColumnLinear(mesh, width, kv_heads * head_dim, init, bias)
         self.v_proj = ColumnLinear(mesh, width, kv_heads * head_dim, init, bias)
         self.o_proj = RowLinear(mesh, heads * head_dim, width, init, bias, multiple_of=head_dim)
         self.q_norm, self.k_norm = (
-            nn.Identity() if qk_norm_eps is None else RMSNorm(mesh, head_dim, qk_norm_eps, S(HEADS)) for _ in range(2)
+            nn.Identity()
+            if qk_norm_eps is None
+            else RMSNorm(mesh, head_dim, qk_norm_eps, S(HEADS), zero_centred=zero_centred)
+            for _ in range(2)
         )
         if sinks:
             self.declare("sinks", (heads,), init, S(0))
@@ -53,11 +60,14 @@ class Attention(Layer):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         x = redistribute(x, self.mesh.tp, self.mesh.stream, R)
-        q = self.q_norm(self.q_proj(x).unflatten(-1, (-1, self.head_dim)))
+        q, gate = self.q_proj(x).unflatten(-1, (-1, self.head_dim * (2 if self.gated else 1))), None
+        if self.gated:
+            q, gate = q.chunk(2, -1)
         k = self.k_norm(self._own_kv_heads(self.k_proj(x)))
         v = self._own_kv_heads(self.v_proj(x))
-        q, k = self.rope(q, k, batch.positions)
-        return self.o_proj(attend(q, k, v, batch.places, batch.places, self.window, self.sinks).flatten(HEADS))
+        q, k = self.rope(self.q_norm(q), k, batch.rope_positions)
+        y = attend(q, k, v, batch.places, batch.places, self.window, self.sinks)
+        return self.o_proj((y if gate is None else y * gate.sigmoid()).flatten(HEADS))
 
     def _own_kv_heads(self, x: Tensor) -> Tensor:
         """From this rank's slice of the key or value features, the heads that its query heads read."""

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from truemesh.data.batch import Batch
 from truemesh.kernels.vocabulary import lookup
-from truemesh.layers.parameter import Contract, Initialiser, Layer, share
+from truemesh.layers.parameter import Contract, Initialiser, Layer, on_stream, share
 from truemesh.spmd import Mesh, P, R, S, redistribute
 
 
@@ -33,3 +33,23 @@ class Embedding(Layer):
         if self.padding_id is not None:
             x = torch.where((tokens == self.padding_id).unsqueeze(-1), x.detach(), x)
         return redistribute(x, self.mesh.tp, P, self.mesh.stream)
+
+
+class EmbeddingWithImages(Embedding):
+    """Follows a vision tower, and puts what that returns in the places of the images' tokens."""
+
+    def __init__(
+        self, mesh: Mesh, vocab_size: int, width: int, init: Initialiser, padding_id: int | None = None
+    ) -> None:
+        super().__init__(mesh, vocab_size, width, init, padding_id)
+        # It is given the tokens themselves in a step without images.
+        self.contract = None
+
+    def forward(self, merged: Tensor, batch: Batch) -> Tensor:
+        mesh, x = self.mesh, super().forward(batch.tokens, batch)
+        if batch.images is None:
+            return x
+        merged = redistribute(merged, mesh.tp, mesh.stream, on_stream(mesh))
+        slots = redistribute(batch.images.slots, mesh.tp, R, mesh.stream).unsqueeze(-1)
+        picked = merged.gather(1, slots.clamp(min=0).view(1, -1, 1).expand(-1, -1, x.shape[-1]))
+        return torch.where(slots >= 0, picked.view(x.shape), x)

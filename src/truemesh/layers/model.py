@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from truemesh.data.batch import Batch
 from truemesh.errors import InputError
+from truemesh.layers.embedding import Embedding
 from truemesh.layers.parameter import Declaration, Layer
 from truemesh.layers.router import Router
 
@@ -17,6 +18,14 @@ class Declared(NamedTuple):
 
     declaration: Declaration
     holders: list[tuple[str, Layer, str]]
+
+
+def reads_images(unit: nn.Module) -> bool:
+    return isinstance(unit, Layer) and unit.reads_images
+
+
+def flops_per_token(unit: nn.Module, seq_len: int) -> int:
+    return sum(layer.flops_per_token(seq_len) for layer in unit.modules() if isinstance(layer, Layer))
 
 
 class Model(nn.Module):
@@ -42,13 +51,14 @@ class Model(nn.Module):
     def forward(self, batch: Batch) -> Tensor:
         x = batch.tokens
         for unit in self.units.values():
-            x = unit(x, batch)
+            if batch.images is not None or not reads_images(unit):
+                x = unit(x, batch)
         return x
 
     @property
     def blocks(self) -> list[nn.Module]:
-        """The units that are recomputed and compiled: those between the embedding and the loss."""
-        return list(self.units.values())[1:-1]
+        """The units that are recomputed and compiled: all but the embeddings and the loss."""
+        return [unit for unit in list(self.units.values())[1:-1] if not isinstance(unit, Embedding)]
 
     @property
     def routers(self) -> list[Router]:
@@ -58,6 +68,11 @@ class Model(nn.Module):
     def expert_multiple(self) -> int:
         """What ep must divide. 0 for a model without experts."""
         return math.gcd(*(entry.shape[0] for entry, _ in self.declared().values() if entry.per_expert))
+
+    def use_kernels(self, kernels: str) -> None:
+        for layer in self.modules():
+            if isinstance(layer, Layer):
+                layer.kernels = kernels
 
     def remove_unit(self, name: str) -> None:
         parent, _, leaf = name.rpartition(".")
@@ -83,8 +98,8 @@ class Model(nn.Module):
         return {entry.holders[0][0]: entry for entry in found.values()}
 
     def training_flops_per_token(self, seq_len: int) -> int:
-        """Forward and backward, without recomputation: the numerator of MFU."""
-        return 3 * sum(layer.flops_per_token(seq_len) for layer in self.modules() if isinstance(layer, Layer))
+        """Forward and backward, without recomputation: the numerator of MFU. Images are left out."""
+        return 3 * sum(flops_per_token(unit, seq_len) for unit in self.units.values() if not reads_images(unit))
 
     def _holders(self) -> Iterator[tuple[str, nn.Module, str, nn.Parameter]]:
         for prefix, module in self.named_modules():

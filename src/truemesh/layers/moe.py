@@ -60,16 +60,28 @@ class Experts(Layer):
 
 
 class MoE(Layer):
-    """Drops no token. `shared` is a layer that every token also goes through."""
+    """Drops no token. `shared` is a layer that every token also goes through, scaled by the sigmoid of
+    `shared_gate` if there is one. The names are those of the router and of `shared` among the parameters.
+    """
 
     def __init__(
-        self, mesh: Mesh, router: Router, experts: Experts, shared: nn.Module | None = None, router_name: str = "gate"
+        self,
+        mesh: Mesh,
+        router: Router,
+        experts: Experts,
+        shared: nn.Module | None = None,
+        *,
+        shared_gate: nn.Module | None = None,
+        router_name: str = "gate",
+        shared_name: str = "shared_experts",
     ) -> None:
         super().__init__(mesh)
         self.contract = Contract(mesh.stream, mesh.stream)
         self.router_name, self.count, self.top_k = router_name, router.experts, router.top_k
         self.add_module(router_name, router)
-        self.experts, self.shared_experts = experts, shared
+        self.experts, self.shared_name = experts, shared_name
+        self.add_module(shared_name, shared)
+        self.shared_expert_gate = shared_gate
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         mesh = self.mesh
@@ -80,7 +92,9 @@ class MoE(Layer):
         rows = self.experts(dispatch(tokens, route), dispatch(gates.unsqueeze(-1), route), route.sizes)
         y = redistribute(combine(rows, route), mesh.expert_tp, P, S(TOKENS))
         y = redistribute(y, mesh.tp, S(TOKENS), mesh.stream)
-        return y if self.shared_experts is None else y + self.shared_experts(x)
+        if (shared := getattr(self, self.shared_name)) is None:
+            return y
+        return y + (shared(x) if self.shared_expert_gate is None else shared(x) * self.shared_expert_gate(x).sigmoid())
 
     def flops_per_token(self, seq_len: int) -> int:
         return 6 * self.top_k * self.experts.width * self.experts.hidden

@@ -1,27 +1,47 @@
-"""Root-mean-square normalisation."""
+"""Normalisation over the last dimension, which must be whole."""
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from truemesh.data.batch import Batch
-from truemesh.layers.parameter import Contract, Layer, constant
+from truemesh.kernels.precision import sum_dtype
+from truemesh.layers.parameter import Contract, Layer, constant, on_stream
 from truemesh.spmd import I, Mesh, R
 from truemesh.spmd.types import Sharding
 
 
 class RMSNorm(Layer):
-    """Over the last dimension, which must be whole. `on` is the input's type on tp, if it is not the stream."""
+    """`on` is the input's type on tp, if it is not the stream. A `zero_centred` norm scales by 1 + weight."""
 
     weight: Tensor
 
-    def __init__(self, mesh: Mesh, width: int, eps: float, on: Sharding | None = None) -> None:
+    def __init__(
+        self, mesh: Mesh, width: int, eps: float, on: Sharding | None = None, *, zero_centred: bool = False
+    ) -> None:
         super().__init__(mesh)
-        self.eps = eps
+        self.eps, self.zero_centred = eps, zero_centred
         on = on or mesh.stream
         self.contract = Contract(on, on)
         # R when each rank applies the one weight to tokens or heads of its own.
-        self.declare("weight", (width,), constant(1), I if on is I else R)
+        self.declare("weight", (width,), constant(0 if zero_centred else 1), I if on is I else R)
 
     def forward(self, x: Tensor, batch: Batch | None = None) -> Tensor:
         """Takes a batch so that a norm can be a unit by itself."""
-        return F.rms_norm(x, x.shape[-1:], self.weight, self.eps)
+        if not self.zero_centred:
+            return F.rms_norm(x, x.shape[-1:], self.weight, self.eps)
+        wide = sum_dtype(x.dtype)  # in bfloat16, adding 1 would round a small weight away
+        return F.rms_norm(x.to(wide), x.shape[-1:], 1 + self.weight.to(wide), self.eps).to(x.dtype)
+
+
+class LayerNorm(Layer):
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, mesh: Mesh, width: int, eps: float) -> None:
+        super().__init__(mesh)
+        self.eps, self.contract = eps, Contract(mesh.stream, mesh.stream)
+        self.declare("weight", (width,), constant(1), on_stream(mesh))
+        self.declare("bias", (width,), constant(0), on_stream(mesh))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.eps)

@@ -75,6 +75,11 @@ class Contract(NamedTuple):
 class Layer(nn.Module):
     """A module that knows its mesh, declares its parameters, and may state a contract."""
 
+    # A unit of the vision tower: its tokens are the batch's patches, and a step without images skips it.
+    reads_images = False
+    # The recipe's `train.kernels`, for a layer that has a choice of them.
+    kernels = "auto"
+
     def __init__(self, mesh: Mesh) -> None:
         super().__init__()
         self.mesh = mesh

@@ -1,7 +1,7 @@
 """Rotary position embeddings, and their scalings for long contexts."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,25 +15,51 @@ Settings = Mapping[str, Any]
 class Rope:
     """`settings` is a transformers `rope_parameters` table.
 
-    Feature i pairs with feature i + width / 2, or if `interleaved`, feature 2i with 2i + 1.
+    Feature i pairs with feature i + width / 2, or if `interleaved`, feature 2i with 2i + 1. A head's features past
+    `width` are left as they are. Where a position has several coordinates, `axes` says which one turns each pair.
     """
 
-    def __init__(self, width: int, settings: Settings, device: torch.device, *, interleaved: bool = False) -> None:
+    def __init__(
+        self,
+        width: int,
+        settings: Settings,
+        device: torch.device,
+        *,
+        interleaved: bool = False,
+        axes: Sequence[int] = (),
+    ) -> None:
         self.interleaved = interleaved
         # float32 in every dtype: published weights were trained with these roundings.
         base = 1.0 / settings["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32, device="cpu") / width)
         frequencies, self.gain = SCALINGS[settings["rope_type"]](base, settings)
         self.frequencies = frequencies.to(device)
+        self.axes = torch.tensor(axes or [0] * len(frequencies), device=device)
+
+    @classmethod
+    def axial(cls, width: int, theta: float, device: torch.device) -> "Rope":
+        """For images: half of the pairs turn with the row, and half with the column, at the same frequencies."""
+        rope = cls(
+            width // 2,
+            {"rope_type": "default", "rope_theta": theta},
+            device,
+            axes=[0] * (width // 4) + [1] * (width // 4),
+        )
+        rope.frequencies = rope.frequencies.repeat(2)
+        return rope
 
     def __call__(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Rotate [rows, tokens, heads, width]. The results have the pairs' first features first, in either layout."""
-        angles = (positions[..., None, None].float() * self.frequencies).to(sum_dtype(q.dtype))
+        positions = positions.unsqueeze(-1) if positions.ndim == 2 else positions[..., self.axes]
+        angles = (positions.unsqueeze(-2).float() * self.frequencies).to(sum_dtype(q.dtype))
         cos, sin = (angles.cos() * self.gain).to(q.dtype), (angles.sin() * self.gain).to(q.dtype)
         return self._rotate(q, cos, sin), self._rotate(k, cos, sin)
 
     def _rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        rest: list[Tensor] = []
+        if x.shape[-1] > 2 * cos.shape[-1]:
+            x, *rest = x.split([2 * cos.shape[-1], x.shape[-1] - 2 * cos.shape[-1]], -1)
         first, second = x.unflatten(-1, (-1, 2)).unbind(-1) if self.interleaved else x.chunk(2, dim=-1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, *rest], dim=-1)
 
 
 def _stretch(frequencies: Tensor, factor: float, kept: Tensor) -> Tensor:

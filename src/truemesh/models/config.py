@@ -24,7 +24,6 @@ _OFF: dict[str, tuple[Any, ...]] = {
 _SIZES = (
     "vocab_size",
     "hidden_size",
-    "intermediate_size",
     "num_hidden_layers",
     "num_attention_heads",
     "num_key_value_heads",
@@ -44,7 +43,8 @@ def read_config(raw: Config, origin: str) -> dict[str, Any]:
     architecture = family.architecture
     if raw.get("architectures") not in (None, [], [architecture]):
         raise InputError(f"{origin}: architectures {raw['architectures']} is not supported, only {architecture}.")
-    _refuse_features(raw, _OFF | {key: values and (None, *values) for key, values in family.assumed.items()}, origin)
+    allowed = _OFF | {key: values and (None, *values) for key, values in family.assumed.items()}
+    _refuse_features(raw, allowed, origin)
     raw = _without_quantisation(raw, origin)
 
     from transformers import AutoConfig
@@ -59,24 +59,36 @@ def read_config(raw: Config, origin: str) -> dict[str, Any]:
         warn(f"{origin}: neither transformers nor truemesh reads {', '.join(unknown)} for a {kind} model.")
     config["architectures"] = [architecture]
     try:
+        if family.text:
+            text = {**config["text_config"], "model_type": family.text.model_type, "architectures": None}
+            config["text_config"] = read_config(text, f"{origin}, text_config") | {"architectures": None}
         family.settle(config)
-        _check_sizes(config)
+        if not family.text:
+            _check_sizes(config)
+            _check_rope(config, allowed, origin)
     except ValueError as error:
         raise InputError(f"{origin}: {error}.") from None
-    _check_rope(config, origin)
     return config
 
 
 def defining_keys(config: Config) -> dict[str, Any]:
     """What two configs must agree on to be the same model."""
-    return {key: value for key, value in config.items() if key not in _BOOKKEEPING}
+    keys: dict[str, Any] = {}
+    for key, value in config.items():
+        if key in ("text_config", "vision_config"):
+            keys |= {f"{key}.{inner}": each for inner, each in defining_keys(value).items()}
+        elif key not in _BOOKKEEPING:
+            keys[key] = value
+    return keys
 
 
 def config_file(config: Config) -> bytes:
     """A config.json that gives RoPE in both spellings: transformers 4 reads only the older one."""
-    scaling = dict(config["rope_parameters"])
-    theta = scaling.pop("rope_theta")
-    older = {"rope_theta": theta, "rope_scaling": None if scaling["rope_type"] == "default" else scaling}
+    older = {}
+    if FAMILIES[config["model_type"]].is_in_transformers_4:
+        scaling = dict(config["rope_parameters"])
+        theta = scaling.pop("rope_theta")
+        older = {"rope_theta": theta, "rope_scaling": None if scaling["rope_type"] == "default" else scaling}
     return json.dumps({**config, **older, "_name_or_path": ""}, indent=2, sort_keys=True).encode() + b"\n"
 
 
@@ -101,7 +113,7 @@ def _refuse_features(config: Config, allowed: dict[str, tuple[Any, ...]], origin
 
 
 def _check_sizes(config: Config) -> None:
-    require_positive(config, *_SIZES)
+    require_positive(config, *_SIZES, *config.keys() & {"intermediate_size"})
     if config["num_attention_heads"] % config["num_key_value_heads"]:
         raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
     if config["head_dim"] % 2:
@@ -114,9 +126,9 @@ def _check_sizes(config: Config) -> None:
         raise ValueError("router_aux_loss_coef must be zero or more")
 
 
-def _check_rope(config: dict[str, Any], origin: str) -> None:
+def _check_rope(config: dict[str, Any], allowed: dict[str, tuple[Any, ...]], origin: str) -> None:
     rope = config["rope_parameters"]
-    _refuse_features(rope, _OFF, origin)
+    _refuse_features(rope, allowed, origin)
     if "original_max_position_embeddings" in rope and (outer := config.get("original_max_position_embeddings")):
         rope["original_max_position_embeddings"] = outer  # it wins in transformers too
     rope.pop("type", None)  # the older name of rope_type
@@ -128,7 +140,7 @@ def _check_rope(config: dict[str, Any], origin: str) -> None:
         rope["factor"] = config["max_position_embeddings"] / rope["original_max_position_embeddings"]
     for key, value in rope.items():
         required = key in ("rope_theta", "factor", "original_max_position_embeddings")
-        if key == "rope_type" or (not value and not required):
+        if key == "rope_type" or key in allowed or (not value and not required):
             continue
         if not isinstance(value, int | float) or not 0 < value < math.inf:
             raise InputError(f"{origin}: the RoPE setting {key} = {json.dumps(value)[:80]} must be a positive number.")

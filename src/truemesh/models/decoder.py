@@ -1,6 +1,6 @@
-"""The assembly that the text-only families share."""
+"""The assembly that the families share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
@@ -8,7 +8,7 @@ from torch import nn
 from truemesh.errors import InputError
 from truemesh.layers.attention import Attention
 from truemesh.layers.block import Block
-from truemesh.layers.embedding import Embedding
+from truemesh.layers.embedding import Embedding, EmbeddingWithImages
 from truemesh.layers.head import Head
 from truemesh.layers.mlp import ACTIVATIONS, GatedMLP
 from truemesh.layers.model import Model
@@ -16,33 +16,45 @@ from truemesh.layers.moe import Experts
 from truemesh.layers.norm import RMSNorm
 from truemesh.layers.parameter import normal
 from truemesh.layers.rope import Rope
+from truemesh.layers.router import Balancing, Router
 from truemesh.models.family import Config
 from truemesh.spmd import Mesh
 
 
-def decoder(config: Config, mesh: Mesh, layers_of: Callable[[int], tuple[nn.Module, nn.Module]]) -> Model:
-    """`layers_of(index)` gives a block's sequence mixer and its feed-forward layer."""
+def decoder(
+    config: Config,
+    mesh: Mesh,
+    layers_of: Callable[[int], tuple[nn.Module, nn.Module]],
+    zero_centred: bool = False,
+    tower: Mapping[str, nn.Module] | None = None,
+) -> Model:
+    """`layers_of(index)` gives a block's sequence mixer and its feed-forward layer. `tower` reads images."""
     vocab_size, width, eps = config["vocab_size"], config["hidden_size"], config["rms_norm_eps"]
     init = normal(config["initializer_range"])
     padding_id = None if config["pad_token_id"] is None else config["pad_token_id"] % vocab_size
-    embedding = Embedding(mesh, vocab_size, width, init, padding_id)
+    embedding = (EmbeddingWithImages if tower else Embedding)(mesh, vocab_size, width, init, padding_id)
+    blocks = (
+        Block(mesh, width, eps, *layers_of(i), zero_centred=zero_centred) for i in range(config["num_hidden_layers"])
+    )
+    prefix = "model.language_model" if tower else "model"
     units = {
-        "model.embed_tokens": embedding,
-        **{f"model.layers.{i}": Block(mesh, width, eps, *layers_of(i)) for i in range(config["num_hidden_layers"])},
-        "model.norm": RMSNorm(mesh, width, eps),
+        **(tower or {}),
+        f"{prefix}.embed_tokens": embedding,
+        **{f"{prefix}.layers.{index}": block for index, block in enumerate(blocks)},
+        f"{prefix}.norm": RMSNorm(mesh, width, eps, zero_centred=zero_centred),
         "lm_head": Head(mesh, vocab_size, width, init, embedding if config["tie_word_embeddings"] else None),
     }
     return Model(units, vocab_size)
 
 
-def attention(config: Config, mesh: Mesh, **options: Any) -> Attention:
+def attention(config: Config, mesh: Mesh, rope: Rope | None = None, **options: Any) -> Attention:
     return Attention(
         mesh,
         config["hidden_size"],
         heads=config["num_attention_heads"],
         kv_heads=config["num_key_value_heads"],
         head_dim=config["head_dim"],
-        rope=Rope(config["head_dim"], config["rope_parameters"], mesh.device),
+        rope=rope or Rope(config["head_dim"], config["rope_parameters"], mesh.device),
         init=normal(config["initializer_range"]),
         bias=config["attention_bias"],
         **options,
@@ -64,6 +76,18 @@ def window(config: Config, index: int) -> int | None:
 def mlp(config: Config, mesh: Mesh, bias: bool = False, hidden: int | None = None) -> GatedMLP:
     init, hidden = normal(config["initializer_range"]), hidden or config["intermediate_size"]
     return GatedMLP(mesh, config["hidden_size"], hidden, init, bias, config["hidden_act"])
+
+
+def softmax_router(config: Config, mesh: Mesh, count: int, **options: Any) -> Router:
+    return Router(
+        mesh,
+        config["hidden_size"],
+        experts=count,
+        top_k=config["num_experts_per_tok"],
+        init=normal(config["initializer_range"]),
+        balancing=Balancing(aux_loss=config["router_aux_loss_coef"]),
+        **options,
+    )
 
 
 def experts(config: Config, mesh: Mesh, count: int) -> Experts:

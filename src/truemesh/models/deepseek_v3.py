@@ -11,7 +11,7 @@ from truemesh.layers.parameter import normal
 from truemesh.layers.rope import Rope, yarn_gain
 from truemesh.layers.router import Balancing, Router
 from truemesh.models.decoder import decoder, experts, mlp
-from truemesh.models.family import SMALL, TINY, Config, Family, require_at_most, require_positive, sizes
+from truemesh.models.family import SMALL, TINY, Config, Family, Fit, require_at_most, require_positive, sizes
 from truemesh.models.forms import experts_apart_or_stacked
 from truemesh.spmd import Mesh
 
@@ -87,10 +87,10 @@ def _settle(config: dict[str, Any]) -> None:
         raise ValueError("n_shared_experts must not be negative")
 
 
-def _shrink(config: Config, count: int) -> Config:
+def _shrink(config: Config, fit: Fit) -> Config:
     dense, is_limited = config["first_k_dense_replace"], config["topk_group"] < config["n_group"]
     return {
-        "n_routed_experts": count,
+        "n_routed_experts": fit.experts,
         "num_experts_per_tok": min(config["num_experts_per_tok"], 3),
         "moe_intermediate_size": 13,
         "n_group": 3 if is_limited else 1,

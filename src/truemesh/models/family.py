@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from truemesh.data.tokenizer import BYTE_END_OF_TEXT
 from truemesh.layers.model import Model
@@ -13,6 +13,18 @@ from truemesh.spmd import Mesh
 Config = Mapping[str, Any]
 
 
+class Fit(NamedTuple):
+    """What a miniature is made for."""
+
+    tp: int
+    small_tp: int
+    experts: int
+
+    def heads(self, original: int) -> int:
+        """A few, which divide over the small tp only if the original's divide over tp."""
+        return self.small_tp + (original % self.tp > 0)
+
+
 @dataclass(frozen=True)
 class Family:
     model_type: str
@@ -20,15 +32,23 @@ class Family:
     build: Callable[[Config, Mesh], Model]
     presets: Mapping[str, Config]
     # Each form in which a tensor is read. The first is the one that is exported.
-    forms: Callable[[str, Shape], list[Form]] = as_it_is
+    forms: Callable[[str, Shape, Config], list[Form]] = as_it_is
     # Derives in place what transformers derives, and raises ValueError for what makes no model.
     settle: Callable[[dict[str, Any]], None] = lambda config: None
     # Keys of published configs that transformers does not read, each with the values that it computes. () allows any.
     assumed: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
-    # Sets the family's own sizes in a miniature, given the original and a number of experts.
-    shrink: Callable[[Config, int], Config] = lambda config, experts: {}
+    # The family's own sizes in a miniature of the config.
+    shrink: Callable[[Config, Fit], Config] = lambda config, fit: {}
     # Whether transformers' model of the family has a routing bias.
     has_routing_bias: bool = False
+    is_in_transformers_4: bool = True
+    # Of a multimodal model: the family of its `text_config`.
+    text: "Family | None" = None
+
+
+def text_of(config: Config) -> Config:
+    """The language model's keys."""
+    return config.get("text_config", config)
 
 
 def sizes(layers: int, width: int, hidden: int, heads: int, kv_heads: int, tied: bool = False) -> dict[str, Any]:

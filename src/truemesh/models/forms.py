@@ -1,6 +1,7 @@
 """The forms that a tensor of the model takes in Hugging Face files."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -27,15 +28,15 @@ class Part(NamedTuple):
 Form = list[Part]
 
 
-def as_it_is(name: str, shape: Shape) -> list[Form]:
+def as_it_is(name: str, shape: Shape, config: Mapping[str, Any]) -> list[Form]:
     return [[Part(name, shape)]]
 
 
-def experts_apart_or_stacked(name: str, shape: Shape) -> list[Form]:
+def experts_apart_or_stacked(name: str, shape: Shape, config: Mapping[str, Any]) -> list[Form]:
     """A matrix for each expert, as published; or stacked as in transformers, the gate above the up projection."""
     owner, _, leaf = name.rpartition(".")
     if not owner.endswith(".experts"):
-        return as_it_is(name, shape)
+        return as_it_is(name, shape, config)
     experts = range(shape[0])
     if leaf == "down_proj":
         return [
@@ -53,13 +54,13 @@ def experts_apart_or_stacked(name: str, shape: Shape) -> list[Form]:
     ]
 
 
-def experts_interleaved(name: str, shape: Shape) -> list[Form]:
+def experts_interleaved(name: str, shape: Shape, config: Mapping[str, Any]) -> list[Form]:
     """Stacked with their inputs first, and the features of the gate and the up projection in turns."""
     leaf = name.rpartition(".experts.")[2]
     if leaf == "down_proj":
         return [[Part(name, (shape[0], shape[2], shape[1]), (e,), (e,), True) for e in range(shape[0])]]
     if leaf not in ("gate_up_proj", "gate_up_proj_bias"):
-        return as_it_is(name, shape)
+        return as_it_is(name, shape, config)
     count, _, hidden, *inputs = shape
     return [
         [
@@ -68,3 +69,10 @@ def experts_interleaved(name: str, shape: Shape) -> list[Form]:
             for half in range(2)
         ]
     ]
+
+
+def rows_of_fused(name: str, shape: Shape, sizes: Mapping[str, int]) -> list[Form]:
+    """`owner.part.leaf` is some rows of `owner.leaf`, in which the parts follow each other with these `sizes`."""
+    owner, part, leaf = name.rsplit(".", 2)
+    start = sum(list(sizes.values())[: list(sizes).index(part)])
+    return [[Part(f"{owner}.{leaf}", (sum(sizes.values()), *shape[1:]), (), (slice(start, start + shape[0]),))]]

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from truemesh.layers.model import Model
 from truemesh.layers.moe import Experts, MoE
 from truemesh.layers.parameter import normal
-from truemesh.layers.router import Balancing, Router
-from truemesh.models.decoder import attention, decoder, window
-from truemesh.models.family import SMALL, TINY, Config, Family, require_at_most, require_positive, sizes
+from truemesh.models.decoder import attention, decoder, softmax_router, window
+from truemesh.models.family import SMALL, TINY, Config, Family, Fit, require_at_most, require_positive, sizes
 from truemesh.models.forms import experts_interleaved
 from truemesh.spmd import Mesh
 
@@ -26,15 +25,7 @@ def build(config: Config, mesh: Mesh) -> Model:
 def _moe(config: Config, mesh: Mesh) -> MoE:
     width, count, init = config["hidden_size"], config["num_local_experts"], normal(config["initializer_range"])
     # A softmax over the chosen logits is the whole softmax, renormalised.
-    router = Router(
-        mesh,
-        width,
-        experts=count,
-        top_k=config["num_experts_per_tok"],
-        init=init,
-        bias=True,
-        balancing=Balancing(aux_loss=config["router_aux_loss_coef"]),
-    )
+    router = softmax_router(config, mesh, count, bias=True)
     gating = partial(_clamped_gating, alpha=config["swiglu_alpha"], limit=config["swiglu_limit"])
     hidden = config["intermediate_size"]
     experts = Experts(mesh, width, experts=count, hidden=hidden, init=init, bias=True, gating=gating)
@@ -51,8 +42,8 @@ def _settle(config: dict[str, Any]) -> None:
     require_at_most(config, "num_experts_per_tok", config["num_local_experts"], "experts")
 
 
-def _shrink(config: Config, count: int) -> Config:
-    return {"num_local_experts": count, "num_experts_per_tok": min(config["num_experts_per_tok"], 3)}
+def _shrink(config: Config, fit: Fit) -> Config:
+    return {"num_local_experts": fit.experts, "num_experts_per_tok": min(config["num_experts_per_tok"], 3)}
 
 
 # transformers' default, which is the published models', stretches a context of 4,096 tokens.

@@ -4,7 +4,7 @@ import itertools
 import math
 from typing import Any
 
-from truemesh.models.family import Config
+from truemesh.models.family import Config, Fit
 from truemesh.models.registry import FAMILIES
 
 
@@ -22,6 +22,12 @@ def miniature(config: Config, tp: int, small_tp: int, small_ep: int = 1) -> dict
             heads == kv_heads,
         )
 
+    family, fit = FAMILIES[config["model_type"]], Fit(tp, small_tp, math.lcm(12, small_ep))
+    if family.text:
+        text = miniature(config["text_config"], tp, small_tp, small_ep)
+        outer = {**config, "text_config": text}
+        return text and {**outer, **family.shrink(outer, fit)}
+
     original = (config["num_attention_heads"], config["num_key_value_heads"])
     options = [
         (kv * group, kv) for kv, group in itertools.product(range(1, 2 * small_tp + 3), range(1, 2 * small_tp + 3))
@@ -34,14 +40,14 @@ def miniature(config: Config, tp: int, small_tp: int, small_ep: int = 1) -> dict
     small = {
         **config,
         "vocab_size": 67,
-        "intermediate_size": 37,
+        **({"intermediate_size": 37} if "intermediate_size" in config else {}),
         "hidden_size": 6 * heads,
         "num_attention_heads": heads,
         "num_key_value_heads": kv_heads,
         "head_dim": 8,
         "num_hidden_layers": 2,
         "pad_token_id": None if config["pad_token_id"] is None else 3,
-        **FAMILIES[config["model_type"]].shrink(config, math.lcm(12, small_ep)),
+        **family.shrink(config, fit),
     }
     if "layer_types" in config:
         kinds = list(dict.fromkeys(config["layer_types"]))

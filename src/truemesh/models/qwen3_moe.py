@@ -6,10 +6,8 @@ from torch import nn
 
 from truemesh.layers.model import Model
 from truemesh.layers.moe import MoE
-from truemesh.layers.parameter import normal
-from truemesh.layers.router import Balancing, Router
-from truemesh.models.decoder import attention, decoder, experts, mlp
-from truemesh.models.family import SMALL, TINY, Config, Family, require_at_most, require_positive, sizes
+from truemesh.models.decoder import attention, decoder, experts, mlp, softmax_router
+from truemesh.models.family import SMALL, TINY, Config, Family, Fit, require_at_most, require_positive, sizes
 from truemesh.models.forms import experts_apart_or_stacked
 from truemesh.models.qwen3 import PUBLISHED
 from truemesh.spmd import Mesh
@@ -29,15 +27,7 @@ def _is_sparse(config: Config, index: int) -> bool:
 
 
 def _moe(config: Config, mesh: Mesh) -> MoE:
-    router = Router(
-        mesh,
-        config["hidden_size"],
-        experts=config["num_experts"],
-        top_k=config["num_experts_per_tok"],
-        init=normal(config["initializer_range"]),
-        renormalise=config["norm_topk_prob"],
-        balancing=Balancing(aux_loss=config["router_aux_loss_coef"]),
-    )
+    router = softmax_router(config, mesh, config["num_experts"], renormalise=config["norm_topk_prob"])
     return MoE(mesh, router, experts(config, mesh, config["num_experts"]))
 
 
@@ -52,10 +42,10 @@ def _settle(config: dict[str, Any]) -> None:
         require_positive(config, "sliding_window")
 
 
-def _shrink(config: Config, count: int) -> Config:
+def _shrink(config: Config, fit: Fit) -> Config:
     kinds = {_is_sparse(config, index) for index in range(config["num_hidden_layers"])}
     return {
-        "num_experts": count,
+        "num_experts": fit.experts,
         "num_experts_per_tok": min(config["num_experts_per_tok"], 3),
         "moe_intermediate_size": 13,
         "decoder_sparse_step": 1,

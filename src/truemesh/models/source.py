@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from truemesh.console import console
+from truemesh.console import console, warn
+from truemesh.data.images import PROCESSOR_FILES, ImageFormat, default_processor_files
 from truemesh.data.tokenizer import (
     BYTE_END_OF_TEXT,
     TOKENIZER_FILES,
+    VISION_TOKENS,
     VOCABULARY_FILES,
     byte_tokenizer_files,
     open_tokenizer,
@@ -22,7 +24,7 @@ from truemesh.models.config import config_file, read_config
 from truemesh.models.registry import PRESETS, build_model
 from truemesh.spmd import Mesh
 
-_SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
+_SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES, *PROCESSOR_FILES)
 _UNREAD_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack")
 
 
@@ -42,6 +44,9 @@ class ModelSource:
         if self.config["model_type"] == custom.MODEL_TYPE:
             return custom.build(self.name, mesh, self.small)
         return build_model(self.config, mesh)
+
+    def image_format(self, max_pixels: int | None) -> ImageFormat | None:
+        return ImageFormat.of(self.config, self.files, max_pixels) if "vision_config" in self.config else None
 
     def fetch_weights(self) -> Path | None:
         """The folder with the model's safetensors files, downloaded if need be. None if it has no weights."""
@@ -64,7 +69,7 @@ class ModelSource:
 def find_model(name: str, tokenizer: str = "") -> ModelSource:
     """`name` is a folder, else a preset, else a hub id; or module:function. `tokenizer` replaces the model's own."""
     if custom.is_function_name(name):
-        files, special_tokens = _other_tokenizer(tokenizer or "bytes")
+        files, special_tokens, _ = _other_tokenizer(tokenizer or "bytes", vision=False)
         config = custom.describe(name, small=False) | special_tokens
         return ModelSource(name, config, {**files, "config.json": json.dumps(config).encode()}, None)
     if name.lower() in PRESETS and not Path(name).is_dir():
@@ -80,16 +85,25 @@ def find_model(name: str, tokenizer: str = "") -> ModelSource:
         raw, origin = read_json_object(folder / "config.json"), f"{name}/config.json"
         files = read_files(folder, _SMALL_FILES)
     if tokenizer:
-        files, special_tokens = _other_tokenizer(tokenizer)
-        raw.update(special_tokens)
+        is_multimodal = isinstance(raw.get("text_config"), dict)
+        others, special_tokens, vision_tokens = _other_tokenizer(tokenizer, is_multimodal)
+        files = others | {name: content for name, content in files.items() if name in PROCESSOR_FILES}
+        raw |= (
+            {"text_config": raw["text_config"] | special_tokens, **vision_tokens} if is_multimodal else special_tokens
+        )
     config = read_config(raw, origin)
+    if "vision_config" in config and not files.keys() & {"preprocessor_config.json", "processor_config.json"}:
+        if folder:
+            warn(f"{name} has no preprocessor_config.json. Images keep their size, and are scaled to between -1 and 1.")
+        files |= default_processor_files(config)
     return ModelSource(name, config, {**files, "config.json": config_file(config)}, folder)
 
 
-def _other_tokenizer(name: str) -> tuple[dict[str, bytes], dict[str, int | None]]:
-    """Its files, and the config keys that must agree with it for generation to stop."""
+def _other_tokenizer(name: str, vision: bool) -> tuple[dict[str, bytes], dict[str, int | None], dict[str, int]]:
+    """Its files, and the config keys that must agree with it: for generation to stop, and for images to be found."""
     if name == "bytes":
-        return byte_tokenizer_files(), {"bos_token_id": None, "pad_token_id": None, "eos_token_id": BYTE_END_OF_TEXT}
+        ids = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": BYTE_END_OF_TEXT}
+        return byte_tokenizer_files(vision), ids, {key: BYTE_END_OF_TEXT + 1 + i for i, key in enumerate(VISION_TOKENS)}
     source = _find_folder(name)
     if not any((source / file).exists() for file in VOCABULARY_FILES):
         raise InputError(f"model.tokenizer is {name}, which has none of {', '.join(VOCABULARY_FILES)}.")
@@ -99,7 +113,12 @@ def _other_tokenizer(name: str) -> tuple[dict[str, bytes], dict[str, int | None]
     # Saved anew, because the original files may lean on their own model's config.json to name their class.
     with tempfile.TemporaryDirectory() as folder:
         opened.save_pretrained(folder)
-        return read_files(Path(folder)), ids
+        added = opened.get_added_vocab()
+        return (
+            read_files(Path(folder)),
+            ids,
+            {key: added[token] for key, token in VISION_TOKENS.items() if token in added},
+        )
 
 
 def _find_folder(name: str) -> Path:

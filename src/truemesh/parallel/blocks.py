@@ -13,10 +13,12 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import truemesh.kernels.attention
+import truemesh.kernels.delta_rule
 import truemesh.kernels.grouped  # noqa: F401  (these register the ops)
 from truemesh.data.batch import Batch
-from truemesh.layers.model import Model
-from truemesh.spmd.compat import SUMMING_COLLECTIVES
+from truemesh.layers.model import Model, reads_images
+from truemesh.spmd.compat import SUMMING_COLLECTIVES, mark_varying
+from truemesh.spmd.mesh import TOKENS
 
 Forward = Callable[[Tensor, Batch], Tensor]
 
@@ -25,6 +27,7 @@ _KEPT = [
     torch.ops.aten.mm.default,
     torch.ops.aten.addmm.default,
     torch.ops.truemesh.attention.default,
+    torch.ops.truemesh.delta_rule.default,
     torch.ops.truemesh.grouped_linear.default,
 ]
 _selective = partial(create_selective_checkpoint_contexts, [*_KEPT, *SUMMING_COLLECTIVES])
@@ -39,7 +42,14 @@ def recompute_blocks(model: Model, mode: str) -> None:
 def compile_blocks(model: Model, backend: str) -> None:
     """Equal blocks share one graph. `fullgraph` turns code that would silently stay eager into an error."""
     for block in model.blocks:
-        block.forward = torch.compile(block.forward, backend=backend, fullgraph=True, dynamic=False)
+        compiled = torch.compile(block.forward, backend=backend, fullgraph=True, dynamic=False)
+        block.forward = partial(_for_any_patches, compiled) if reads_images(block) else compiled
+
+
+def _for_any_patches(forward: Forward, x: Tensor, batch: Batch) -> Tensor:
+    for tensor in (x, *(batch.images.patches if batch.images else ())):
+        mark_varying(tensor, TOKENS)
+    return forward(x, batch)
 
 
 def _recomputed(forward: Forward, options: dict[str, Any]) -> Forward:

@@ -51,16 +51,26 @@ def compiled_graph_count() -> int:
 HAS_CPU_FLASH = hasattr(_aten, "_scaled_dot_product_flash_attention_for_cpu_backward")
 
 
-def cpu_flash(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
-    """Causal when there is no mask. Operands are [documents, heads, tokens, width]."""
-    return _aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, mask is None, attn_mask=mask, scale=scale)
+def cpu_flash(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Operands are [documents, heads, tokens, width]."""
+    return _aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=mask, scale=scale)
 
 
 def cpu_flash_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Tensor | None, scale: float
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     return _aten._scaled_dot_product_flash_attention_for_cpu_backward(
-        grad, q, k, v, out, lse, 0.0, mask is None, attn_mask=mask, scale=scale
+        grad, q, k, v, out, lse, 0.0, causal, attn_mask=mask, scale=scale
     )
 
 
@@ -72,16 +82,27 @@ def has_gpu_flash(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return torch.backends.cuda.can_use_flash_attention(torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, True, True))
 
 
-def gpu_flash(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, scale: float) -> tuple[Tensor, Tensor]:
-    """Causal attention within each stretch between `bounds`. Operands and results have tokens first, then heads."""
+def gpu_flash(
+    q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Attention within each stretch between `bounds`. Operands and results have tokens first, then heads."""
     out, lse, *_ = _aten._flash_attention_forward(
-        q, k, v, bounds, bounds, longest, longest, 0.0, True, False, scale=scale
+        q, k, v, bounds, bounds, longest, longest, 0.0, causal, False, scale=scale
     )
     return out, lse.mT[_stretch_and_position(bounds, len(q))] if lse.ndim == 3 else lse.T.contiguous()
 
 
 def gpu_flash_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, bounds: Tensor, longest: int, scale: float
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    bounds: Tensor,
+    longest: int,
+    causal: bool,
+    scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if _pads_logsumexp(q.device, q.dtype):
         padded = lse.new_zeros(len(bounds) - 1, lse.shape[1], longest)
@@ -90,7 +111,7 @@ def gpu_flash_backward(
         padded = lse.T.contiguous()
     random_state, unused = q.new_zeros(2, dtype=torch.uint64), q.new_empty(0)
     return _aten._flash_attention_backward(
-        grad, q, k, v, out, padded, bounds, bounds, longest, longest, 0.0, True, random_state, unused, scale=scale
+        grad, q, k, v, out, padded, bounds, bounds, longest, longest, 0.0, causal, random_state, unused, scale=scale
     )
 
 
@@ -120,6 +141,24 @@ def has_grouped_mm(device: torch.device, dtype: torch.dtype) -> bool:
 def grouped_mm(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     """Every stride but the innermost must be a multiple of 16 bytes."""
     return _aten._grouped_mm(left, right, ends)
+
+
+@contextmanager
+def autograd_inside_an_op() -> Iterator[None]:
+    """A custom op runs below autograd. This turns it on again, for a backward op that differentiates its forward."""
+    keys = torch._C.DispatchKey
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.AutogradNestedTensor, keys.ADInplaceOrView):
+        excluded = excluded.remove(key)
+    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded), torch.enable_grad():
+        yield
+
+
+def mark_varying(tensor: Tensor, dim: int) -> None:
+    """Have the compiler make one graph for every size of `dim`."""
+    from torch._dynamo import maybe_mark_dynamic
+
+    maybe_mark_dynamic(tensor, dim)
 
 
 # What the checker needs.

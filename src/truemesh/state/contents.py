@@ -33,4 +33,6 @@ class State:
         }
         if not written_by:
             pieces |= {WEIGHTS + name: Piece.whole(buffer) for name, buffer in self.model.saved_buffers().items()}
+            updates = self.optimizer.updates if self.optimizer else {}
+            pieces |= {f"updates/{name}": Piece.whole(count) for name, count in updates.items()}
         return pieces

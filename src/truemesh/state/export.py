@@ -12,11 +12,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from truemesh.console import warn
+from truemesh.data.images import PROCESSOR_FILES
 from truemesh.data.tokenizer import TOKENIZER_FILES
 from truemesh.errors import InputError
 from truemesh.files import commit, staging_path, write_files
 from truemesh.kernels.precision import sum_dtype
-from truemesh.models.family import Family
+from truemesh.models.family import Config, Family
 from truemesh.models.forms import ROUTING_BIAS, Part, as_it_is
 from truemesh.models.registry import FAMILIES
 from truemesh.parallel.shard import Piece
@@ -26,7 +27,7 @@ from truemesh.state.pieces import PieceReader, split_by_size
 from truemesh.state.stored import INDEX, SINGLE_FILE
 
 # What an earlier model in the folder may have left, and transformers would read as part of this one.
-_MODEL_FILES = ("model*.safetensors", INDEX, "generation_config.json", *TOKENIZER_FILES)
+_MODEL_FILES = ("model*.safetensors", INDEX, "generation_config.json", *TOKENIZER_FILES, *PROCESSOR_FILES)
 
 
 def check_destination(folder: Path, overwrite: bool) -> None:
@@ -46,9 +47,10 @@ def export(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype | None, shar
     try:
         files = checkpoint.model_files()
         config = json.loads(files["config.json"])
-        dtype = _write_weights(checkpoint, FAMILIES.get(config["model_type"]), staged, dtype, shard_bytes)
+        dtype = _write_weights(checkpoint, config, staged, dtype, shard_bytes)
         name = str(dtype).removeprefix("torch.")
-        config |= {"dtype": name, "torch_dtype": name}
+        for table in (config, *(config[key] for key in ("text_config", "vision_config") if key in config)):
+            table |= {"dtype": name, "torch_dtype": name}
         write_files(staged, {**files, "config.json": json.dumps(config, indent=2).encode() + b"\n"})
         written = sorted(path.name for path in staged.iterdir())
         if folder.exists():
@@ -79,9 +81,9 @@ class _Output:
 
 
 def _write_weights(
-    checkpoint: Checkpoint, family: Family | None, folder: Path, dtype: torch.dtype | None, shard_bytes: int
+    checkpoint: Checkpoint, config: Config, folder: Path, dtype: torch.dtype | None, shard_bytes: int
 ) -> torch.dtype:
-    reader = PieceReader(str(checkpoint.folder))
+    reader, family = PieceReader(str(checkpoint.folder)), FAMILIES.get(config["model_type"])
     metadata: dict[str, Any] = reader.read_metadata().state_dict_metadata
     stored = {key.removeprefix(WEIGHTS): entry for key, entry in sorted(metadata.items()) if key.startswith(WEIGHTS)}
     dtype = dtype or next(each.properties.dtype for each in stored.values() if each.properties.dtype.is_floating_point)
@@ -92,7 +94,7 @@ def _write_weights(
         kind = dtype if entry.properties.dtype.is_floating_point else entry.properties.dtype
         if name.endswith(ROUTING_BIAS):  # its steps are too small for 16 bits
             kind = sum_dtype(kind)
-        for part in (family.forms if family else as_it_is)(name, tuple(entry.size))[0]:
+        for part in (family.forms if family else as_it_is)(name, tuple(entry.size), config)[0]:
             outputs.setdefault(part.key, _Output(part.shape, kind)).parts.append((name, part))
 
     sizes = {key: math.prod(output.shape) * output.dtype.itemsize for key, output in outputs.items()}

@@ -28,21 +28,24 @@ class AdamW:
             kind: {name: torch.zeros_like(shard.tensor) for name, shard in self.shards.items()}
             for kind in ("exp_avg", "exp_avg_sq")
         }
+        # As in torch, a parameter without a gradient sits the step out, so each counts its own updates.
+        self.updates = {name: torch.zeros(1, device=shard.mesh.device) for name, shard in self.shards.items()}
 
-    def step(self, number: int, lr_scale: float) -> None:
-        """Apply the gradients as update `number`, counted from 1."""
-        grads = {name: grad for name, shard in self.shards.items() if (grad := shard.grad) is not None and grad.numel()}
+    def step(self, lr_scale: float) -> None:
+        grads = {name: grad for name, shard in self.shards.items() if (grad := shard.grad) is not None}
+        for name in [name for name, grad in grads.items() if not grad.numel()]:
+            self.updates[name] += 1
+            del grads[name]
         for group in dict.fromkeys(self.groups[name] for name in grads):
             names = [name for name in grads if self.groups[name] == group]
             weights = [self.shards[name].tensor for name in names]
-            steps_so_far = torch.full((len(names),), number - 1, dtype=torch.float32, device=weights[0].device)
             adamw(
                 weights,
                 [grads[name].contiguous() for name in names],
                 [self.moments["exp_avg"][name] for name in names],
                 [self.moments["exp_avg_sq"][name] for name in names],
                 [],
-                list(steps_so_far.unbind()),
+                [self.updates[name] for name in names],
                 fused=True,
                 amsgrad=False,
                 beta1=self.betas[0],

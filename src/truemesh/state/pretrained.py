@@ -13,8 +13,9 @@ from torch import Tensor
 from truemesh.console import warn
 from truemesh.errors import InputError
 from truemesh.layers.model import Model
-from truemesh.models.family import Family
+from truemesh.models.family import Config
 from truemesh.models.forms import ROUTING_BIAS, Form, Part, Shape
+from truemesh.models.registry import FAMILIES
 from truemesh.parallel.shard import Piece
 from truemesh.state.stored import Box, Stored, stored_tensors
 
@@ -37,9 +38,9 @@ class Pretrained:
             _fill(pieces[name], parts)
 
 
-def find_pretrained(folder: Path, model: Model, family: Family) -> Pretrained:
+def find_pretrained(folder: Path, model: Model, config: Config) -> Pretrained:
     """Match the folder's tensors to the model's. A missing one is an error; an unused one is reported."""
-    stored = stored_tensors(folder)
+    stored, family = stored_tensors(folder), FAMILIES[config["model_type"]]
     unused = {key for key in stored if not key.endswith("rotary_emb.inv_freq")}  # follows from the config
     wanted = {name: (entry.shape, [each[0] for each in holders]) for name, (entry, holders) in model.declared().items()}
     wanted |= {name: (tuple(buffer.shape), [name]) for name, buffer in model.saved_buffers().items()}
@@ -47,7 +48,7 @@ def find_pretrained(folder: Path, model: Model, family: Family) -> Pretrained:
     for name, (shape, aliases) in wanted.items():
         # A model that was saved without its head has no "model." in its keys.
         keys = dict.fromkeys(key for alias in aliases for key in (alias, alias.removeprefix("model.")))
-        forms = [form for key in keys for form in family.forms(key, shape)]
+        forms = [form for key in keys for form in family.forms(key, shape, config)]
         found = [_locate(form, stored) for form in forms if all(part.key in stored for part in form)]
         if not found:
             if name.endswith(ROUTING_BIAS) and not family.has_routing_bias:

@@ -1,6 +1,6 @@
 """What must stay the same for a run to go on from a checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from truemesh.data.corpus import Corpus
@@ -50,6 +50,14 @@ def check_same_data(checkpoint: Checkpoint, now: Mapping[str, Any]) -> None:
         raise InputError(
             f"{checkpoint.folder.parent.parent} holds a run that was given other rows: {'; '.join(changes)}. "
             "Restore that to resume. To train on from its weights, export them and use another --out."
+        )
+
+
+def check_still_frozen(checkpoint: Checkpoint, now: Sequence[str]) -> None:
+    if thawed := sorted({*checkpoint.identity["frozen"]} - {*now}):
+        raise InputError(
+            f"{checkpoint.folder.parent.parent} holds a run in which {thawed[0]} was frozen, so it has no optimizer "
+            "state. Restore model.freeze to resume. To train it from here, export the run and use another --out."
         )
 
 

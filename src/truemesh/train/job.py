@@ -1,5 +1,6 @@
 """Everything that is settled before a rank starts. All bad input is found here."""
 
+import functools
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -18,6 +19,7 @@ from truemesh.data.tokenizer import Tokenizer
 from truemesh.errors import InputError
 from truemesh.files import user_path
 from truemesh.layers.model import Model
+from truemesh.models.family import text_of
 from truemesh.models.registry import FAMILIES
 from truemesh.models.source import ModelSource, find_model
 from truemesh.parallel.process import current_device, gather_objects
@@ -31,7 +33,7 @@ from truemesh.train.layout import check_machine, fill_defaults
 from truemesh.train.recipe import Recipe
 from truemesh.train.recipe_file import recipe_toml
 from truemesh.train.run_folder import RunFolder
-from truemesh.train.schedule import check_groups
+from truemesh.train.schedule import check_patterns, frozen_by
 
 
 @dataclass(frozen=True)
@@ -50,12 +52,15 @@ class Job:
     def run(self) -> RunFolder:
         return _run_folder(self.recipe)
 
-    @property
+    @functools.cached_property
     def identity(self) -> dict[str, Any]:
         model = identity.model_identity(self.source, self.pretrained)
         return {
             "model": model,
             "data": identity.data_identity(self.recipe, self.rows.corpus),
+            "frozen": frozen_by(self.recipe.model.freeze, self.source.build(Mesh()).declared())
+            if self.recipe.model.freeze
+            else [],
             "warmup": self.recipe.optim.warmup,
         }
 
@@ -89,15 +94,17 @@ class Job:
         count = batch // mesh.dp.size
         first = (step - 1) * batch + mesh.dp.rank * count
         indices = [index if index < row_limit else None for index in range(first, first + count)]
-        return [self.rows.batch(indices[at : at + size], mesh.tp.size).to(mesh.device) for at in range(0, count, size)]
+        with_images = self.rows.have_images([i for i in range((step - 1) * batch, step * batch) if i < row_limit])
+        batches = (self.rows.batch(indices[at : at + size], mesh.tp.size, with_images) for at in range(0, count, size))
+        return [each.to(mesh.device) for each in batches]
 
 
 def settle(recipe: Recipe) -> tuple[Recipe, ModelSource, Model]:
     """The recipe with its defaults filled in, and its model. Needs neither devices, weights nor data."""
     source = find_model(recipe.model.name, recipe.model.tokenizer)
     model = source.build(Mesh())
-    check_groups(recipe.optim, model.declared())
-    return fill_defaults(recipe, source.config, model), source, model
+    check_patterns(recipe, model.declared())
+    return fill_defaults(recipe, text_of(source.config), model), source, model
 
 
 def new_job(recipe: Recipe, source: ModelSource, model: Model) -> Job:
@@ -130,6 +137,7 @@ def prepare_training(
     if job.checkpoint:
         identity.check_same_model(job.checkpoint, job.identity["model"])
         identity.check_same_data(job.checkpoint, job.identity["data"])
+        identity.check_still_frozen(job.checkpoint, job.identity["frozen"])
         if not chose_warmup:  # the default follows train.steps, and raising that must not start a second warm-up
             recipe.optim.warmup = job.checkpoint.identity["warmup"]
         if job.checkpoint.step > train.steps:
@@ -164,12 +172,13 @@ def _run_folder(recipe: Recipe) -> RunFolder:
 
 def _find_weights(recipe: Recipe, source: ModelSource, model: Model) -> Pretrained | None:
     folder = source.fetch_weights() if recipe.model.pretrained else None
-    return find_pretrained(folder, model, FAMILIES[source.config["model_type"]]) if folder else None
+    return find_pretrained(folder, model, source.config) if folder else None
 
 
 def _open(patterns: list[str], recipe: Recipe, source: ModelSource) -> Corpus:
     cache = user_path(recipe.data.cache or "")
-    return open_corpus(patterns, Tokenizer(source.files), source.config["vocab_size"], cache)
+    vocab_size, form = text_of(source.config)["vocab_size"], source.image_format(recipe.data.max_pixels)
+    return open_corpus(patterns, Tokenizer(source.files), vocab_size, cache, form)
 
 
 def _describe(job: Job, model: Model) -> None:
@@ -178,11 +187,18 @@ def _describe(job: Job, model: Model) -> None:
     start = "pretrained weights" if job.pretrained else f"random weights (seed {recipe.train.seed})"
     epochs = recipe.train.steps * recipe.train.batch / len(rows)
     note(f"Model  {job.source.name}: {parameters:,} parameters, from {start}")
-    note(f"Data   {', '.join(recipe.data.train)}: {corpus.tokens:,} tokens in {len(rows):,} rows, {epochs:.2f} epochs")
+    held = f"{corpus.tokens:,} tokens" + (f" and {corpus.images:,} images" if corpus.images else "")
+    note(f"Data   {', '.join(recipe.data.train)}: {held} in {len(rows):,} rows, {epochs:.2f} epochs")
     note(f"Mesh   {recipe.mesh}, on {recipe.train.device} in {recipe.train.dtype}")
     note(f"Run    {job.run.path}" + (f", resumed after step {job.checkpoint.step}" if job.checkpoint else ""))
     family = FAMILIES.get(job.source.config["model_type"])
     if recipe.moe.bias_rate and model.routers and family and not family.has_routing_bias:
         warn(f"moe.bias_rate is on, but {family.architecture} has no routing bias: transformers will route without it.")
-    if not recipe.data.pack and (cut := (np.diff(corpus.array("ends"), prepend=0) > rows.seq_len).sum()):
+    cut = (np.diff(corpus.array("ends"), prepend=0) > rows.seq_len).sum()
+    if cut and not recipe.data.pack:
         warn(f"{cut:,} documents are cut at {rows.seq_len} tokens. Raise data.seq_len or set data.pack to keep it all.")
+    elif cut and corpus.images:
+        warn(
+            f"{cut:,} documents are split between rows, which may part an image from its text. "
+            "Raise data.seq_len, or lower data.max_pixels."
+        )

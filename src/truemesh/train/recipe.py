@@ -26,6 +26,7 @@ class ModelTable(Table):
     name: Name = _key("llama-tiny", "A Hugging Face folder, else a preset, else a hub id; or my.module:function.")
     pretrained: bool = _key(True, "Load the model's weights if it has any. Otherwise initialise from train.seed.")
     tokenizer: str = _key("", 'A folder, a hub id or "bytes", in place of the model\'s own. Presets use "bytes".')
+    freeze: Paths = _key([], 'Globs over the names of parameters that are not to change, such as "*visual*".')
 
 
 class DataTable(Table):
@@ -34,6 +35,7 @@ class DataTable(Table):
     seq_len: int | None = _key(None, "Tokens in a row. Default: 2048, or the model's limit if lower.", ge=2, lt=1 << 24)
     pack: bool = _key(True, "Fill each row with several documents. false: one document a row, padded or cut.")
     shuffle: bool = _key(True, "Shuffle by train.seed, anew in each epoch.")
+    max_pixels: int | None = _key(None, "Larger images are shrunk to this. Default: the model's own limit.", ge=1)
     cache: Name | None = _key(None, "Where tokenised data is kept. Default: truemesh in the user's cache folder.")
 
 
@@ -54,6 +56,9 @@ class TrainTable(Table):
     compiler: Literal["inductor", "aot_eager"] = _key("inductor", "The backend. aot_eager only traces, for debugging.")
     weights: Literal["fsdp2", "graph"] = _key(
         "fsdp2", "What gathers sharded weights: FSDP2's hooks, or ordinary differentiable ops."
+    )
+    kernels: Literal["auto", "torch", "reference"] = _key(
+        "auto", "For the delta rule: the fastest that is installed, PyTorch's in chunks, or one token at a time."
     )
     check: bool = _key(True, "Type-check the step before starting more than one rank, as `truemesh check` does.")
     seed: int = _key(0, "Decides the initial weights and the order of the data.", ge=0, lt=1 << 63)

@@ -1,13 +1,13 @@
-"""The learning rate of each step and each parameter."""
+"""The learning rate of each step and each parameter, and which parameters are frozen."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from truemesh.errors import InputError
 from truemesh.layers.model import Declared
 from truemesh.state.optimizer import Group
-from truemesh.train.recipe import GroupTable, OptimTable
+from truemesh.train.recipe import OptimTable, Recipe
 
 
 def lr_scale(optim: OptimTable, step: int, steps: int) -> float:
@@ -29,21 +29,30 @@ def assign_groups(optim: OptimTable, declared: Mapping[str, Declared]) -> dict[s
     groups = {}
     for name, entry in declared.items():
         settings = {"lr": optim.lr, "weight_decay": optim.weight_decay if len(entry.declaration.shape) >= 2 else 0.0}
-        if match := next((group for group in optim.groups if _matches(group, entry)), None):
+        if match := next((group for group in optim.groups if _matches(group.match, entry)), None):
             settings |= match.model_dump(exclude={"match"}, exclude_none=True)
         groups[name] = Group(**settings)
     return groups
 
 
-def check_groups(optim: OptimTable, declared: Mapping[str, Declared]) -> None:
-    for group in optim.groups:
-        if not any(_matches(group, entry) for entry in declared.values()):
+def frozen_by(patterns: Sequence[str], declared: Mapping[str, Declared]) -> list[str]:
+    return [name for name, entry in declared.items() if any(_matches(pattern, entry) for pattern in patterns)]
+
+
+def check_patterns(recipe: Recipe, declared: Mapping[str, Declared]) -> None:
+    patterns = {group.match: "optim.groups" for group in recipe.optim.groups} | dict.fromkeys(
+        recipe.model.freeze, "model.freeze"
+    )
+    if len(frozen_by(recipe.model.freeze, declared)) == len(declared):
+        raise InputError("model.freeze matches every parameter, which leaves nothing to train.")
+    for pattern, key in patterns.items():
+        if not any(_matches(pattern, entry) for entry in declared.values()):
             raise InputError(
-                f'optim.groups: "{group.match}" matches no parameter. A pattern must match a whole name, such as '
+                f'{key}: "{pattern}" matches no parameter. A pattern must match a whole name, such as '
                 f"{' or '.join(list(declared)[:3])}; use * for the rest."
             )
 
 
-def _matches(group: GroupTable, entry: Declared) -> bool:
+def _matches(pattern: str, entry: Declared) -> bool:
     """A tied parameter answers to each of its names."""
-    return any(fnmatchcase(alias, group.match) for alias, _, _ in entry.holders)
+    return any(fnmatchcase(alias, pattern) for alias, _, _ in entry.holders)

@@ -17,7 +17,7 @@ from truemesh.state.contents import State
 from truemesh.state.optimizer import AdamW
 from truemesh.train.balance import Balancer
 from truemesh.train.recipe import Recipe, TrainTable
-from truemesh.train.schedule import assign_groups, lr_scale
+from truemesh.train.schedule import assign_groups, frozen_by, lr_scale
 
 
 class StepResult(NamedTuple):
@@ -34,6 +34,7 @@ class StepResult(NamedTuple):
 
 
 def parallelise(model: Model, mesh: Mesh, train: TrainTable) -> dict[str, Shard]:
+    model.use_kernels(train.kernels)
     recompute_blocks(model, train.recompute)
     if train.compile == "blocks":
         compile_blocks(model, train.compiler)
@@ -51,6 +52,8 @@ class Trainer:
 
     def __init__(self, model: Model, mesh: Mesh, recipe: Recipe) -> None:
         self.model, self.mesh, self.recipe = model, mesh, recipe
+        for name in frozen_by(recipe.model.freeze, model.declared()):
+            model.get_parameter(name).requires_grad_(False)
         self.shards = parallelise(model, mesh, recipe.train)
         groups = assign_groups(recipe.optim, model.declared())
         self.optimizer = AdamW(self.shards, groups, (recipe.optim.betas[0], recipe.optim.betas[1]), recipe.optim.eps)
@@ -75,7 +78,7 @@ class Trainer:
         norm = gradients.global_norm(shards)
         if optim.clip:
             gradients.clip(shards, norm, optim.clip)
-        self.optimizer.step(number, lr_scale(optim, number, self.recipe.train.steps))
+        self.optimizer.step(lr_scale(optim, number, self.recipe.train.steps))
         return norm
 
     def _accumulate(self, batches: Sequence[Batch], targets: Tensor) -> Tensor:

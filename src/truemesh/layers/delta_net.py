@@ -1,0 +1,95 @@
+"""Gated DeltaNet: a sequence mixer with a state of fixed size, and its heads split over tp."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from truemesh.data.batch import Batch
+from truemesh.kernels.convolution import convolve
+from truemesh.kernels.delta_rule import delta_rule
+from truemesh.kernels.precision import sum_dtype
+from truemesh.layers.attention import HEADS
+from truemesh.layers.linear import ColumnLinear, RowLinear
+from truemesh.layers.mlp import ACTIVATIONS
+from truemesh.layers.norm import RMSNorm
+from truemesh.layers.parameter import Contract, Initialiser, Layer, constant
+from truemesh.spmd import Mesh, R, S, redistribute
+
+
+class GatedDeltaNet(Layer):
+    """A rank holds whole key heads, with the value heads that they serve. Those that do not divide are padded."""
+
+    name_in_block = "linear_attn"
+    A_log: Tensor
+    dt_bias: Tensor
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        width: int,
+        *,
+        key_heads: int,
+        value_heads: int,
+        key_dim: int,
+        value_dim: int,
+        taps: int,
+        eps: float,
+        init: Initialiser,
+        activation: str = "silu",
+    ) -> None:
+        super().__init__(mesh)
+        self.contract = Contract(mesh.stream, mesh.stream)
+        self.value_heads, self.key_dim, self.value_dim = value_heads, key_dim, value_dim
+        self.activation, group = ACTIVATIONS[activation], value_heads // key_heads
+        # Apart, where transformers fuses them, so that each is split by its own heads.
+        for_a_key_head = {"q": key_dim, "k": key_dim, "v": group * value_dim}
+        self.in_proj_qkv = nn.ModuleDict(
+            {
+                name: ColumnLinear(mesh, width, key_heads * size, init, multiple_of=size)
+                for name, size in for_a_key_head.items()
+            }
+        )
+        self.conv1d = nn.ModuleDict(
+            {name: _Convolution(mesh, key_heads * size, taps, init, size) for name, size in for_a_key_head.items()}
+        )
+        self.in_proj_z = ColumnLinear(mesh, width, value_heads * value_dim, init, multiple_of=group * value_dim)
+        self.in_proj_b = ColumnLinear(mesh, width, value_heads, init, multiple_of=group)
+        self.in_proj_a = ColumnLinear(mesh, width, value_heads, init, multiple_of=group)
+        self.declare("dt_bias", (value_heads,), constant(1), S(0), group)
+        self.declare("A_log", (value_heads,), _log_of_rates, S(0), group)
+        self.norm = RMSNorm(mesh, value_dim, eps, S(HEADS))
+        self.out_proj = RowLinear(mesh, value_heads * value_dim, width, init, multiple_of=group * value_dim)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        x, wide = redistribute(x, self.mesh.tp, self.mesh.stream, R), sum_dtype(x.dtype)
+        q, k, v = (self.activation(self.conv1d[name](self.in_proj_qkv[name](x), batch.places)) for name in "qkv")
+        q, k = self._unit_heads(q, self.key_dim**-0.5), self._unit_heads(k, 1.0)
+        decay = -self.A_log.to(wide).exp() * F.softplus(self.in_proj_a(x).to(wide) + self.dt_bias)
+        v, beta = v.unflatten(-1, (-1, self.value_dim)), self.in_proj_b(x).sigmoid()
+        y = delta_rule(q, k, v, decay, beta, batch.places, self.kernels)
+        return self.out_proj(self.norm(y).flatten(HEADS) * F.silu(self.in_proj_z(x)))
+
+    def _unit_heads(self, x: Tensor, length: float) -> Tensor:
+        heads = x.unflatten(-1, (-1, self.key_dim)).to(sum_dtype(x.dtype))
+        return (heads * (length * torch.rsqrt(heads.square().sum(-1, keepdim=True) + 1e-6))).to(x.dtype)
+
+    def flops_per_token(self, seq_len: int) -> int:
+        # Reading the state twice and writing it once.
+        return 6 * self.value_heads * self.key_dim * self.value_dim
+
+
+class _Convolution(Layer):
+    weight: Tensor
+
+    def __init__(self, mesh: Mesh, channels: int, taps: int, init: Initialiser, multiple_of: int) -> None:
+        super().__init__(mesh)
+        self.contract = Contract(S(-1), S(-1))
+        self.declare("weight", (channels, 1, taps), init, S(0), multiple_of)
+
+    def forward(self, x: Tensor, places: Tensor) -> Tensor:
+        return convolve(x, self.weight.squeeze(1), places)
+
+
+def _log_of_rates(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    return np.log(random.uniform(0.01, 16, shape)).astype(np.float32)

@@ -1,0 +1,170 @@
+"""Qwen3.5's language model, dense and with experts: Gated DeltaNet layers among gated full attention."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from truemesh.layers.delta_net import GatedDeltaNet
+from truemesh.layers.linear import WholeLinear
+from truemesh.layers.model import Model
+from truemesh.layers.moe import MoE
+from truemesh.layers.parameter import normal
+from truemesh.layers.rope import Rope
+from truemesh.models.decoder import attention, decoder, experts, mlp, softmax_router
+from truemesh.models.family import SMALL, TINY, Config, Family, Fit, require_at_most, require_positive
+from truemesh.models.forms import Form, Shape, experts_apart_or_stacked, rows_of_fused
+from truemesh.spmd import Mesh
+
+_LINEAR_SIZES = ("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
+
+
+def build(config: Config, mesh: Mesh, tower: Mapping[str, nn.Module] | None = None) -> Model:
+    def layers_of(index: int) -> tuple[nn.Module, nn.Module]:
+        mixer = _delta_net if config["layer_types"][index] == "linear_attention" else _attention
+        return mixer(config, mesh), (_moe if _has_experts(config) else mlp)(config, mesh)
+
+    return decoder(config, mesh, layers_of, zero_centred=True, tower=tower)
+
+
+def _has_experts(config: Config) -> bool:
+    return config["model_type"] == "qwen3_5_moe_text"
+
+
+def _rotary_width(config: Config) -> int:
+    return int(config["head_dim"] * config["rope_parameters"].get("partial_rotary_factor", 1))
+
+
+def _attention(config: Config, mesh: Mesh) -> nn.Module:
+    settings, width = config["rope_parameters"], _rotary_width(config)
+    # Time, height and width take the pairs in turns, until height and width have had their sections.
+    sections = settings.get("mrope_section", [11, 11, 10])
+    axes = [pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in range(width // 2)]
+    rope = Rope(width, settings, mesh.device, axes=axes)
+    return attention(config, mesh, rope, qk_norm_eps=config["rms_norm_eps"], gated=True, zero_centred=True)
+
+
+def _delta_net(config: Config, mesh: Mesh) -> nn.Module:
+    key_heads, value_heads, key_dim, value_dim = (config[key] for key in _LINEAR_SIZES)
+    return GatedDeltaNet(
+        mesh,
+        config["hidden_size"],
+        key_heads=key_heads,
+        value_heads=value_heads,
+        key_dim=key_dim,
+        value_dim=value_dim,
+        taps=config["linear_conv_kernel_dim"],
+        eps=config["rms_norm_eps"],
+        init=normal(config["initializer_range"]),
+        activation=config["hidden_act"],
+    )
+
+
+def _moe(config: Config, mesh: Mesh) -> nn.Module:
+    return MoE(
+        mesh,
+        softmax_router(config, mesh, config["num_experts"]),
+        experts(config, mesh, config["num_experts"]),
+        mlp(config, mesh, hidden=config["shared_expert_intermediate_size"]),
+        shared_gate=WholeLinear(mesh, config["hidden_size"], 1, normal(config["initializer_range"])),
+        shared_name="shared_expert",
+    )
+
+
+def forms(name: str, shape: Shape, config: Config) -> list[Form]:
+    if ".in_proj_qkv." not in name and ".conv1d." not in name:
+        return experts_apart_or_stacked(name, shape, config)[::-1]  # published stacked
+    key_heads, value_heads, key_dim, value_dim = (config[key] for key in _LINEAR_SIZES)
+    return rows_of_fused(
+        name, shape, {"q": key_heads * key_dim, "k": key_heads * key_dim, "v": value_heads * value_dim}
+    )
+
+
+def _forms_without_a_tower(name: str, shape: Shape, config: Config) -> list[Form]:
+    """Also under the names of the multimodal model that the weights may have been taken from."""
+    names = dict.fromkeys([name, name.replace("model.", "model.language_model.", 1)])
+    return [form for each in names for form in forms(each, shape, config)]
+
+
+def _settle(config: dict[str, Any]) -> None:
+    require_positive(config, *_LINEAR_SIZES, "linear_conv_kernel_dim")
+    if config["linear_num_value_heads"] % config["linear_num_key_heads"]:
+        raise ValueError("linear_num_value_heads must be a multiple of linear_num_key_heads")
+    if others := set(config["layer_types"]) - {"linear_attention", "full_attention"}:
+        raise ValueError(f"layer_types has {min(others)}, and Qwen3.5 has only linear_attention and full_attention")
+    factor = config["rope_parameters"].get("partial_rotary_factor", 1)
+    if (
+        not isinstance(factor, int | float)
+        or not 0 < factor <= 1
+        or _rotary_width(config) % 2
+        or not _rotary_width(config)
+    ):
+        raise ValueError("partial_rotary_factor must leave an even number of a head's features to rotate")
+    sections = config["rope_parameters"].get("mrope_section", [0] * 3)
+    if not isinstance(sections, list) or [type(size) for size in sections] != [int] * 3:
+        raise ValueError("mrope_section must be three whole numbers")
+    if _has_experts(config):
+        require_positive(config, "num_experts", "moe_intermediate_size", "shared_expert_intermediate_size")
+        require_at_most(config, "num_experts_per_tok", config["num_experts"], "experts")
+
+
+def _shrink(config: Config, fit: Fit) -> Config:
+    key_heads, value_heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
+    heads = fit.heads(key_heads)
+    small = {
+        **linear(heads, heads * min(2, value_heads // key_heads), 6, 5),
+        "rope_parameters": {**config["rope_parameters"], "partial_rotary_factor": 0.75, "mrope_section": [1, 1, 1]},
+    }
+    return small | (sparse(fit.experts, min(config["num_experts_per_tok"], 3), 13) if _has_experts(config) else {})
+
+
+def linear(*sizes: int) -> dict[str, int]:
+    return dict(zip(_LINEAR_SIZES, sizes, strict=True))
+
+
+def sparse(count: int, top_k: int, hidden: int) -> dict[str, int]:
+    widths = dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"], hidden)
+    return {"num_experts": count, "num_experts_per_tok": top_k, **widths}
+
+
+def _laptop(sizes: Config, head_dim: int, sections: list[int], **experts: int) -> Config:
+    rope = {"rope_type": "default", "rope_theta": 10_000.0, "partial_rotary_factor": 0.5, "mrope_section": sections}
+    heads = sizes["num_attention_heads"]
+    kept = {key: value for key, value in sizes.items() if not (experts and key == "intermediate_size")}
+    return {**kept, **linear(heads // 2, heads, head_dim, head_dim), "rope_parameters": rope, **experts}
+
+
+QWEN3_5_TEXT = Family(
+    model_type="qwen3_5_text",
+    architecture="Qwen3_5ForCausalLM",
+    build=build,
+    forms=_forms_without_a_tower,
+    settle=_settle,
+    assumed={
+        "attn_output_gate": (True,),
+        "full_attention_interval": (),
+        "mamba_ssm_dtype": (),
+        "mlp_only_layers": ([],),
+        "mrope_interleaved": (True,),
+        "mrope_section": (),
+        "mtp_num_hidden_layers": (),
+        "mtp_use_dedicated_embeddings": (),
+        "partial_rotary_factor": (),
+    },
+    shrink=_shrink,
+    is_in_transformers_4=False,
+    presets={
+        "qwen3.5-text-tiny": _laptop(TINY, 32, [3, 3, 2]),
+        "qwen3.5-text-small": _laptop(SMALL, 64, [6, 5, 5]),
+    },
+)
+QWEN3_5_MOE_TEXT = replace(
+    QWEN3_5_TEXT,
+    model_type="qwen3_5_moe_text",
+    architecture="Qwen3_5MoeForCausalLM",
+    presets={
+        "qwen3.5-moe-text-tiny": _laptop(TINY, 32, [3, 3, 2], **sparse(16, 2, 64)),
+        "qwen3.5-moe-text-small": _laptop({**SMALL, "num_hidden_layers": 4}, 64, [6, 5, 5], **sparse(16, 4, 192)),
+    },
+)
