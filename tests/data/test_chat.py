@@ -1,3 +1,5 @@
+# ruff: noqa: E501  (a template is one line)
+
 import json
 
 import pytest

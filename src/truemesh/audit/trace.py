@@ -115,7 +115,7 @@ def _sample_batch(recipe: Recipe, source: ModelSource, mesh: Mesh, case: Case) -
         if images := lay_out_images(placed, positions, narrow, mesh.tp.size):
             wide = images.patches.pixels[..., :1].expand(-1, -1, form.patch_features)
             images = images._replace(patches=images.patches._replace(pixels=wide))
-    return Batch(*[torch.from_numpy(positions)] * 4)._replace(images=images)
+    return Batch._make([*[torch.from_numpy(positions)] * 4, images])
 
 
 def _input(checker: Checker, shape: Any, dtype: torch.dtype, types: dict[Axis, Sharding]) -> Tensor:

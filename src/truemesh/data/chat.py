@@ -50,16 +50,18 @@ def _render(tokenizer: Any, messages: Sequence[Message], tools: Any, prompt: boo
 
 def _span(tokenizer: Any, messages: list[Message], tools: Any, index: int, text: str) -> tuple[int, int]:
     """The characters of `text` that turn `index` wrote, up to its end token."""
-    prompt = _render(tokenizer, messages[:index], tools, prompt=True) if index else None
+    prompt = _render(tokenizer, messages[:index], tools, prompt=True) if index else ""
     try:
         replaced = [*messages[:index], {"role": "assistant", "content": _STAND_IN}, *messages[index + 1 :]]
         before, after = _render(tokenizer, replaced, tools).split(_STAND_IN)
     except Exception:  # such as one that needs the turn's tool call to render the answer to it
         so_far = _render(tokenizer, messages[: index + 1], tools).rstrip()
-        return _shared(text, prompt or ""), _shared(text, so_far) - 1
+        return _shared(text, prompt), _shared(text, so_far) - 1
     start = _shared(text, before)
-    if prompt and text.startswith(prompt):  # whatever follows the prompt is the model's to write, an empty thought too
-        start = min(start, len(prompt))
+    # Whatever follows the prompt is the model's to write, an empty thought too. Some templates have no prompt.
+    is_earlier = prompt and len(prompt) < start and text.startswith(prompt)
+    if is_earlier and prompt != _render(tokenizer, messages[:index], tools):
+        start = len(prompt)
     return start, max(start, len(text) - _shared(text[::-1], after[::-1]))
 
 

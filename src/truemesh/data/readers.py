@@ -171,7 +171,7 @@ def _parse_parts(content: Any, images: list[Path], where: str) -> str | list[dic
     if isinstance(content, str):
         return content
     parts = []
-    for part in content if isinstance(content, list) else [None]:
+    for part in content if isinstance(content, list) else [{}]:
         kind = part.get("type") if isinstance(part, dict) else None
         if kind == "image":
             parts.append({"type": "image"})

@@ -65,14 +65,14 @@ class Rows:
             lengths = [*(length for _, length in pieces), shape[1] - used]
             documents[row] = np.repeat([*range(len(pieces)), PADDING_DOCUMENT], lengths)
             positions[row] = np.concatenate([np.arange(length) for length in lengths])
-        fields = map(torch.from_numpy, (tokens, targets, positions, documents * DOCUMENT_STRIDE + positions))
+        places = documents * DOCUMENT_STRIDE + positions
         form = self.corpus.image_format
         images = (
             lay_out_images(list(self._images(indices, form)), positions, form, multiple_of)
             if with_images and form
             else None
         )
-        return Batch(*fields)._replace(images=images)
+        return Batch._make([*map(torch.from_numpy, (tokens, targets, positions, places)), images])
 
     def have_images(self, indices: Sequence[int | None]) -> bool:
         album = Album(self.corpus.folder)

@@ -27,8 +27,8 @@ def delta_rule(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, pla
 
     `decay` and `beta` are [rows, tokens, heads]. `kernels` is a value of the recipe's `train.kernels`.
     """
-    forward = _differentiable(v, kernels) or delta_chunks.forward
-    return forward(*_for_each_head(q, k, v), v, decay, beta, _starts(places)).to(v.dtype).contiguous()
+    forward, (q, k) = _differentiable(v, kernels) or delta_chunks.forward, _for_each_head(q, k, v)
+    return forward(q, k, v, decay, beta, _starts(places)).to(v.dtype).contiguous()
 
 
 @torch.library.custom_op("truemesh::delta_rule_backward", mutates_args=())
