@@ -24,6 +24,7 @@ benchmark: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/step.py
 	$(BIN)/python benchmarks/audit.py
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/context.py
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "truemesh needs Python 3.11 or newer: make PYTHON=python3.11")'

@@ -9,10 +9,13 @@ import sys
 import time
 
 CHECK = "check --mesh.tp 8 --data.seq-len 8192 --train.dtype bfloat16 --train.recompute selective"
+EVERY_AXIS = "--mesh.pp 8 --mesh.dp-shard 32 --mesh.cp 2 --mesh.ep 64 --mesh.schedule dualpipe"
 CASES = {
     "check, Llama 1B (16 layers), 16 ranks": f"{CHECK} --model.name llama-3.2-1b --mesh.dp-shard 2",
     "check, Llama 405B (126 layers), 16 ranks": f"{CHECK} --model.name llama-3.1-405b --mesh.dp-shard 2",
     "check, Llama 405B, 4,096 ranks": f"{CHECK} --model.name llama-3.1-405b --mesh.dp-shard 512",
+    "check, DeepSeek-V3 671B, 4,096 ranks": f"{CHECK} --model.name deepseek-v3-671b {EVERY_AXIS}",
+    "check, Qwen3.5 397B, 4,096 ranks": f"{CHECK} --model.name qwen3.5-397b-a17b {EVERY_AXIS}",
     "verify, Qwen3 8B, 8 ranks": "verify --model.name qwen3-8b --mesh.dp-replicate 2 --mesh.dp-shard 2 --mesh.tp 2",
 }
 

@@ -21,6 +21,8 @@ from truemesh.layers import (
     RowLinear,
     constant,
     normal,
+    own_tokens,
+    whole_rows,
 )
 from truemesh.spmd import Mesh, R, S, redistribute
 
@@ -43,7 +45,7 @@ class BigramMixer(Layer):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         h = redistribute(self.norm(x), self.mesh.tp, self.mesh.stream, R)  # all tokens, for this rank's features
-        previous = F.pad(self.gate(h), (0, 0, 1, -1))
+        previous = own_tokens(F.pad(whole_rows(self.gate(h), self.mesh.cp), (0, 0, 1, -1)), self.mesh.cp)
         previous = previous * (batch.positions > 0).unsqueeze(-1)  # a document does not see the one before it
         gate = torch.sigmoid(self.sharpness * previous + self.gate_bias)
         return x + self.out(F.gelu(self.value(h)) * gate)

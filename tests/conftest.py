@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -34,6 +35,16 @@ def awkward(tmp_path_factory):
         return {"model.name": str(root / name), "data.train": [str(rows)], **fixtures.RECIPE}
 
     return keys
+
+
+@pytest.fixture(scope="session")
+def one_device(awkward):
+    """In one pass, so that accumulation is under test too."""
+    from tests.tracing import trace
+
+    return functools.cache(
+        lambda model, batch=8: trace(awkward(model) | {"train.batch": batch, "train.micro_batch": batch})
+    )
 
 
 @pytest.fixture

@@ -256,7 +256,10 @@ def flags(keys):
 def mesh_keys(layout):
     """'dp_shard=2,train.recompute=full' as recipe keys. A name with no table is the mesh's."""
     pairs = (item.split("=") for item in layout.split(",") if item)
-    return {key if "." in key else f"mesh.{key}": value if "." in key else json.loads(value) for key, value in pairs}
+    return {
+        key if "." in key else f"mesh.{key}": value if "." in key or key == "schedule" else json.loads(value)
+        for key, value in pairs
+    }
 
 
 def metrics(out):

@@ -46,9 +46,10 @@ def _trace_rank(job):
 
 def _buffers(model, prefix):
     own = {f"{prefix}/{name}": buffer.cpu().numpy().copy() for name, buffer in model.named_buffers()}
-    for other in gather_objects(own):
-        assert all((other[name] == own[name]).all() for name in own), "the ranks' buffers differ"
-    return own
+    every = {}
+    for name, array in (item for other in gather_objects(own) for item in other.items()):
+        assert (every.setdefault(name, array) == array).all(), f"the ranks' copies of {name} differ"
+    return every
 
 
 def _assemble(shards, attribute, prefix):
@@ -59,12 +60,12 @@ def _assemble(shards, attribute, prefix):
             continue
         piece = shard.piece(tensor)
         assert tensor.count_nonzero() == piece.values.count_nonzero(), f"the padding of {name} is not zero"
-        own[name] = (piece.box, piece.values.cpu().numpy())
+        own[name] = (piece.shape, piece.box, piece.values.cpu().numpy())
     of_ranks = gather_objects(own)
     wholes = {}
-    for name, shard in ((name, shards[name]) for name in own):
-        whole = torch.full(shard.declaration.shape, torch.nan, dtype=shard.tensor.dtype)
-        for box, values in (pieces[name] for pieces in of_ranks):
+    for name, (shape, _, values) in {name: held for pieces in of_ranks for name, held in pieces.items()}.items():
+        whole = torch.full(shape, torch.nan, dtype=torch.from_numpy(values).dtype)
+        for _, box, values in (pieces[name] for pieces in of_ranks if name in pieces):
             values = torch.from_numpy(values)
             assert whole[box].isnan().all() or torch.equal(whole[box], values), f"the copies of {name} differ"
             whole[box] = values

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from truemesh.layers import Layer, Model
+from truemesh.layers import Layer, Model, own_tokens, whole_rows
 from truemesh.models.registry import build_model
 from truemesh.spmd import I, P, R, S, redistribute
 
@@ -70,6 +70,7 @@ MoeFault = functools.partial(Fault, model="sound_moe")
 
 
 TP, DP, NO_SP = "tp=2", "dp_shard=2", "tp=2,sequence_parallel=false"
+CP, PP = "cp=2", "pp=2"
 ROW, MLP, ATTENTION = (
     "layers.linear:RowLinear.forward",
     "layers.mlp:GatedMLP.forward",
@@ -98,21 +99,29 @@ FAULTS = {
     "row_counts_not_summed": MoeFault(BALANCING, "redistribute(counts, tp, P, R)", "counts", TP, "check", r"pending sum over tp(?s:.*)router\.py"),
     "step_counts_not_summed": MoeFault(FINISH, "redistribute(totals, self.mesh.tp, P, I)", "totals", TP, "check", r"sign is not linear .* pending sum over tp"),
     "expert_output_not_summed": MoeFault(MOE, "mesh.expert_tp, P, S(TOKENS)", "mesh.expert_tp, R, S(TOKENS)", TP, "check", r"should be R on tp, but is P(?s:.*)moe\.py"),
-    "expert_gradient_not_summed": MoeFault("parallel.weights:_Gather.backward", "ctx.axis, P, S(ctx.dim)", "ctx.axis, P if ctx.axis is mesh.dp_shard else I, S(ctx.dim)", "dp_shard=4,ep=2,train.weights=graph", "check", r"should be I on dp_shard, but is P(?s:.*)mlp\.experts"),
+    "expert_gradient_not_summed": MoeFault("parallel.weights:_Gather.backward", "ctx.axis, P, S(ctx.dim)", "ctx.axis, P if ctx.axis is mesh.shard else I, S(ctx.dim)", "dp_shard=4,ep=2,train.weights=graph", "check", r"should be I on dp_shard, but is P(?s:.*)mlp\.experts"),
     "experts_left_out_of_the_clip_norm": MoeFault("state.gradients:global_norm", "for axis in axes:", "for axis in (each for each in axes if each.name != 'ep'):", EP, "check", r"pending sum over dp_shard(?s:.*)gradients\.py"),
+    "gradient_not_summed_over_cp": Fault("parallel.weights:_Gather.backward", "ctx.axis, P, S(ctx.dim)", "ctx.axis, I, S(ctx.dim)", "cp=2,train.weights=graph", "check", r"should be I on cp, but is P"),
+    "key_gradients_not_summed_over_cp": Fault("layers.context:_AttentionAcross.backward", "own_tokens(t, cp, P)", "own_tokens(t, cp, R)", CP, "check", r"should be R on cp, but is P(?s:.*)context\.py"),
+    "row_counts_not_summed_over_cp": MoeFault(BALANCING, "self.mesh.cp, P, R)", "self.mesh.cp, R, R)", CP, "check", r"should be R on cp, but is P(?s:.*)router\.py"),
+    "clip_norm_not_summed_over_stages": Fault("state.gradients:global_norm", "redistribute(torch.stack(totals).sum(), mesh.pp, P, I)", "torch.stack(totals).sum()", PP, "check", r"sqrt is not linear .* pending sum over pp"),
+    "tied_gradient_not_summed_over_stages": Fault("train.step:Trainer._through_pipeline", "schedule.pipeline.sum_tied_gradients()", "pass", PP, "check", r"should be I on pp, but is P"),
+    "load_not_summed_over_stages": MoeFault(FINISH, "redistribute(totals, self.mesh.pp, P, I)", "totals", PP, "check", r"pending sum over pp(?s:.*)balance\.py"),
     # An extra sum
     "expert_bias_before_the_sum": MoeFault(EXPERTS, "redistribute(self.down_proj_bias, self.mesh.expert_tp, I, P)", "self.down_proj_bias", TP, "check", r"counted once for each rank(?s:.*)mlp\.experts"),
     "same_tokens_sent_by_every_rank": MoeFault(MOE, "mesh.expert_tp, S(TOKENS), R) for t in (own, gates, choices))", "mesh.tp, S(TOKENS), R) for t in (own, gates, choices)); mesh = type('M', (), vars(mesh) | {'expert_tp': mesh.tp, 'stream': mesh.stream})", "tp=2,ep=2", "check", r"an expert would get each token once from each"),
     "summed_twice": Fault(ROW, ROW_SUM, f"redistribute({ROW_SUM}, self.mesh.tp, P, I)", NO_SP, "check", r"should be P on tp, but is I: a sum would count"),
     "bias_before_the_sum": Fault(ROW, f"y = {ROW_SUM}", f"return {ROW_SUM.replace('weight', 'weight, self.bias')}", NO_SP, "check", r"counted once for each rank(?s:.*)o_proj"),
-    "copy_counted_in_the_clip_norm": Fault("state.gradients:global_norm", "squares[shard.split_over]", "squares[shard.mesh.dp_shard, shard.mesh.tp]", TP, "check", r"counted once for each rank(?s:.*)gradients\.py"),
+    "copy_counted_in_the_clip_norm": Fault("state.gradients:global_norm", "squares[shard.split_over]", "squares[shard.mesh.shard, shard.mesh.tp]", TP, "check", r"counted once for each rank(?s:.*)gradients\.py"),
     "gather_to_r_before_the_same_work": Fault(ROW, "P, self.mesh.stream)", "P, R).clone()", NO_SP, "check", r"should be I on tp, but is R"),
     # A wrong scale
-    "mean_of_the_ranks_means": Fault("train.step:count_targets", "redistribute(own, mesh.dp, P, I)", "own * mesh.dp.size", DP, "check", r"not linear in its operand, which is a pending sum over dp_shard"),
+    "mean_of_the_ranks_means": Fault("train.step:count_targets", "redistribute(own, mesh.dp_cp, P, I)", "own * mesh.dp_cp.size", DP, "check", r"not linear in its operand, which is a pending sum over dp_shard"),
     "mean_of_micro_batch_means": Fault(ACCUMULATE, "/ targets", "/ count_targets([batch], self.mesh) / len(batches)", DP, "verify", r"in the loss(?s:.*)the step itself"),
     "loss_times_tp": Fault(ACCUMULATE, "loss.backward()", "(loss * self.mesh.tp.size).backward()", TP, "verify", r"step 1 .* gradient"),
+    "loss_times_cp": Fault(ACCUMULATE, "loss.backward()", "(loss * self.mesh.cp.size).backward()", CP, "verify", r"step 1 .* gradient"),
+    "schedule_divides_again": Fault("parallel.schedules:Schedule._build", "scale_grads=False", "scale_grads=True", PP, "verify", r"step 1 .* gradient"),
     "fsdp_averages": Fault("parallel.weights:_apply_fsdp2", "set_gradient_divide_factor(1.0)", "set_gradient_divide_factor(2.0)", DP, "verify", r"step 1 .* gradient"),
-    "attention_scaled_by_local_width": Fault(ATTENTION, "attend(q,", "attend(q * q.shape[2] / self.heads,", TP, "verify", r"forward of model\.layers\.0\.self_attn\b"),
+    "attention_scaled_by_local_width": Fault(ATTENTION, "attend_across(q,", "attend_across(q * q.shape[2] / self.heads,", TP, "verify", r"forward of model\.layers\.0\.self_attn\b"),
     "expert_gradients_off_by_ep": MoeFault("parallel.weights:_apply_fsdp2", "set_gradient_divide_factor(1.0)", "set_gradient_divide_factor(float(mesh.ep.size if axis == 'expert_shard' else 1))", "dp_shard=4,ep=2", "verify", r"step 1 .* gradient \(.*experts"),
     "aux_loss_scaled_by_local_tokens": MoeFault(BALANCING, "shares / tokens", "shares / scores.shape[TOKENS]", TP, "verify", r"step 1 .* \(aux_loss\)"),
     "aux_loss_pooled_over_the_micro_batch": MoeFault(BALANCING, "redistribute(counts, tp, P, R)", "redistribute(counts.sum(0, keepdim=True), tp, P, R)", DP, "check", r"pending sum over dp_shard(?s:.*)router\.py"),
@@ -127,6 +136,10 @@ FAULTS = {
     "norm_of_a_slice": Fault(ATTENTION, "self.v_proj(x)", "F.normalize(self.v_proj(x), dim=-1)", TP, "check", r"needs all of dimension 2, which is split over tp", twin="F.normalize(self.v_proj(x).unflatten(-1, (-1, 8)), dim=-1).flatten(2)"),
     "labels_not_offset": Fault("layers.head:_ChunkedLoss.forward", "own_token_ids(head.mesh, head.vocab_size)", "torch.arange(len(weight))", TP, "check", r"pairs up different elements on tp"),
     "positions_not_offset": Fault("layers.block:Block.forward", "self.input_layernorm(x)", "self.input_layernorm(x + torch.arange(x.shape[1])[:, None].cos())", TP, "check", r"pairs up different elements on tp(?s:.*)block\.py", twin="self.input_layernorm(x + redistribute(torch.arange(batch.tokens.shape[1]), self.mesh.tp, R, S(0))[:, None].to(x.dtype).cos())"),
+    "positions_not_offset_under_cp": Fault(ATTENTION, "batch.rope_positions", "torch.arange(x.shape[1])[None]", CP, "check", r"pairs up different elements on cp(?s:.*)rope\.py"),
+    "causal_mask_not_offset": Fault(ATTENTION, "v, batch.places,", "v, torch.arange(x.shape[1]).expand(len(x), -1),", CP, "check", r"should be S\(1\) on cp, but is the same on every rank"),
+    "attention_to_own_keys_alone": Fault("layers.context:attend_across", "cp.size > 1", "False", CP, "check", r"attention needs all of dimension 1, which is split over cp"),
+    "tokens_left_in_the_ranks_order": Fault("layers.block:Block.forward", "self.input_layernorm(x)", "self.input_layernorm(redistribute(redistribute(x, self.mesh.cp, S(1), R).cumsum(1), self.mesh.cp, R, S(1)))", CP, "verify", r"forward of model\.layers\.0\b", twin="self.input_layernorm(own_tokens(whole_rows(x, self.mesh.cp).cumsum(1), self.mesh.cp))"),
     "offset_by_the_wrong_length": Fault("layers.embedding:own_token_ids", "torch.arange(padded, device=mesh.device)", "torch.arange(padded) - mesh.tp.rank", TP, "check", r"numbers \[0, 1\] on rank 0 .* \[1, 1\] on rank 1"),
     "bias_of_the_first_rank_alone": Fault(MLP, "return self.down_proj(", "x = x + 1 if self.mesh.tp.rank == 0 else x; return self.down_proj(", TP, "check", r"runs 1 times on rank 0 .* and 0 on rank 1"),
     "fused_projection_cut_across_its_parts": Fault(MLP, GATED, "torch.mul(*self.up_proj(x).chunk(2, -1)).repeat(1, 1, 2) + self.gate_proj(x)", TP, "check", r"cuts or joins along dimension 2, which is split over tp", twin="self.up_proj(x).unflatten(-1, (-1, 2)).flip(-1).flatten(2) * self.gate_proj(x)"),
@@ -141,7 +154,7 @@ FAULTS = {
     "dropout_on_a_replicated_value": Fault("layers.block:Block.forward", "self.input_layernorm(x)", "F.dropout(self.input_layernorm(x), 0.5)", NO_SP, "check", r"random numbers that differ between the ranks of tp(?s:.*)block\.py"),
     # Recomputation
     "counted_again_when_recomputed": Fault("faults:Counter.forward", "not recomputing()", "True", "dp_shard=2,train.recompute=full", "verify", r"buffer \(counter\.steps_seen\)"),
-    "count_not_summed": Fault("faults:Counter.forward", "redistribute(count, self.mesh.dp, P, I)", "count", DP, "check", r"joins a pending sum over dp_shard(?s:.*)steps_seen"),
+    "count_not_summed": Fault("faults:Counter.forward", "redistribute(count, self.mesh.dp_cp, P, I)", "count", DP, "check", r"joins a pending sum over dp_shard(?s:.*)steps_seen"),
     "routing_counted_twice": MoeFault(BALANCING, "return (tally * reported).sum() +", "tally.grad = reported + (0 if tally.grad is None else tally.grad); return", "dp_shard=2,ep=2,train.recompute=full", "verify", r"step 1 .* \(aux_loss\)"),
     "other_experts_when_recomputed": MoeFault("layers.router:Router.forward", "+ self.e_score_correction_bias", "+ self.e_score_correction_bias * (not recomputing())", "dp_shard=2,train.recompute=full", "verify", r"step 1 "),
     # A hang
@@ -153,13 +166,14 @@ FAULTS = {
     "epoch_lost_at_a_resume": Fault("train.job:Job.micro_batches", FIRST_ROW, f"{FIRST_ROW}; first = first % len(self.rows) if self.checkpoint else first", DP, "verify", r"step [34] .* rows"),
     "a_held_back_row_is_lost": Fault("train.job:Job.micro_batches", FIRST_ROW, f"{FIRST_ROW} + bool(self.checkpoint)", DP, "verify", r"step 3 .* rows"),
     "schedule_restarts": Fault("train.step:Trainer.update", "lr_scale(optim, number,", "lr_scale(optim, number + 1 - vars(self).setdefault('first', number),", DP, "verify", r"step 3 .* updated weights"),
-    "moments_not_loaded": Fault("state.checkpoint:Checkpoint.load", "state.pieces()", "State(state.model, state.shards).pieces()", DP, "verify", r"state after resuming \(exp_avg/"),
+    "moments_not_loaded": Fault("state.checkpoint:Checkpoint.load", "state.pieces()", "State(state.model, state.mesh, state.shards).pieces()", DP, "verify", r"state after resuming \(exp_avg/"),
     "buffer_not_loaded": Fault("state.checkpoint:Checkpoint.load", "state.pieces()", "{k: v for k, v in state.pieces().items() if 'seen' not in k}", DP, "verify", r"state after resuming \(weights/counter"),
+    "tied_copy_not_refreshed": Fault("train.step:Trainer._through_pipeline", "schedule.pipeline.send_tied_weights()", "schedule.batches or schedule.pipeline.send_tied_weights()", PP, "verify", r"step 2 .* loss"),
     "routing_bias_not_loaded": MoeFault("state.checkpoint:Checkpoint.load", "state.pieces()", "{k: v for k, v in state.pieces().items() if 'e_score' not in k}", EP, "verify", r"state after resuming \(.*e_score_correction_bias"),
     "tied_weights_untied": Fault("parallel.weights:shard_weights", "model.to(sum_dtype(dtype))", "model.to(sum_dtype(dtype)); model.lm_head.weight = nn.Parameter(model.lm_head.weight.clone()); declared = model.declared()", DP, "verify", r"initial weights \(lm_head\.weight\)"),
     # A wrong model: the same on every mesh
     "rope_scaling_ignored": Fault("layers.rope:Rope.__init__", 'SCALINGS[settings["rope_type"]]', 'SCALINGS["default"]', TP, "transformers", ""),
-    "attention_across_documents": Fault(ATTENTION, "batch.places, batch.places", "*[batch.positions * 0 + torch.arange(x.shape[1])] * 2", TP, "transformers", ""),
+    "attention_across_documents": Fault(ATTENTION, "v, batch.places,", "v, batch.positions * 0 + torch.arange(x.shape[1]),", TP, "transformers", ""),
     "experts_sorted_as_strings": MoeFault("models.forms:experts_apart_or_stacked", "{owner}.{e}.down_proj", "{owner}.{sorted(experts, key=str)[e]}.down_proj", EP, "transformers", ""),
     "routing_bias_not_exported": MoeFault("state.export:_write_weights", "family and not family.has_routing_bias:", "stored := {name: entry for name, entry in stored.items() if ROUTING_BIAS not in name}:", EP, "transformers", ""),
 }  # fmt: skip
@@ -168,11 +182,12 @@ DELTA_NET, ONE_DOCUMENT = "layers.delta_net:GatedDeltaNet", "batch.places * 0 + 
 HYBRID_FAULTS = {
     "delta_net_norm_gradient_not_summed": Fault("layers.norm:RMSNorm.__init__", "I if on is I else R", "I if on is I or width == 5 else R", NO_SP, "check", r"gradient of .*linear_attn\.norm\.weight should be I on tp, but is P"),
     "image_gradient_not_summed": Fault("layers.embedding:EmbeddingWithImages.forward", "on_stream(mesh)", "I", TP, "check", r"should be I on tp, but is P(?s:.*)embedding\.py"),
+    "delta_net_on_own_tokens_alone": Fault(f"{DELTA_NET}.forward", "self.mesh.cp, whole_rows(batch.places, self.mesh.cp)", "Mesh().cp, batch.places; self.conv1d.q.mesh = self.conv1d.k.mesh = self.conv1d.v.mesh = type('M', (), vars(self.mesh) | {'cp': cp})", CP, "check", r"convolve needs all of dimension 1, which is split over cp"),
     "patch_positions_not_offset": Fault("layers.vision:_VisionUnit.own", "redistribute(x, self.mesh.tp, R, self.mesh.stream)", "x[:, : x.shape[1] // self.mesh.tp.size]", TP, "check", r"should be S\(1\) on tp(?s:.*)patch_embed"),
     "a_rank_with_no_image_skips_the_tower": Fault("data.patches:lay_out_images", "count = 0", "count = 0\n    if not placed: return None", DP, "check", r"would hang(?s:.*)when it has no image"),
-    "convolution_across_documents": Fault(f"{DELTA_NET}.forward", "(x), batch.places)", f"(x), {ONE_DOCUMENT})", "", "transformers", ""),
-    "state_across_documents": Fault(f"{DELTA_NET}.forward", "batch.places, self.kernels", f"{ONE_DOCUMENT}, self.kernels", "", "transformers", ""),
-    "attention_across_images": Fault("layers.vision:_ImageAttention.forward", "patches.places, patches.places", "*[torch.arange(patches.places.shape[1])[None]] * 2", "", "transformers", ""),
+    "convolution_across_documents": Fault(f"{DELTA_NET}.forward", "S(HEADS)), places)", f"S(HEADS)), {ONE_DOCUMENT})", "", "transformers", ""),
+    "state_across_documents": Fault(f"{DELTA_NET}.forward", "places, self.kernels", f"{ONE_DOCUMENT}, self.kernels", "", "transformers", ""),
+    "attention_across_images": Fault("layers.vision:_ImageAttention.forward", "v, patches.places,", "v, torch.arange(patches.places.shape[1])[None],", "", "transformers", ""),
     "images_take_the_positions_of_text": Fault(ATTENTION, "batch.rope_positions", "batch.positions", "", "transformers", ""),
 }  # fmt: skip
 
@@ -204,7 +219,7 @@ class Counter(Layer):
     def forward(self, x, batch):
         if not recomputing():
             count = (batch.targets >= 0).sum()
-            self.steps_seen += redistribute(count, self.mesh.dp, P, I)
+            self.steps_seen += redistribute(count, self.mesh.dp_cp, P, I)
         return x.tanh()
 
 
@@ -243,7 +258,14 @@ def plant(fault, new):
     _originals[function] = function.__code__
     function.__code__ = _find_code(compile(edited, file, "exec"), path)
     spmd = importlib.import_module("truemesh.spmd")
-    names = {"torch": torch, "F": torch.nn.functional, "SlicingGather": SlicingGather, "recomputing": recomputing}
+    names = {
+        "torch": torch,
+        "F": torch.nn.functional,
+        "SlicingGather": SlicingGather,
+        "recomputing": recomputing,
+        "own_tokens": own_tokens,
+        "whole_rows": whole_rows,
+    }
     for name, value in (names | {name: getattr(spmd, name) for name in spmd.__all__}).items():
         vars(module).setdefault(name, value)
 

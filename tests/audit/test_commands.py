@@ -42,7 +42,7 @@ VERIFIED = [
     ("nine-heads", "tp=2"),
     ("llama", ""),
     ("deepseek", "dp_shard=4,tp=2,ep=4,train.recompute=full"),
-    ("gpt-oss", "tp=2"),
+    ("gpt-oss", "pp=2,cp=2,ep=2,schedule=zero_bubble"),
     ("qwen3.5-moe-vision", "dp_shard=2,tp=2,ep=2"),
     ("qwen3-moe", "dp_shard=2,ep=2"),
 ]
@@ -93,7 +93,9 @@ def test_a_miniature_keeps_how_the_heads_fall(heads, kv_heads, tp):
 def test_presets_pass_at_full_size_without_data(truemesh, preset):
     keys = {
         "model.name": preset,
-        "mesh.dp_shard": 1024,
+        "mesh.pp": 8,
+        "mesh.dp_shard": 64,
+        "mesh.cp": 2,
         "mesh.tp": 4,
         "mesh.ep": 16 if "num_experts_per_tok" in text_of(PRESETS[preset]) or "gpt" in preset else 1,
         "data.train": ["absent.jsonl"],
@@ -101,7 +103,7 @@ def test_presets_pass_at_full_size_without_data(truemesh, preset):
     }
     result = json.loads(truemesh("check", "--json", keys=keys).out)
     assert (result["ok"], result["ranks"], result["errors"]) == (True, 4096, [])
-    assert result["bytes"]["dp_replicate"] == 0 < min(result["bytes"]["tp"], result["bytes"]["dp_shard"])
+    assert result["bytes"]["dp_replicate"] == 0 < min(result["bytes"][axis] for axis in ("pp", "dp_shard", "cp", "tp"))
 
 
 def test_each_kind_of_block_is_traced_once(awkward):
@@ -140,7 +142,7 @@ def _counted_step(job):
     mesh = job.connect()
     trainer = Trainer(job.source.build(mesh), mesh, job.recipe)
     groups = {mesh.dp.group: "dp_shard"} | {getattr(mesh, name).group: name for name in [*mesh.sizes, "ep"]}
-    ranks = {axis.group: axis.size for axis in (mesh.dp, mesh.dp_replicate, mesh.dp_shard, mesh.tp, mesh.ep)}
+    ranks = {axis.group: axis.size for axis in (mesh.dp, mesh.dp_replicate, mesh.dp_shard, mesh.cp, mesh.tp, mesh.ep)}
     with CountingBytes(groups, ranks) as counting:
         trainer.step(1, job.micro_batches(1, mesh))
     # What a rank sends over ep depends on the routing, and the mean over the ranks does not.
@@ -153,7 +155,7 @@ def _counted_step(job):
     [
         ("llama", "dp_replicate=2,dp_shard=2,tp=2,train.dtype=bfloat16,train.recompute=selective"),
         ("nine-heads", "dp_shard=2,tp=2,train.weights=graph,train.recompute=full"),
-        ("deepseek", "dp_shard=2,tp=2,ep=2"),
+        ("qwen3.5-moe", "cp=2,tp=2,ep=2"),
         ("gpt-oss", "dp_replicate=2,dp_shard=2,tp=2,ep=4,train.recompute=full"),
     ],
 )
@@ -173,7 +175,7 @@ def test_explain_shows_types_and_collectives(truemesh):
 
 
 def test_a_users_model_is_checked_verified_trained_and_resumed(truemesh, tmp_path):
-    assert json.loads(truemesh("verify", "--json", keys=EXAMPLE).out)["ok"]
+    assert json.loads(truemesh("verify", "--json", keys=EXAMPLE | mesh_keys("pp=2,dp_shard=1,cp=2")).out)["ok"]
     keys = EXAMPLE | {"out": str(tmp_path / "run"), "optim.lr": 1e-2}
     assert "well typed" in truemesh("train", "--train.steps", 4, keys=keys).err
     result = truemesh("train", "--json", "--train.steps", 12, keys=keys | {"mesh.dp_shard": 1, "mesh.tp": 1})

@@ -57,9 +57,41 @@ def test_tool_calls_are_learnt_and_their_results_are_not(tmp_path):
     assert learnt(tmp_path, {"messages": messages}) == [f"{json.dumps(call)}END", "oneEND"]
     needs_the_call = (
         "{% for m in messages %}[{{ m.role }}]\n{% if m.role == 'tool' %}{{ messages[loop.index0 - 1].tool_calls[0].x }}"
-        "{% endif %}{{ m.tool_calls[0].function.name if m.tool_calls else m.content }}END{% endfor %}"
+        "{% endif %}{{ m.tool_calls[0].function.name ~ m.tool_calls[0].function.arguments | tojson if m.tool_calls else m.content }}END{% endfor %}"
     )
-    assert learnt(tmp_path, {"messages": messages}, needs_the_call) == ["addEND", "oneEND"]
+    assert learnt(tmp_path, {"messages": messages}, needs_the_call) == ['add{"a": 1}END', "oneEND"]
+
+
+# Drops a call's thought once an answer follows, and names the call again in front of its result.
+FORGETFUL = (
+    "{{ strftime_now('%Y') }}{% for m in messages %}{% if m.role == 'tool' %}[{{ messages[loop.index0 - 1].tool_calls[0].function.name }}]{{ m.content }}END"
+    "{% elif m.tool_calls %}[assistant]\n{{ m.thinking if messages[-1].tool_calls }}"
+    "{{ m.tool_calls[0].function.name }}({{ m.tool_calls[0].function.arguments | tojson }})END"
+    "{% else %}[{{ m.role }}]\n{{ m.content }}END{% endif %}{% endfor %}"
+)
+
+
+def test_calls_are_found_where_later_turns_change_them(tmp_path):
+    def call(name, arguments):
+        return {
+            "role": "assistant",
+            "thinking": "hm",
+            "tool_calls": [{"function": {"name": name, "arguments": arguments}}],
+        }
+
+    result = {"role": "tool", "content": "result"}
+    messages = [{"role": "user", "content": "?"}, call("f", {}), result, call("g", '{"a": 1}')]
+    assert learnt(tmp_path, {"messages": messages}, FORGETFUL) == ["hmf({})END", 'hmg({"a": 1})END']
+    messages += [result, {"role": "assistant", "content": "done", "tool_calls": []}]
+    assert learnt(tmp_path, {"messages": messages}, FORGETFUL) == ["f({})END", 'g({"a": 1})END', "doneEND"]
+
+
+def test_a_greeting_is_learnt_a_turn_of_no_weight_is_not_and_the_date_is_fixed(tmp_path):
+    template = "{{ raise_exception('no question') if messages | length < 2 }}" + TEMPLATES["plain"][0]
+    messages = [CONVERSATION[0], CONVERSATION[2], CONVERSATION[1], CONVERSATION[4] | {"weight": 0}]
+    assert learnt(tmp_path, {"messages": messages}, template) == ["hiEND"]
+    dated = "{% for m in messages %}[{{ m.role }}]\n{{ strftime_now('%Y-%j') }}{{ m.content }}END{% endfor %}"
+    assert learnt(tmp_path, {"messages": CONVERSATION[:3]}, dated) == ["2025-001hiEND"]
 
 
 @pytest.mark.parametrize(
@@ -71,6 +103,7 @@ def test_tool_calls_are_learnt_and_their_results_are_not(tmp_path):
         ([{"role": "assistant"}], None, 'no "content"'),
         ([{"role": "assistant", "content": [{"type": "video"}]}], None, "list of parts"),
         (CONVERSATION, "{{ raise_exception('no system role') }}", "refuses the conversation: no system role"),
+        ([{"role": "assistant", "tool_calls": [{"name": "f"}]}], TEMPLATES["plain"][0], "leaves tool calls out"),
         (CONVERSATION, "", "no chat template"),
     ],
 )

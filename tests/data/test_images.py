@@ -11,6 +11,7 @@ from PIL import Image, ImageOps
 
 from tests import fixtures
 from truemesh.data.corpus import open_corpus
+from truemesh.data.images import open_image
 from truemesh.data.rows import Rows
 from truemesh.data.tokenizer import Tokenizer
 from truemesh.errors import InputError
@@ -102,10 +103,22 @@ def test_a_changed_image_is_not_read_from_a_stale_cache(read, tmp_path):
 
 
 def test_a_document_cut_inside_an_image_keeps_all_of_it(read, tmp_path):
-    rows = read({"input_ids": [1, *[IMAGE] * 6, 2, 3], "images": [noise(tmp_path / "a.png", (24, 16))]}, seq_len=5)
+    rows = read({"input_ids": [1, 1, *[IMAGE] * 6, 2, 3], "images": [noise(tmp_path / "a.png", (24, 16))]}, seq_len=6)
     images = rows.batch([0, 1], with_images=True).images
-    assert images.slots.tolist() == [[-1, 0, 1, 2, 3], [10, 11, -1, -1, -1]]
+    assert images.slots.tolist() == [[-1, -1, 0, 1, 2, 3], [10, 11, -1, -1, -1, -1]]
     assert images.coordinates[1, :4].tolist() == [[0, 1, 1], [0, 1, 2], [3, 3, 3], [4, 4, 4]]
+
+
+def test_an_image_longer_than_a_row_is_refused_with_a_size_that_fits(read, tmp_path):
+    row = chat("?", images=[noise(tmp_path / "a.png", (80, 80))])
+    with pytest.raises(InputError, match=r"a\.png makes 100 tokens.*--data\.max-pixels 1920"):
+        read(row, seq_len=60)
+    assert len(read(row, seq_len=60, max_pixels=1920)) == 1
+
+
+def test_sixteen_bit_grey_is_scaled(tmp_path):
+    Image.fromarray(np.array([[0, 32768, 65535]], np.uint16)).save(tmp_path / "a.png")
+    assert np.asarray(open_image(tmp_path / "a.png"))[0, :, 0].tolist() == [0, 128, 255]
 
 
 def claims_to_be(path, width, height):

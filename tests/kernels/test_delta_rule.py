@@ -77,19 +77,21 @@ def test_the_ops_are_registered_soundly():
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 
 
-def test_the_fused_kernel_is_called_as_its_manual_says(monkeypatch):
+@pytest.mark.parametrize("error", [1, 2])
+def test_the_fused_kernel_is_called_as_its_manual_says_unless_it_is_wrong(monkeypatch, capfd, error):
     """With a stand-in for it: one row, the documents' bounds, and no scale of its own."""
 
     def stand_in(q, k, v, g, beta, scale, cu_seqlens):
         assert len(q) == 1
-        return each_document_alone(theirs, [cu_seqlens.diff().tolist()], q * scale, k, v, g, beta), None
+        return each_document_alone(theirs, [cu_seqlens.diff().tolist()], q * scale * error, k, v, g, beta), None
 
     monkeypatch.setattr(module, "_suits_fused", lambda v: True)
     monkeypatch.setattr(module, "_fused_kernel", lambda: stand_in)
-    monkeypatch.setattr(delta_chunks, "_Chunks", None)
+    monkeypatch.setattr(module, "_fused_works", module._fused_works.__wrapped__)
     places = places_of([[2, 4], [6]])
     inputs = operands(places)
     torch.testing.assert_close(*(with_gradients(delta_rule(*inputs, places, k), inputs) for k in ("auto", "reference")))
+    assert ("wrong gradients" in capfd.readouterr().err) == (error == 2)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

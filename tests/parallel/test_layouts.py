@@ -1,6 +1,5 @@
 """Every layout gives the single-device result, parameter by parameter."""
 
-import functools
 import itertools
 
 import pytest
@@ -90,12 +89,6 @@ SLOW = [
     ("nine-heads", "dp_shard=2,tp=2,train.compile=blocks,train.recompute=selective"),
     ("qwen3", "tp=2,sequence_parallel=false,train.compile=blocks,train.recompute=full"),
 ]
-
-
-@pytest.fixture(scope="module")
-def one_device(awkward):
-    """In one pass, so that accumulation is under test too."""
-    return functools.cache(lambda model: trace({**awkward(model), "train.micro_batch": 8}))
 
 
 @pytest.mark.parametrize(("model", "layout"), [*QUICK, *(pytest.param(*c, marks=pytest.mark.slow) for c in SLOW)])

@@ -42,6 +42,14 @@ def test_steps_without_images_leave_the_tower_out_on_any_mesh_and_after_a_resume
     )
 
 
+@pytest.mark.parametrize("layout", ["dp_shard=2,train.check=true", "pp=2,schedule=zero_bubble"])
+def test_the_tower_alone_is_trained_through_steps_without_images(awkward, layout):
+    keys = awkward("qwen3.5-vision") | {"model.freeze": ["*language_model*"], "data.pack": False, "data.shuffle": False}
+    record = trace(keys)
+    assert [record[f"{step}/grad_norm"] > 0 for step in (1, 2, 3)] == [True, False, True]
+    assert_same(trace(keys | mesh_keys(layout) | {"train.check": "check" in layout}), record, 1e-9)
+
+
 def test_a_run_cannot_thaw_what_it_froze(truemesh, awkward, tmp_path):
     truemesh("train", "--out", tmp_path, keys=awkward("qwen3.5-vision") | FROZEN)
     assert "was frozen" in truemesh("train", "--out", tmp_path, keys=awkward("qwen3.5-vision"), status=2).err

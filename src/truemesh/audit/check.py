@@ -18,6 +18,7 @@ from truemesh.spmd.checker.mode import Collective
 from truemesh.train.job import settle
 from truemesh.train.layout import batch_for
 from truemesh.train.recipe import Recipe
+from truemesh.train.step import freeze
 
 _BY_SLICING = (
     "\n  fix: Types cannot follow what depends on the rank. Make the whole tensor on every rank, and take this rank's "
@@ -49,12 +50,15 @@ def check(recipe: Recipe, source: ModelSource) -> Report:
     rank = 0
     try:
         report.trace = first = trace_step(recipe, source, rank)
-        for rank in _last_ranks(recipe):
+        has_tower = "vision_config" in source.config
+        may_starve = recipe.mesh.ep > 1 or (has_tower and report.ranks > 1)
+        # Code that never asks for its rank does the same on all. One more rank then shows that it does.
+        for rank in _last_ranks(recipe)[0 if first.rank_readers else report.ranks if may_starve else -1 :]:
             other = trace_step(recipe, source, rank)
             _compare_collectives(first, other)
             _compare_ops(first, other)
-        has_tower = "vision_config" in source.config
-        if recipe.mesh.ep > 1 or (has_tower and report.ranks > 1):
+        if may_starve:
+            rank = report.ranks - 1
             _compare_collectives(first, trace_step(recipe, source, rank, Case.STARVED))
         if has_tower:
             trace_step(recipe, source, rank, Case.NO_IMAGES)
@@ -67,8 +71,10 @@ def check(recipe: Recipe, source: ModelSource) -> Report:
         text = str(error) if isinstance(error, ShardingError) else _crash(error)
         report.errors = [f"{text}\n  on rank {rank}" if rank else text]
         return report
-    mesh = Mesh(**recipe.mesh.model_dump())
-    report.transfers = transfers(first, recipe, source.build(mesh), mesh)
+    mesh = Mesh(**recipe.mesh.layout)
+    model = source.build(mesh)
+    freeze(model, recipe)
+    report.transfers = transfers(first, recipe, model, mesh)
     axes = [*mesh.sizes, "ep"]
     report.bytes = {axis: sum(each.bytes for each in report.transfers if each.axis == axis) for axis in axes}
     return report

@@ -26,8 +26,14 @@ def explanation(report: Report) -> str:
         modules.append([f"{name} (and {more} like it)" if more else name, takes, *(returns or [""])])
     sent = [[each.kind, each.axis, f"{each.times:,}", decimal(each.bytes), each.where] for each in report.transfers]
     tables = [_table(["Module", "Takes (whole shape)", "Returns"], modules)]
+    stages = [[str(index), ", ".join(_ends(names))] for index, names in enumerate(report.trace.stages)]
+    tables += [_table(["Stage", "Units"], stages)] if len(stages) > 1 else []
     tables += [_table(["Collective", "Axis", "Times a step", "A rank sends", "Where"], sent)] if sent else []
     return "".join(f"{table}\n\n" for table in tables)
+
+
+def _ends(names: list[str]) -> list[str]:
+    return [names[0], f"{len(names) - 2} more", names[-1]] if len(names) > 3 else names
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

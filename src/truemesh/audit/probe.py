@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from truemesh.data.batch import zigzag
 from truemesh.spmd import compat
 
 TOLERANCE = 1e-9
@@ -54,12 +55,13 @@ class Recording:
 
 
 def first_parting(
-    reference: Recording, ranks: Sequence[Recording], tp: int, wrong_grads: Collection[str]
+    reference: Recording, ranks: Sequence[Recording], cp: int, tp: int, wrong_grads: Collection[str]
 ) -> str | None:
     """The first module that is given what one device gives it, and answers otherwise."""
 
     def differs(name: str, what: str) -> bool:
-        return _differs(reference.arrays.get((name, what)), [rank.arrays.get((name, what)) for rank in ranks], tp)
+        of_stage = [arrays for rank in ranks if (arrays := rank.arrays.get((name, what)))]
+        return _differs(reference.arrays.get((name, what)), of_stage, cp, tp)
 
     for name in reference.ended:
         if differs(name, "output") and not differs(name, "input"):
@@ -73,24 +75,34 @@ def first_parting(
     return None
 
 
-def _differs(expected: Any, of_ranks: list[Any], tp: int) -> bool:
+def _differs(expected: Any, of_ranks: list[Any], cp: int, tp: int) -> bool:
     """Whether the ranks' arrays can be put together to the whole's shape, and no way of doing so gives its values."""
-    if not expected or not all(of_ranks):
+    if not expected or not of_ranks or len(of_ranks) % (cp * tp):
         return False
     try:
         whole = _rows_joined(expected)
-        parts = [_rows_joined([array for arrays in of_ranks[rank::tp] for array in arrays]) for rank in range(tp)]
-        stacked = np.stack(parts)
+        ranks = range(cp * tp)
+        grid = np.stack([_rows_joined([array for arrays in of_ranks[r :: cp * tp] for array in arrays]) for r in ranks])
     except ValueError:
         return False
-    if parts[0].shape == whole.shape:
-        readings = [stacked, stacked.sum(0)]
-    else:
-        readings = [
-            joined for dim in range(parts[0].ndim) if (joined := np.concatenate(parts, dim)).shape == whole.shape
-        ]
+    # Each way to put tp's parts together, for all ranks of cp at once.
+    grid = grid.reshape(cp, tp, *grid.shape[1:]).swapaxes(0, 1)
+    ways = [*grid, grid.sum(0), *(np.concatenate(grid, dim) for dim in range(1, grid.ndim - 1))]
+    joined = [_tokens_joined(way) for way in ways]
+    fitting = [each is not None and each.shape == whole.shape for each in joined]
+    readings = [np.stack(joined[:tp])] * fitting[0]  # type: ignore[arg-type]
+    readings += [each for each, fits in zip(joined[tp:], fitting[tp:], strict=True) if fits and each is not None]
     limit = TOLERANCE * np.abs(whole).max(initial=0)
     return bool(readings) and not any(np.abs(reading - whole).max(initial=0) <= limit for reading in readings)
+
+
+def _tokens_joined(of_cp: np.ndarray) -> np.ndarray | None:
+    if len(of_cp) == 1 or of_cp.ndim < 3:
+        return of_cp.sum(0)
+    if of_cp.shape[2] % 2:
+        return None
+    stretches = [half for own in of_cp for half in np.split(own, 2, 1)]
+    return np.concatenate([stretches[index] for index in np.argsort(zigzag(len(of_cp)))], 1)
 
 
 def _rows_joined(arrays: list[np.ndarray]) -> np.ndarray:

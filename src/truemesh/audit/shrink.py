@@ -1,6 +1,8 @@
 """The small recipe that `verify` runs in place of the real one."""
 
+import itertools
 import json
+import math
 import random
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +19,7 @@ from truemesh.models.family import text_of
 from truemesh.models.miniature import miniature
 from truemesh.models.source import ModelSource
 from truemesh.spmd import Mesh
+from truemesh.spmd.mesh import covered_by_ep
 from truemesh.train.recipe import MeshTable, Recipe
 
 _SEQ_LEN = 24
@@ -40,7 +43,7 @@ def shrink(recipe: Recipe, source: ModelSource, folder: Path) -> tuple[Recipe, M
             if type(new) is int and new != old[key]
         ]
     train.micro_batch = min(train.micro_batch or 1, 2)
-    train.batch = 2 * train.micro_batch * mesh.data_ranks
+    train.batch = 2 * mesh.pp * train.micro_batch * mesh.data_ranks
     train.device, train.compiler = "cpu", "aot_eager" if train.compile != "none" else train.compiler
     data.seq_len = _SEQ_LEN
     # A large step shows a wrong update. The epsilon keeps Adam from blowing rounding noise up to such a step.
@@ -62,22 +65,27 @@ def shrink(recipe: Recipe, source: ModelSource, folder: Path) -> tuple[Recipe, M
 def _shrink_mesh(mesh: MeshTable, source: ModelSource) -> dict[str, Any]:
     """In place, to the fewest ranks that ep falls over in the same way and the model fits. Returns the small config."""
 
-    def wide_parts(dp_shard: int, tp: int, ep: int) -> list[bool]:
-        small = Mesh(dp_shard=dp_shard, tp=tp, ep=ep)
-        parts = [small.expert_shard.size, dp_shard // small.expert_shard.size, small.expert_tp.size]
-        return [size > 1 for size in (*parts, tp // small.expert_tp.size)]
+    def wide_parts(dp_shard: int, cp: int, tp: int, ep: int) -> list[bool]:
+        pairs = zip((dp_shard, cp, tp), covered_by_ep(cp, tp, ep), strict=True)
+        return [part > 1 for size, in_ep in pairs for part in (in_ep, size // in_ep)]
 
-    is_custom, original = source.config["model_type"] == custom.MODEL_TYPE, (mesh.dp_shard, mesh.tp, mesh.ep)
-    experts = replace(source, small=True).build(Mesh()).expert_multiple if is_custom else 0
-    sizes = [(shard, tp, ep) for shard in range(1, 7) for tp in range(1, 7) for ep in range(1, shard * tp + 1)]
-    for dp_shard, tp, ep in [*sorted(sizes, key=lambda each: (each[0] * each[1], each[2])), original]:
-        if dp_shard * tp % ep or experts % ep or wide_parts(dp_shard, tp, ep) != wide_parts(*original):
+    is_custom, original = source.config["model_type"] == custom.MODEL_TYPE, (mesh.dp_shard, mesh.cp, mesh.tp, mesh.ep)
+    experts = replace(source, small=True).build(Mesh()).expert_multiple
+    are_cut_evenly = experts % (mesh.ep * Mesh(**mesh.layout).expert_shard.size) == 0
+    grids = sorted(itertools.product(range(1, 7), repeat=3), key=math.prod)
+    sizes = [(*grid, ep) for grid in grids for ep in range(1, math.prod(grid) + 1) if math.prod(grid) % ep == 0]
+    for dp_shard, cp, tp, ep in [*sizes, original]:
+        if (is_custom and experts % ep) or wide_parts(dp_shard, cp, tp, ep) != wide_parts(*original):
             continue
+        # Over ten, in three groups. If the ranks that share them could not each hold whole ones, nor can these.
+        sharing = ep * Mesh(dp_shard=dp_shard, cp=cp, tp=tp, ep=ep).expert_shard.size
+        counts = (n for n in range(12, 400, 3) if n % ep == 0 and (n % sharing == 0) == are_cut_evenly)
         if is_custom:
             config = source.config | custom.describe(source.name, small=True)
-        elif not (config := miniature(source.config, mesh.tp, tp, ep) or {}):
+        elif not (config := miniature(source.config, mesh.tp, tp, next(counts, 12 * ep)) or {}):
             continue
-        mesh.dp_replicate, mesh.dp_shard, mesh.tp, mesh.ep = min(mesh.dp_replicate, 2), dp_shard, tp, ep
+        mesh.pp, mesh.dp_replicate = min(mesh.pp, 2), min(mesh.dp_replicate, 2)
+        mesh.dp_shard, mesh.cp, mesh.tp, mesh.ep = dp_shard, cp, tp, ep
         return config
     raise InputError(f"No small mesh like this one fits the experts of {source.name} with small=True. Give it twelve.")
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import sys
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import partial
@@ -12,17 +13,19 @@ import torch
 from torch import Tensor, nn
 
 from truemesh.audit.kinds import repeats
-from truemesh.data.batch import Batch
+from truemesh.audit.stages import StagedTrainer, check_crossing
+from truemesh.data.batch import Batch, token_multiple
 from truemesh.data.patches import Placed, lay_out_images
 from truemesh.layers.model import Model
 from truemesh.layers.parameter import Layer, share
 from truemesh.models.source import ModelSource
-from truemesh.spmd import Axis, I, Mesh, P, S
+from truemesh.parallel.pipeline import Pipeline
+from truemesh.spmd import Axis, I, Mesh, P, S, collectives
 from truemesh.spmd.checker.mode import Checker
-from truemesh.spmd.mesh import ROWS
+from truemesh.spmd.mesh import ROWS, TOKENS
 from truemesh.spmd.types import Sharding, normalised
 from truemesh.train.recipe import Recipe
-from truemesh.train.step import Trainer
+from truemesh.train.step import Trainer, freeze, stage_units
 
 
 class Case(Enum):
@@ -39,13 +42,26 @@ class Trace:
     mesh: Mesh
     checker: Checker
     case: Case
-    units: list[str]
+    # The units of each pipeline stage.
+    stages: list[list[str]]
+    # The files whose code asked which rank it runs on.
+    rank_readers: set[str]
     # The units that were run, each with the later ones that it stands for.
     repeats: dict[str, list[str]] = field(default_factory=dict)
     # The types that each module took and returned, in the order of the calls.
     modules: dict[str, list[str]] = field(default_factory=dict)
     # A digest of each buffer and tensor attribute, which the types take to be the same on every rank.
     constants: dict[str, str] = field(default_factory=dict)
+    # Of what one rank hands to the next stage for a micro-batch.
+    crossing_bytes: int = 0
+
+    @property
+    def units(self) -> list[str]:
+        return [name for names in self.stages for name in names]
+
+    def kind_of(self, unit: str) -> str:
+        """The unit that was run for this one."""
+        return next(first for first, later in self.repeats.items() if unit == first or unit in later)
 
 
 def trace_step(recipe: Recipe, source: ModelSource, rank: int, case: Case = Case.FULL) -> Trace:
@@ -56,21 +72,23 @@ def trace_step(recipe: Recipe, source: ModelSource, rank: int, case: Case = Case
 
 def _repeats_get_the_same(trace: Trace) -> bool:
     """A unit stands for its like only if it, and all that lie between them, keep the type that they are given."""
-    kind_of = {name: first for first, later in trace.repeats.items() for name in (first, *later)}
     for first, later in trace.repeats.items():
         between = trace.units[trace.units.index(first) : trace.units.index(later[-1])] if later else []
-        if len({kind for name in between for kind in trace.modules.get(kind_of[name], ())}) > 1:
+        if len({kind for name in between for kind in trace.modules.get(trace.kind_of(name), ())}) > 1:
             return False
     return True
 
 
 def _trace(recipe: Recipe, source: ModelSource, rank: int, case: Case, each_kind_once: bool) -> Trace:
-    mesh = Mesh(**recipe.mesh.model_dump(), rank=rank)
+    mesh = Mesh(**recipe.mesh.layout, rank=rank)
     checker = Checker({}, starved=True) if case is Case.STARVED else Checker(mesh.atoms)
     mesh.report_to(checker)
+    readers = _watch_ranks(mesh)
     model = source.build(mesh)
+    freeze(model, recipe)
+    stages = stage_units(model, recipe) if mesh.pp.size > 1 else [list(model.units)]
     trace = Trace(
-        mesh, checker, case, list(model.units), repeats(model) if each_kind_once else {name: [] for name in model.units}
+        mesh, checker, case, stages, readers, repeats(model) if each_kind_once else {name: [] for name in model.units}
     )
     for later in trace.repeats.values():
         for name in later:
@@ -86,15 +104,20 @@ def _trace(recipe: Recipe, source: ModelSource, rank: int, case: Case, each_kind
     train = recipe.train.model_copy(update={"weights": "graph", "compile": "none"})
     batch = _sample_batch(recipe, source, mesh, case)
     with checker.running():
-        trainer = Trainer(model, mesh, recipe.model_copy(update={"train": train}))
-        for name, shard in trainer.shards.items():
+        recipe = recipe.model_copy(update={"train": train})
+        trainer = StagedTrainer(model, mesh, recipe, stages) if mesh.pp.size > 1 else Trainer(model, mesh, recipe)
+        copies = {}
+        if trainer.schedule:
+            copies = _watch_crossings(model, trainer.schedule.pipeline, trace).copies
+        for name, shard in (trainer.shards | copies).items():
             checker.assert_type(shard.parameter, shard.types, name)
         for name, buffer in list(model.named_buffers()):
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, _input(checker, buffer.shape, buffer.dtype, {}))
-        result = trainer.step(1, [batch.map(lambda t: _input(checker, t.shape, t.dtype, {mesh.dp: S(ROWS)}))])
+        by_token: dict[Axis, Sharding] = {mesh.dp: S(ROWS), mesh.cp: S(TOKENS)}
+        result = trainer.step(1, [batch.map(lambda t: _input(checker, t.shape, t.dtype, by_token))])
 
-        everywhere: dict[Axis, Sharding] = {mesh.dp: I, mesh.tp: I}
+        everywhere: dict[Axis, Sharding] = {mesh.pp: I, mesh.dp_cp: I, mesh.tp: I}
         kept = {f"The step's {name}": value for name, value in result.by_name().items()}
         for name, tensor in (kept | {f"After the step, the buffer {n}": b for n, b in model.named_buffers()}).items():
             checker.expect(tensor, everywhere, name, tell_i_from_r=False)
@@ -105,23 +128,48 @@ def _trace(recipe: Recipe, source: ModelSource, rank: int, case: Case, each_kind
 
 def _sample_batch(recipe: Recipe, source: ModelSource, mesh: Mesh, case: Case) -> Batch:
     """For its shapes. Where there are images, each row has one that fills about a quarter of it."""
-    rows, tokens = recipe.train.micro_batch or 1, share(recipe.data.seq_len or 0, mesh.tp.size) * mesh.tp.size
+    multiple = token_multiple(mesh.cp.size, mesh.tp.size)
+    rows, tokens = recipe.train.micro_batch or 1, share(recipe.data.seq_len or 0, multiple) * multiple
     positions, images = np.zeros((rows, tokens), np.int64), None
-    if case is not Case.NO_IMAGES and (form := source.image_format(recipe.data.max_pixels)):
+    form = None if case is Case.NO_IMAGES else source.image_format(recipe.data.max_pixels)
+    if form:
         side = max(1, math.isqrt(tokens // 4))
         # One feature a patch stands for them all, to save the memory.
         narrow, pixels = replace(form, patch_size=1, frames=1), np.zeros(((side * form.merge_size) ** 2, 3), np.float32)
         placed = [Placed(row, 0, (0, tokens), (side, side), pixels) for row in range(rows * (case is Case.FULL))]
-        if images := lay_out_images(placed, positions, narrow, mesh.tp.size):
-            wide = images.patches.pixels[..., :1].expand(-1, -1, form.patch_features)
-            images = images._replace(patches=images.patches._replace(pixels=wide))
-    return Batch._make([*[torch.from_numpy(positions)] * 4, images])
+        images = lay_out_images(placed, positions, narrow, multiple)
+    batch = Batch._make([*[torch.from_numpy(positions)] * 4, images]).share_of(0, mesh.cp.size)
+    return batch.map(lambda t: t[..., :1].expand(-1, -1, form.patch_features) if form and t.is_floating_point() else t)
 
 
 def _input(checker: Checker, shape: Any, dtype: torch.dtype, types: dict[Axis, Sharding]) -> Tensor:
     tensor = torch.empty(shape, dtype=dtype)
     checker.assert_type(tensor, types)
     return tensor
+
+
+def _watch_ranks(mesh: Mesh) -> set[str]:
+    """A set that gains each file that reads a rank's number, but for those of the collectives."""
+    readers: set[str] = set()
+
+    def noting(owner: object, name: str) -> Any:
+        if name == "rank" and (file := sys._getframe(1).f_code.co_filename) != collectives.__file__:
+            readers.add(file)
+        return object.__getattribute__(owner, name)
+
+    for owner in [*(value for value in vars(mesh).values() if isinstance(value, Axis)), mesh]:
+        object.__setattr__(owner, "__class__", type(type(owner).__name__, (type(owner),), {"__getattribute__": noting}))
+    return readers
+
+
+def _watch_crossings(model: Model, pipeline: Pipeline, trace: Trace) -> Pipeline:
+    def crossing(name: str, unit: nn.Module, args: tuple[Any, ...], y: Tensor) -> None:
+        check_crossing(pipeline, name, y, args[1])
+        trace.crossing_bytes = y.numel() * y.element_size()
+
+    for name in [names[-1] for names in trace.stages if names][:-1]:
+        model.units[trace.kind_of(name)].register_forward_hook(partial(crossing, name))
+    return pipeline
 
 
 def _watch_modules(model: Model, trace: Trace) -> None:
@@ -141,6 +189,8 @@ def _at_boundary(trace: Trace, name: str, module: nn.Module, args: tuple[Any, ..
         on_tp = normalised(module.contract.returns if output else module.contract.takes, tensor.shape)
         subject = f"By its contract, the {'result' if output else 'input'} of {name} ({type(module).__name__})"
         wanted: dict[Axis, Sharding] = {trace.mesh.dp: S(ROWS) if tensor.ndim else P, trace.mesh.tp: on_tp}
+        if name in trace.repeats:  # inside a unit, a layer may be given whole rows
+            wanted = {trace.mesh.cp: S(TOKENS) if tensor.ndim else P} | wanted
         # A wrong result is shown at the last line that the layer ran, and not at its caller's.
         trace.checker.expect(tensor, wanted, subject, site=trace.checker.locator.last if output else None)
     if len(seen := trace.modules.setdefault(name, [])) < 2:

@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -10,6 +9,7 @@ import torch
 from truemesh.audit.trace import Trace
 from truemesh.kernels.precision import sum_dtype
 from truemesh.layers.model import Model
+from truemesh.parallel.partition import ranks_of_stages
 from truemesh.parallel.shard import Cut
 from truemesh.parallel.weights import gathered_apart, uses_fsdp2
 from truemesh.spmd import Axis, Mesh, R
@@ -20,6 +20,8 @@ from truemesh.train.recipe import Recipe
 
 # What these send grows with the units that the trace leaves out.
 _OVER_ALL_UNITS = (sum_over_tp.__qualname__, Balancer.finish_step.__qualname__)
+# The bytes that go into a collective, by its kind, axis, times a step and purpose.
+Sizes = Counter[tuple[str, Axis, int, str]]
 
 
 class Transfer(NamedTuple):
@@ -32,57 +34,88 @@ class Transfer(NamedTuple):
 
 
 def transfers(trace: Trace, recipe: Recipe, model: Model, mesh: Mesh) -> list[Transfer]:
-    """`model` is whole, and built on `mesh`. The trace has one micro-batch and one unit of each kind."""
+    """Of the pipeline rank that sends the most. `model` is whole, and built on `mesh`.
+
+    The trace has one micro-batch and one unit of each kind.
+    """
     passes = recipe.train.batch // mesh.dp.size // (recipe.train.micro_batch or 1)
-    fsdp2 = recipe.train.weights == "fsdp2" and mesh.dp.size > 1
+    ranks = ranks_of_stages(recipe.mesh.schedule, mesh.pp.size) if mesh.pp.size > 1 else [0]
+    of_ranks = []
+    for rank in range(mesh.pp.size):
+        own = [index for index, each in enumerate(ranks) if each == rank]
+        part = Model({name: model.units[name] for index in own for name in trace.stages[index]}, model.vocab_size)
+        sends = sum(0 <= other < len(ranks) and other not in own for index in own for other in (index - 1, index + 1))
+        sizes = _of_parameters(part, mesh, recipe, passes) + _of_the_whole(model, part, mesh, recipe)
+        sizes["send", mesh.pp, sends * passes, "the stream and its gradient, between stages"] = trace.crossing_bytes
+        listed = (
+            Transfer(kind, _mesh_key(axis, mesh), sent * count, count, where)
+            for (kind, axis, count, where), size in sizes.items()
+            if (sent := _sent(kind, axis, size))
+        )
+        of_ranks.append([*_traced(trace, recipe, part, mesh, passes), *listed])
+    return max(of_ranks, key=lambda each: sum(transfer.bytes for transfer in each))
+
+
+def _traced(trace: Trace, recipe: Recipe, part: Model, mesh: Mesh, passes: int) -> list[Transfer]:
+    held = Counter(map(trace.kind_of, part.units))
     found: Counter[tuple[str, str, int, str]] = Counter()
     for kind, axis, shape, dtype, site in trace.checker.collectives:
         function = site.frames[0].function if site.frames else ""
-        if function in _OVER_ALL_UNITS or (fsdp2 and function.startswith("_Gather.")):
-            continue  # counted from the declarations, below
+        if function in _OVER_ALL_UNITS or (recipe.train.weights == "fsdp2" and function.startswith("_Gather.")):
+            continue  # counted from the declarations
         module = site.module.partition(" ")[0]
-        units = next(
-            (1 + len(later) for unit, later in trace.repeats.items() if f"{module}.".startswith(f"{unit}.")), 0
-        )
+        times = next((held[unit] * passes for unit in trace.repeats if f"{module}.".startswith(f"{unit}.")), 1)
         where = f"{site.stage} of {module}" if module else str(site)
-        found[kind, _mesh_key(axis, mesh), _sent(kind, axis, math.prod(shape) * dtype.itemsize), where] += (
-            units * passes or 1
-        )
-    listed = [Transfer(kind, axis, size * count, count, where) for (kind, axis, size, where), count in found.items()]
-    return [*listed, *_of_parameters(model, mesh, recipe, passes)]
+        found[kind, _mesh_key(axis, mesh), _sent(kind, axis, math.prod(shape) * dtype.itemsize), where] += times
+    return [Transfer(kind, axis, size * count, count, where) for (kind, axis, size, where), count in (+found).items()]
 
 
-def _of_parameters(model: Model, mesh: Mesh, recipe: Recipe, passes: int) -> Iterator[Transfer]:
+def _of_parameters(part: Model, mesh: Mesh, recipe: Recipe, passes: int) -> Sizes:
     dtype = getattr(torch, recipe.train.dtype or "float32")
     narrow, wide = dtype.itemsize, sum_dtype(dtype).itemsize
-    regathered = {parameter for unit in gathered_apart(model) for parameter in unit.parameters()}
-    sizes: Counter[tuple[str, Axis, int, str]] = Counter()
-    for name, (declaration, _) in model.declared().items():
-        parameter, (axis, _, shape) = model.get_parameter(name), Cut.of(declaration, mesh)
+    # A pipeline stage keeps its weights, and sums their gradients, through the whole step.
+    regathered = {parameter for unit in gathered_apart(part) for parameter in unit.parameters() if mesh.pp.size == 1}
+    passes = passes if mesh.pp.size == 1 else 1
+    sizes: Sizes = Counter()
+    for name, (declaration, _) in part.declared().items():
+        parameter, (axis, _, shape) = part.get_parameter(name), Cut.of(declaration, mesh)
         weights, grads = math.prod(shape) * narrow, math.prod(shape) * wide * parameter.requires_grad
         if declaration.tp is R:
             sizes["all-reduce", declaration.tp_axis(mesh), 1, "gradients of the parameters that are R"] += grads
         if uses_fsdp2(declaration, mesh, recipe.train.weights):
-            whose = "experts' " * declaration.per_expert
+            whose, again = "experts' " * declaration.per_expert, weights * (parameter in regathered)
             sizes["all-gather", axis, passes, f"{whose}weights, for the forward (FSDP2)"] += weights
-            sizes["all-gather", axis, passes, f"{whose}weights, for the backward (FSDP2)"] += weights * (
-                parameter in regathered
-            )
+            sizes["all-gather", axis, passes, f"{whose}weights, for the backward (FSDP2)"] += again
             sizes["reduce-scatter", axis, passes, f"{whose}gradients (FSDP2)"] += grads * axis.size
             sizes["all-reduce", mesh.dp_replicate, 1, "gradients (FSDP2)"] += grads
-    for axis in (mesh.tp, mesh.dp):
+    return sizes
+
+
+def _of_the_whole(model: Model, part: Model, mesh: Mesh, recipe: Recipe) -> Sizes:
+    sizes: Sizes = Counter()
+    for axis in (mesh.tp, mesh.dp_cp, mesh.pp):
         sizes["all-reduce", axis, 1, "the routers' counts"] = sum(8 * (router.experts + 1) for router in model.routers)
-    for (kind, axis, count, where), size in sizes.items():
-        if sent := _sent(kind, axis, size):
-            yield Transfer(kind, _mesh_key(axis, mesh), sent * count, count, where)
+    elsewhere = {
+        parameter for name, unit in model.units.items() if name not in part.units for parameter in unit.parameters()
+    }
+    wide = sum_dtype(getattr(torch, recipe.train.dtype or "float32")).itemsize
+    for name, (declaration, _) in part.declared().items():
+        if part.get_parameter(name) in elsewhere:
+            sizes["send", mesh.pp, 1, "tied weights, or their gradient"] += (
+                math.prod(Cut.of(declaration, mesh).shape) * wide
+            )
+    return sizes
 
 
 def _sent(kind: str, axis: Axis, size: int) -> int:
     """For an input of `size` bytes."""
+    if kind == "send":
+        return size
     others = axis.size - 1
     return size * others if kind == "all-gather" else size * others * (2 if kind == "all-reduce" else 1) // axis.size
 
 
 def _mesh_key(axis: Axis, mesh: Mesh) -> str:
-    """An axis that is no key of [mesh] is booked to the innermost key that it covers."""
-    return "ep" if axis.name == "ep" else axis_of([atom for atom in axis.atoms if mesh.atoms[atom] > 1][-1])
+    """An axis that is no key of [mesh] is booked to dp_shard if it covers that, else to its innermost key."""
+    keys = [axis_of(atom) for atom in axis.atoms if mesh.atoms[atom] > 1]
+    return "ep" if axis.name == "ep" else "dp_shard" if "dp_shard" in keys else keys[-1]

@@ -27,6 +27,8 @@ from truemesh.train.recipe import CheckpointTable, MeshTable, Recipe
 from truemesh.train.step import StepResult
 
 _SHRUNK_SECONDS = 120
+# More than this many ranks get longer in proportion.
+_USUAL_RANKS = 8
 
 
 class Verdict(NamedTuple):
@@ -43,7 +45,7 @@ def verify(recipe: Recipe, full: bool = False, seconds: float | None = None, loc
         if not full:
             recipe, source, changes = shrink(recipe, source, folder)
             note("Shrunk " + "; ".join(changes))
-            seconds = seconds or _SHRUNK_SECONDS
+            seconds = seconds or _SHRUNK_SECONDS * max(1, recipe.mesh.ranks / _USUAL_RANKS)
         recipe.train.dtype, recipe.train.steps, recipe.checkpoint = "float64", STOPS[-1], CheckpointTable(every=0)
         recipe.optim.warmup = min(recipe.optim.warmup or 0, 1)
         check_machine(recipe)
@@ -105,7 +107,9 @@ def _run_rank(job: Job, folder: Path, is_reference: bool, probed: int | None) ->
         gather_objects(None)  # the first rank has committed the checkpoint
         job = replace(job, checkpoint=newest_checkpoint(job.run.checkpoints))
     recording.arrays = dict(recording.arrays)
-    return [finding for own in gather_objects(witness.findings) for finding in own], gather_objects(recording)
+    findings = [finding for own in gather_objects(witness.findings) for finding in own]
+    missing = witness.expected - {finding[:3] for finding in findings}
+    return [*findings, *(Finding(*key, math.inf, 0) for key in sorted(missing))], gather_objects(recording)
 
 
 def _describe(wrong: list[Finding], pair: _Pair | None) -> str:
@@ -120,5 +124,5 @@ def _describe(wrong: list[Finding], pair: _Pair | None) -> str:
     grads = [f.name for f in again if (f.step, f.stage) == (first.step, "gradient") and f.error > TOLERANCE]
     if not any(finding.error > TOLERANCE for finding in again):
         return f"{text} It is gone without train.compile."
-    place = first_parting(reference, ranks, pair.job.recipe.mesh.tp, grads)
+    place = first_parting(reference, ranks, pair.job.recipe.mesh.cp, pair.job.recipe.mesh.tp, grads)
     return f"{text} The runs part in {place or 'the step itself, outside the modules'}."

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from truemesh.console import warn
 from truemesh.data.batch import Batch
+from truemesh.layers.context import whole_rows
 from truemesh.layers.model import Model
 from truemesh.layers.parameter import normal
 from truemesh.parallel.shard import Piece
@@ -58,6 +59,8 @@ class Witness:
     is_reference: bool
     rank: int
     findings: list[Finding] = field(default_factory=list)
+    # What one device had. A pipeline rank has only part of that, and some rank must have each.
+    expected: set[tuple[int, str, str]] = field(default_factory=set)
 
     def see(self, step: int, stage: str, pieces: Mapping[str, Piece]) -> None:
         path = self.folder / f"{step}-{STAGES.index(stage)}.safetensors"
@@ -76,10 +79,10 @@ class Witness:
             return
         file = safe_open(path, framework="pt")
         stored, scales = set(file.keys()), file.metadata()
-        for name in dict.fromkeys([*pieces, *sorted(stored)]):
+        self.expected |= {(step, stage, name) for name in stored}
+        for name, piece in pieces.items():
             error = math.inf
-            if name in pieces and name in stored:
-                piece = pieces[name]
+            if name in stored:
                 expected = file.get_slice(name)[piece.box] if piece.values.ndim and piece.values.numel() else None
                 error = _difference(piece.values, file.get_tensor(name) if not piece.values.ndim else expected) / float(
                     scales[f"scale/{name}"]
@@ -113,7 +116,9 @@ class WitnessedTrainer(Trainer):
         elif number - 1 in STOPS:
             see(number, "state after resuming", self.state.pieces())
         rows = {
-            name: torch.cat([batch.by_token()[name] for batch in batches])[:, : self.recipe.data.seq_len]
+            name: whole_rows(torch.cat([batch.by_token()[name] for batch in batches]), self.mesh.cp)[
+                :, : self.recipe.data.seq_len
+            ]
             for name in batches[0].by_token()
         }
         first = self.mesh.dp.rank * len(rows["tokens"])

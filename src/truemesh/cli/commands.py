@@ -145,7 +145,7 @@ def _on_ranks(recipe: Recipe, prepare: Callable[[Recipe, ExitStack], Any], work:
                 return partial(work, prepare(recipe, held))
 
         if torchrun.torchrun_ranks():
-            return torchrun.join(prepared, device_type(recipe))
+            return torchrun.join(prepared, device_type(recipe), recipe.train.timeout)
         return launch(prepared(), recipe.mesh.ranks, device_type(recipe))
 
 

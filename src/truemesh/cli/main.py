@@ -88,7 +88,7 @@ def build_parser() -> Parser:
         "--timeout",
         type=float,
         metavar="SECONDS",
-        help="Take ranks that run longer as hung. Default: 120, or none with --full.",
+        help="Take ranks that run longer as hung. Default: 15 a rank and at least 120, or none with --full.",
     )
 
     sub = add_command("export", commands.export, "write a Hugging Face folder", _EXPORT, "RUN DEST [options]")

@@ -86,6 +86,10 @@ class Album:
             except OSError:
                 return False
 
+    def largest(self) -> int:
+        """The image that has the most tokens."""
+        return int(self._table[:, 1:3].prod(1).argmax())
+
     def within(self, start: int, stop: int) -> range:
         """The images that have a token between these two of the corpus."""
         table = self._table

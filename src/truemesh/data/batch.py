@@ -1,5 +1,6 @@
 """What a model reads in one forward pass."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -58,11 +59,34 @@ class Batch(NamedTuple):
         tensors = {"tokens": self.tokens, "targets": self.targets, "positions": self.positions, "places": self.places}
         return tensors | ({"coordinates": self.images.coordinates} if self.images else {})
 
+    def share_of(self, rank: int, ranks: int) -> "Batch":
+        """What one rank of cp reads: two stretches of each row (see `zigzag`), and one of the patches."""
+        if ranks == 1:
+            return self
+        text = self._replace(images=self.images and self.images._replace(patches=None))  # type: ignore[arg-type]
+        own = text.map(
+            lambda tensor: torch.cat([tensor.chunk(2 * ranks, 1)[i] for i in zigzag(ranks)[2 * rank : 2 * rank + 2]], 1)
+        )
+        if self.images is None or own.images is None:
+            return own
+        patches = Patches(*(tensor.chunk(ranks, 1)[rank].clone() for tensor in self.images.patches))
+        return own._replace(images=own.images._replace(patches=patches))
+
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         return _mapped(self, function)
 
     def to(self, device: torch.device) -> "Batch":
         return self.map(lambda tensor: tensor.to(device, non_blocking=True))
+
+
+def zigzag(ranks: int) -> list[int]:
+    """The stretches of a row in the order of the ranks that hold them. Each has an early and a late one."""
+    return [stretch for rank in range(ranks) for stretch in (rank, 2 * ranks - 1 - rank)]
+
+
+def token_multiple(cp: int, tp: int) -> int:
+    """What a row is padded to a multiple of, so that it can be split."""
+    return tp if cp == 1 else cp * math.lcm(2, tp)
 
 
 def _mapped(value: Any, function: Callable[[Tensor], Tensor]) -> Any:

@@ -4,8 +4,11 @@ Few templates mark those turns, and some render a turn differently once others f
 rendering the whole conversation again with that turn replaced, and seeing what changes.
 """
 
+import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from functools import partial
 from typing import Any
 
 from truemesh.data.batch import NO_TARGET
@@ -14,6 +17,10 @@ from truemesh.data.readers import Row
 from truemesh.errors import InputError
 
 Message = dict[str, Any]
+Render = Callable[..., str]
+# For the templates that print the date. The real one would change the tokens from day to day, and so stop a resume.
+_TODAY = datetime(2025, 1, 1)
+_SPOKEN = ("content", "thinking", "reasoning_content")
 # From Unicode's private area, so that it shares no character with the turn that it replaces.
 _STAND_IN = "\ue000\ue001"
 # How many data sets mark an image's place in a message.
@@ -22,11 +29,15 @@ _PLACEHOLDER = "<image>"
 
 def encode_chat(row: Row, tokenizer: Any, form: ImageFormat | None) -> tuple[list[int], list[int]]:
     """Token ids and labels. Each image is one token."""
+    render = partial(_render, tokenizer, row.tools)
     try:
         messages = _with_images(row, tokenizer, form) if row.images and form else list(row.messages)
-        text = _render(tokenizer, messages, row.tools)
-        turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        spans = [_span(tokenizer, messages, row.tools, index, text) for index in turns]
+        messages = _with_usable_arguments(messages, render)
+        text = render(messages)
+        turns = [
+            i for i, message in enumerate(messages) if message["role"] == "assistant" and message.get("weight") != 0
+        ]
+        spans = [(_span_of_calls if "tool_calls" in messages[i] else _span)(render, messages, i, text) for i in turns]
     except Exception as error:  # a template may raise anything
         raise InputError(f"{row.where}: the model's chat template refuses the conversation: {error}") from None
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
@@ -44,25 +55,75 @@ def encode_chat(row: Row, tokenizer: Any, form: ImageFormat | None) -> tuple[lis
     return ids, labels
 
 
-def _render(tokenizer: Any, messages: Sequence[Message], tools: Any, prompt: bool = False) -> str:
-    return tokenizer.apply_chat_template(list(messages), tools=tools, tokenize=False, add_generation_prompt=prompt)
+def _render(tokenizer: Any, tools: Any, messages: Sequence[Message], prompt: bool = False) -> str:
+    options = {"tools": tools, "tokenize": False, "add_generation_prompt": prompt, "strftime_now": _TODAY.strftime}
+    return tokenizer.apply_chat_template(list(messages), **options)
 
 
-def _span(tokenizer: Any, messages: list[Message], tools: Any, index: int, text: str) -> tuple[int, int]:
+def _span(render: Render, messages: list[Message], index: int, text: str) -> tuple[int, int]:
     """The characters of `text` that turn `index` wrote, up to its end token."""
-    prompt = _render(tokenizer, messages[:index], tools, prompt=True) if index else ""
+    start, stop = _changed(render, messages, index, {"role": "assistant", "content": _STAND_IN}, text)
+    history, header = _prompt(render, messages[:index])
+    # Whatever follows the prompt is the model's to write, an empty thought too.
+    if header and text.startswith(history + header):
+        start = min(start, len(history + header))
+    return start, stop
+
+
+def _span_of_calls(render: Render, messages: list[Message], index: int, text: str) -> tuple[int, int]:
+    """Other turns may depend on this one's calls, so those keep their names and only what they say is replaced."""
+    turn = messages[index]
+    calls = _with_arguments(turn, lambda given: _STAND_IN if isinstance(given, str) else {_STAND_IN: _STAND_IN})
+    if render([*messages[:index], calls, *messages[index + 1 :]]) == text:
+        raise ValueError("it leaves tool calls out")
+    said = {key: _STAND_IN for key, value in turn.items() if key in _SPOKEN and value}
+    start, stop = _changed(render, messages, index, calls | said, text)
+    history, header = _prompt(render, messages[:index])
+    if header and (at := text.rfind(header.splitlines()[0] or header, 0, start)) >= 0:
+        start = at + _shared(text[at:], header)
+    elif history and text.startswith(history):
+        start = len(history)
+    # What follows the last argument when this turn is the last is the rest of the turn.
+    rest = render([*messages[:index], calls]).rstrip()
+    rest = rest[len(rest) - _shared(rest[::-1], render(messages[: index + 1]).rstrip()[::-1]) :]
+    return start, stop + max(0, _shared(text[stop:], rest) - 1)
+
+
+def _changed(render: Render, messages: list[Message], index: int, turn: Message, text: str) -> tuple[int, int]:
+    other = render([*messages[:index], turn, *messages[index + 1 :]])
+    start = _shared(text, other)
+    return start, max(start, len(text) - _shared(text[::-1], other[::-1]))
+
+
+def _prompt(render: Render, messages: list[Message]) -> tuple[str, str]:
+    """The messages, and what the template adds to ask for an answer. Some add nothing, and some need a question."""
     try:
-        replaced = [*messages[:index], {"role": "assistant", "content": _STAND_IN}, *messages[index + 1 :]]
-        before, after = _render(tokenizer, replaced, tools).split(_STAND_IN)
-    except Exception:  # such as one that needs the turn's tool call to render the answer to it
-        so_far = _render(tokenizer, messages[: index + 1], tools).rstrip()
-        return _shared(text, prompt), _shared(text, so_far) - 1
-    start = _shared(text, before)
-    # Whatever follows the prompt is the model's to write, an empty thought too. Some templates have no prompt.
-    is_earlier = prompt and len(prompt) < start and text.startswith(prompt)
-    if is_earlier and prompt != _render(tokenizer, messages[:index], tools):
-        start = len(prompt)
-    return start, max(start, len(text) - _shared(text[::-1], after[::-1]))
+        history, prompt = render(messages), render(messages, prompt=True)
+    except Exception:
+        return "", ""
+    return history[: _shared(history, prompt)], prompt[_shared(history, prompt) :]
+
+
+def _with_arguments(message: Message, change: Callable[[Any], Any]) -> Message:
+    def changed(call: Message) -> Message:
+        if "function" in call:
+            return call | {"function": changed(call["function"])}
+        return call | {"arguments": change(call.get("arguments"))}
+
+    return message | {"tool_calls": [*map(changed, message["tool_calls"])]} if "tool_calls" in message else message
+
+
+def _with_usable_arguments(messages: list[Message], render: Render) -> list[Message]:
+    """Data often has a call's arguments as JSON text. Most templates want the object, and a few the text."""
+    try:
+        parsed = [
+            _with_arguments(each, lambda given: json.loads(given) if type(given) is str else given) for each in messages
+        ]
+        if parsed != messages:
+            render(parsed)
+    except Exception:
+        return messages
+    return parsed
 
 
 def _shared(first: str, second: str) -> int:
@@ -88,7 +149,7 @@ def _with_images(row: Row, tokenizer: Any, form: ImageFormat) -> list[Message]:
         for message, plain in zip(messages, spelled, strict=True)
     ]
     try:
-        knows_images = _render(tokenizer, listed, row.tools).count(token) == len(row.images)
+        knows_images = _render(tokenizer, row.tools, listed).count(token) == len(row.images)
     except TypeError:  # it joins the content to a string
         knows_images = False
     return listed if knows_images else spelled

@@ -89,6 +89,8 @@ class ImageFormat:
     def patches(self, path: Path, grid: tuple[int, int]) -> np.ndarray:
         """[patches, features], with the patches of each token together."""
         patch, merge = self.patch_size, self.merge_size
+        if not self.patch_features:
+            return np.empty((grid[0] * grid[1] * merge**2, 0), np.float32)
         resized = open_image(path).resize((grid[1] * merge * patch, grid[0] * merge * patch), self.resample)
         values = (np.asarray(resized) * self.rescale).astype(np.float32)
         values = (values - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
@@ -121,6 +123,8 @@ def open_image(path: Path) -> Image.Image:
             if stored.width * stored.height > _MOST_PIXELS:
                 raise Image.DecompressionBombError
             image = ImageOps.exif_transpose(stored)
+            if image.mode.startswith("I"):  # 16 bits of grey, which a plain conversion would clip to white
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             if image.has_transparency_data:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
             return image.convert("RGB")

@@ -161,7 +161,7 @@ def _parse_chat(value: dict[str, Any], where: str) -> Row:
         if "content" not in message and not message.get("tool_calls"):
             raise InputError(f'{where}: a message of the {message["role"]:.20} has no "content".')
         # Tables give every message every key, and templates take a key that is there for one in use.
-        present = {key: each for key, each in message.items() if each is not None}
+        present = {key: each for key, each in message.items() if each is not None and (each or key != "tool_calls")}
         messages.append(present | {"content": _parse_parts(present.get("content", ""), images, where)})
     return Row(where, messages=messages, tools=tools, images=images)
 
@@ -173,6 +173,8 @@ def _parse_parts(content: Any, images: list[Path], where: str) -> str | list[dic
     parts = []
     for part in content if isinstance(content, list) else [{}]:
         kind = part.get("type") if isinstance(part, dict) else None
+        if kind == "image_url":
+            kind, part = "image", url if isinstance(url := part.get("image_url"), dict) else {"url": url}
         if kind == "image":
             parts.append({"type": "image"})
             images += [Path(part[key]) for key in ("image", "path", "url") if isinstance(part.get(key), str)][:1]

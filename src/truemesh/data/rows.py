@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +32,7 @@ class Rows:
     @classmethod
     def lay_out(cls, corpus: Corpus, seq_len: int, pack: bool, seed: int | None) -> "Rows":
         def build(folder: Path) -> None:
+            _refuse_images_longer_than(seq_len, corpus)
             pieces = cut_documents(corpus.array("ends"), seq_len, keep_tails=pack)
             if not any((corpus.array("targets")[start : start + size] != NO_TARGET).any() for start, size in pieces):
                 raise InputError(f"No document has a target in its first {seq_len} tokens. Raise data.seq_len.")
@@ -47,10 +48,13 @@ class Rows:
         """Rows in one epoch."""
         return len(self._array("bounds")) - 1
 
-    def batch(self, indices: Sequence[int | None], multiple_of: int = 1, with_images: bool = False) -> Batch:
+    def batch(
+        self, indices: Sequence[int | None], multiple_of: int = 1, with_images: bool = False, decode: bool = True
+    ) -> Batch:
         """The rows at these indices, which count on through the epochs. None gives a row of padding alone.
 
-        Rows are padded on to a multiple of `multiple_of` tokens, so that they can be split between ranks.
+        Rows are padded on to a multiple of `multiple_of` tokens, so that they can be split between ranks. Without
+        `decode`, the images are laid out and their patches have no features.
         """
         shape = (len(indices), -(-self.seq_len // multiple_of) * multiple_of)
         tokens, positions, documents = (np.zeros(shape, np.int64) for _ in range(3))
@@ -67,6 +71,7 @@ class Rows:
             positions[row] = np.concatenate([np.arange(length) for length in lengths])
         places = documents * DOCUMENT_STRIDE + positions
         form = self.corpus.image_format
+        form = form if decode or not form else replace(form, frames=0)
         images = (
             lay_out_images(list(self._images(indices, form)), positions, form, multiple_of)
             if with_images and form
@@ -106,6 +111,18 @@ class Rows:
 
     def _array(self, name: str) -> np.ndarray:
         return mapped(self.folder / name, np.int64)
+
+
+def _refuse_images_longer_than(seq_len: int, corpus: Corpus) -> None:
+    if corpus.images and (form := corpus.image_format):
+        album = Album(corpus.folder)
+        _, (height, width), path = album.entry(album.largest())
+        if height * width > seq_len:
+            pixels = seq_len // 2 * (form.patch_size * form.merge_size) ** 2
+            raise InputError(
+                f"The image {path} makes {height * width:,} tokens, and a row has {seq_len:,}. Raise data.seq_len, or "
+                f"shrink large images to half a row with --data.max-pixels {pixels}."
+            )
 
 
 @functools.lru_cache(maxsize=2)

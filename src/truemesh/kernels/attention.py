@@ -3,6 +3,7 @@
 It is a custom op so that the compiler sees fixed shapes while the document boundaries change from batch to batch.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,16 +25,18 @@ def attend(
     sinks: Tensor | None = None,
     scale: float | None = None,
     causal: bool = True,
+    kernel: Callable[..., Sequence[Tensor]] | None = None,
 ) -> Tensor:
     """Operands are [rows, tokens, heads, width]; `k` and `v` may have fewer heads, each serving adjacent query heads.
 
     The places are [rows, tokens] (see `tiles`). With a `window`, a query sees that many keys, its own included.
-    `sinks` has a score for each head, which takes part in the softmax and has no value.
+    `sinks` has a score for each head, which takes part in the softmax and has no value. `kernel` stands in for
+    `attention`.
     """
     scale, widths = scale or q.shape[-1] ** -0.5, (q.shape[-1], v.shape[-1])
     # The flash kernels need keys and values of one width.
     q, k, v = (t if t.shape[-1] == max(widths) else F.pad(t, (0, max(widths) - t.shape[-1])) for t in (q, k, v))
-    out = attention(q, k, v, query_places, key_places, sinks, window, causal, scale)[0]
+    out = (kernel or attention)(q, k, v, query_places, key_places, sinks, window, causal, scale)[0]
     return out if widths[1] == max(widths) else out[..., : widths[1]]
 
 
@@ -137,12 +140,15 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.save_for_backward(q, k, v, *output, query_places, key_places, sinks)
 
 
+def gradient_of_sinks(grad: Tensor, out: Tensor, lse: Tensor, sinks: Tensor | None) -> Tensor | None:
+    if sinks is None:
+        return None
+    return -((sinks - lse).exp() * (grad * out).sum(-1, dtype=lse.dtype)).sum((0, 1)).to(sinks.dtype)
+
+
 def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     *saved, sinks = ctx.saved_tensors
-    dsinks = None
-    if sinks is not None:
-        out, lse = saved[3:5]
-        dsinks = -((sinks - lse).exp() * (grad * out).sum(-1, dtype=lse.dtype)).sum((0, 1)).to(sinks.dtype)
+    dsinks = gradient_of_sinks(grad, saved[3], saved[4], sinks)
     return *attention_backward(grad, *saved, *ctx.options), None, None, dsinks, None, None, None
 
 

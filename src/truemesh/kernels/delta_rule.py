@@ -13,8 +13,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from truemesh.console import warn
 from truemesh.kernels import delta_chunks
 from truemesh.kernels.precision import sum_dtype
 from truemesh.kernels.tiles import DOCUMENT_STRIDE
@@ -37,10 +39,7 @@ def delta_rule_backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     inputs = [*_for_each_head(q, k, v), v, decay, beta]
     if forward := _differentiable(v, kernels):
-        with compat.autograd_inside_an_op():
-            inputs = [t.detach().requires_grad_() for t in inputs]
-            out = forward(*inputs, _starts(places))
-            grads = list(torch.autograd.grad(out, inputs, grad.to(out.dtype)))
+        grads = _by_autograd(forward, grad, inputs, _starts(places))
     else:
         grads = delta_chunks.backward(grad, *inputs, starts=_starts(places))
     if q.shape[2] != v.shape[2]:
@@ -86,7 +85,7 @@ def _differentiable(v: Tensor, kernels: str) -> Callable[..., Tensor] | None:
     """The implementation to use, if it is one whose backward comes from autograd."""
     if kernels == "reference":
         return _recurrent
-    return _fused if kernels == "auto" and _suits_fused(v) and _fused_kernel() else None
+    return _fused if kernels == "auto" and _suits_fused(v) and _fused_works(v.device, v.dtype) else None
 
 
 def _recurrent(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, starts: Tensor) -> Tensor:
@@ -112,6 +111,36 @@ def _fused_kernel() -> Any:
         return importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
     except ImportError:
         return None
+
+
+@functools.cache
+def _fused_works(device: torch.device, dtype: torch.dtype) -> bool:
+    """With some versions of Triton its backward is wrong or raises, so it is tried once against ours."""
+    if _fused_kernel() is None:
+        return False
+    draw = torch.Generator().manual_seed(0)
+    q, k, v, grad = F.normalize(torch.randn(4, 1, 200, 2, 128, generator=draw), dim=-1).to(device, dtype)
+    decay, beta = torch.rand(2, 1, 200, 2, generator=draw).to(device)
+    inputs, starts = [q, k, v, -decay / 10, beta.to(dtype)], (torch.arange(200, device=device) % 130 == 0)[None]
+    try:
+        pairs = zip(
+            _by_autograd(_fused, grad, inputs, starts), delta_chunks.backward(grad, *inputs, starts=starts), strict=True
+        )
+        fault = (
+            "" if all((got - right).norm() < 0.05 * right.norm() for got, right in pairs) else "gives wrong gradients"
+        )
+    except Exception as error:
+        fault = f"fails ({error})"
+    if fault:
+        warn(f"flash-linear-attention {fault} here, so the delta rule runs in PyTorch.")
+    return not fault
+
+
+def _by_autograd(forward: Callable[..., Tensor], grad: Tensor, inputs: list[Tensor], starts: Tensor) -> list[Tensor]:
+    with compat.autograd_inside_an_op():
+        inputs = [t.detach().requires_grad_() for t in inputs]
+        out = forward(*inputs, starts)
+        return list(torch.autograd.grad(out, inputs, grad.to(out.dtype)))
 
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, starts: Tensor) -> Tensor:

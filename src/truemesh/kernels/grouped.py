@@ -31,7 +31,8 @@ def grouped_outer(grad: Tensor, x: Tensor, sizes: Tensor) -> Tensor:
     """The gradient of the weight. An expert with no row gets zeros."""
     if _is_fused(x):
         out = compat.grouped_mm(_aligned(grad).T, _aligned(x), _ends(sizes))
-        return out[:, : grad.shape[1], : x.shape[1]].contiguous()
+        # Some builds leave an empty group's result unwritten.
+        return out[:, : grad.shape[1], : x.shape[1]].masked_fill((sizes == 0)[:, None, None], 0).contiguous()
     out, counts = x.new_empty(len(sizes), grad.shape[1], x.shape[1]), sizes.tolist()
     for left, right, result in zip(grad.T.split(counts, 1), x.split(counts), out.unbind(), strict=True):
         torch.mm(left, right, out=result)
@@ -53,7 +54,8 @@ def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (x, weight, sizes), (wants_dx, wants_dweight, _) = ctx.saved_tensors, ctx.needs_input_grad
+    x, weight, sizes = ctx.saved_tensors
+    wants_dx, wants_dweight = compat.wants_gradient(ctx, 0), compat.wants_gradient(ctx, 1)
     dx = grouped_linear(grad, weight.mT, sizes) if wants_dx else None
     return dx, grouped_outer(grad, x, sizes) if wants_dweight else None, None
 

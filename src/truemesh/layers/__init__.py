@@ -3,6 +3,7 @@
 from truemesh.data.batch import Batch
 from truemesh.layers.attention import Attention
 from truemesh.layers.block import Block
+from truemesh.layers.context import own_tokens, whole_rows
 from truemesh.layers.embedding import Embedding
 from truemesh.layers.head import Head
 from truemesh.layers.linear import ColumnLinear, RowLinear
@@ -33,4 +34,6 @@ __all__ = [
     "RowLinear",
     "constant",
     "normal",
+    "own_tokens",
+    "whole_rows",
 ]

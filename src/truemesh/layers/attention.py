@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from truemesh.data.batch import Batch
-from truemesh.kernels.attention import attend
+from truemesh.layers.context import attend_across
 from truemesh.layers.linear import ColumnLinear, RowLinear
 from truemesh.layers.norm import RMSNorm
 from truemesh.layers.parameter import Contract, Initialiser, Layer, share
@@ -66,7 +66,7 @@ class Attention(Layer):
         k = self.k_norm(self._own_kv_heads(self.k_proj(x)))
         v = self._own_kv_heads(self.v_proj(x))
         q, k = self.rope(self.q_norm(q), k, batch.rope_positions)
-        y = attend(q, k, v, batch.places, batch.places, self.window, self.sinks)
+        y = attend_across(q, k, v, batch.places, self.mesh.cp, window=self.window, sinks=self.sinks)
         return self.o_proj((y if gate is None else y * gate.sigmoid()).flatten(HEADS))
 
     def _own_kv_heads(self, x: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from truemesh.kernels.convolution import convolve
 from truemesh.kernels.delta_rule import delta_rule
 from truemesh.kernels.precision import sum_dtype
 from truemesh.layers.attention import HEADS
+from truemesh.layers.context import own_tokens, whole_rows
 from truemesh.layers.linear import ColumnLinear, RowLinear
 from truemesh.layers.mlp import ACTIVATIONS
 from truemesh.layers.norm import RMSNorm
@@ -18,7 +19,10 @@ from truemesh.spmd import Mesh, R, S, redistribute
 
 
 class GatedDeltaNet(Layer):
-    """A rank holds whole key heads, with the value heads that they serve. Those that do not divide are padded."""
+    """A rank holds whole key heads, with the value heads that they serve. Those that do not divide are padded.
+
+    Under cp the ranks trade their tokens for heads, so that each runs whole rows and none waits for another's state.
+    """
 
     name_in_block = "linear_attn"
     A_log: Tensor
@@ -42,32 +46,39 @@ class GatedDeltaNet(Layer):
         self.contract = Contract(mesh.stream, mesh.stream)
         self.value_heads, self.key_dim, self.value_dim = value_heads, key_dim, value_dim
         self.activation, group = ACTIVATIONS[activation], value_heads // key_heads
+        unit = mesh.cp.size
         # Apart, where transformers fuses them, so that each is split by its own heads.
         for_a_key_head = {"q": key_dim, "k": key_dim, "v": group * value_dim}
         self.in_proj_qkv = nn.ModuleDict(
             {
-                name: ColumnLinear(mesh, width, key_heads * size, init, multiple_of=size)
+                name: ColumnLinear(mesh, width, key_heads * size, init, multiple_of=unit * size)
                 for name, size in for_a_key_head.items()
             }
         )
         self.conv1d = nn.ModuleDict(
-            {name: _Convolution(mesh, key_heads * size, taps, init, size) for name, size in for_a_key_head.items()}
+            {
+                name: _Convolution(mesh, key_heads * size, taps, init, unit * size)
+                for name, size in for_a_key_head.items()
+            }
         )
-        self.in_proj_z = ColumnLinear(mesh, width, value_heads * value_dim, init, multiple_of=group * value_dim)
-        self.in_proj_b = ColumnLinear(mesh, width, value_heads, init, multiple_of=group)
-        self.in_proj_a = ColumnLinear(mesh, width, value_heads, init, multiple_of=group)
-        self.declare("dt_bias", (value_heads,), constant(1), S(0), group)
-        self.declare("A_log", (value_heads,), _log_of_rates, S(0), group)
+        self.in_proj_z = ColumnLinear(mesh, width, value_heads * value_dim, init, multiple_of=unit * group * value_dim)
+        self.in_proj_b = ColumnLinear(mesh, width, value_heads, init, multiple_of=unit * group)
+        self.in_proj_a = ColumnLinear(mesh, width, value_heads, init, multiple_of=unit * group)
+        self.declare("dt_bias", (value_heads,), constant(1), S(0), unit * group)
+        self.declare("A_log", (value_heads,), _log_of_rates, S(0), unit * group)
         self.norm = RMSNorm(mesh, value_dim, eps, S(HEADS))
-        self.out_proj = RowLinear(mesh, value_heads * value_dim, width, init, multiple_of=group * value_dim)
+        self.out_proj = RowLinear(mesh, value_heads * value_dim, width, init, multiple_of=unit * group * value_dim)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         x, wide = redistribute(x, self.mesh.tp, self.mesh.stream, R), sum_dtype(x.dtype)
-        q, k, v = (self.activation(self.conv1d[name](self.in_proj_qkv[name](x), batch.places)) for name in "qkv")
+        cp, places = self.mesh.cp, whole_rows(batch.places, self.mesh.cp)
+        q, k, v = (self.conv1d[name](whole_rows(self.in_proj_qkv[name](x), cp, S(HEADS)), places) for name in "qkv")
+        q, k, v = (self.activation(t) for t in (q, k, v))
         q, k = self._unit_heads(q, self.key_dim**-0.5), self._unit_heads(k, 1.0)
         decay = -self.A_log.to(wide).exp() * F.softplus(self.in_proj_a(x).to(wide) + self.dt_bias)
-        v, beta = v.unflatten(-1, (-1, self.value_dim)), self.in_proj_b(x).sigmoid()
-        y = delta_rule(q, k, v, decay, beta, batch.places, self.kernels)
+        decay, beta = (whole_rows(t, cp, S(HEADS)) for t in (decay, self.in_proj_b(x).sigmoid()))
+        y = delta_rule(q, k, v.unflatten(-1, (-1, self.value_dim)), decay, beta, places, self.kernels)
+        y = own_tokens(y, cp, S(HEADS))
         return self.out_proj(self.norm(y).flatten(HEADS) * F.silu(self.in_proj_z(x)))
 
     def _unit_heads(self, x: Tensor, length: float) -> Tensor:
@@ -88,7 +99,7 @@ class _Convolution(Layer):
         self.declare("weight", (channels, 1, taps), init, S(0), multiple_of)
 
     def forward(self, x: Tensor, places: Tensor) -> Tensor:
-        return convolve(x, self.weight.squeeze(1), places)
+        return convolve(x, redistribute(self.weight.squeeze(1), self.mesh.cp, R, S(0)), places)
 
 
 def _log_of_rates(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from truemesh.data.batch import Batch
-from truemesh.kernels.attention import attend
 from truemesh.layers.attention import HEADS
+from truemesh.layers.context import attend_across
 from truemesh.layers.linear import ColumnLinear, RowLinear, WholeLinear
 from truemesh.layers.norm import RMSNorm
 from truemesh.layers.parameter import Contract, Initialiser, Layer
@@ -62,7 +62,7 @@ class LatentAttention(Layer):
         k, v = _heads(self.kv_b_proj(self._all_tokens(self.kv_a_layernorm(latent))), self.plain_dim, self.value_dim)
         q_rope, k_rope = self.rope(q_rope, self._all_tokens(k_rope).unsqueeze(HEADS), batch.positions)
         q, k = torch.cat([q, q_rope], -1), torch.cat([k, k_rope.expand_as(q_rope)], -1)
-        return self.o_proj(attend(q, k, v, batch.places, batch.places, scale=self.scale).flatten(HEADS))
+        return self.o_proj(attend_across(q, k, v, batch.places, self.mesh.cp, scale=self.scale).flatten(HEADS))
 
     def _all_tokens(self, x: Tensor) -> Tensor:
         return redistribute(x, self.mesh.tp, self.mesh.stream, R)

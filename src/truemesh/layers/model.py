@@ -48,8 +48,9 @@ class Model(nn.Module):
                 parent = parent.get_submodule(part)
             parent.add_module(leaf, unit)
 
-    def forward(self, batch: Batch) -> Tensor:
-        x = batch.tokens
+    def forward(self, batch: Batch, x: Tensor | None = None) -> Tensor:
+        """`x` is for a pipeline stage, which is a model of some of the units."""
+        x = batch.tokens if x is None else x
         for unit in self.units.values():
             if batch.images is not None or not reads_images(unit):
                 x = unit(x, batch)

@@ -92,7 +92,7 @@ class Router(Layer):
         counts = (chosen & real).sum(TOKENS)
         aux_loss = scores.new_zeros(())
         if self.aux_weight:
-            of_rows = redistribute(counts, tp, P, R).to(scores.dtype)
+            of_rows = redistribute(redistribute(counts, tp, P, R), self.mesh.cp, P, R).to(scores.dtype)
             tokens = (of_rows.sum(-1, keepdim=True) / self.top_k).clamp(min=1)
             shares = ((scores if self.scoring == "softmax" else _normalised(scores)) * real).sum(TOKENS)
             aux_loss = self.experts * (of_rows / tokens * shares / tokens).sum()

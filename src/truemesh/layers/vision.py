@@ -1,4 +1,4 @@
-"""The units of a vision tower. Its stream is [1, patches, features], and is split over tp as the text's is."""
+"""The units of a vision tower. Its stream is [1, patches, features], and is split over cp and tp as the text's is."""
 
 import math
 from collections.abc import Callable
@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from truemesh.data.batch import Batch, Patches
-from truemesh.kernels.attention import attend
 from truemesh.kernels.precision import sum_dtype
 from truemesh.layers.attention import HEADS
+from truemesh.layers.context import attend_across
 from truemesh.layers.linear import ColumnLinear, RowLinear
 from truemesh.layers.norm import LayerNorm
 from truemesh.layers.parameter import Contract, Initialiser, Layer, constant, on_stream
@@ -52,7 +52,7 @@ class PatchEmbedding(_VisionUnit):
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
         weight = self.weight
-        return F.linear(self.own(_patches(batch).pixels).to(weight.dtype), weight.flatten(1), self.bias)
+        return F.linear(self.own(_patches(batch).pixels).to(weight.dtype), weight.flatten(1)) + self.bias
 
 
 class GridEmbedding(_VisionUnit):
@@ -112,7 +112,7 @@ class _ImageAttention(Layer):
         x = redistribute(x, self.mesh.tp, self.mesh.stream, R)
         q, k, v = (self.qkv[name](x).unflatten(-1, (-1, self.head_dim)) for name in "qkv")
         q, k = self.rope(q, k, patches.positions)
-        return self.proj(attend(q, k, v, patches.places, patches.places, causal=False).flatten(HEADS))
+        return self.proj(attend_across(q, k, v, patches.places, self.mesh.cp, causal=False).flatten(HEADS))
 
 
 class _MLP(Layer):

@@ -72,7 +72,7 @@ def _moe(config: Config, mesh: Mesh) -> MoE:
 
 
 def _settle(config: dict[str, Any]) -> None:
-    if (code := config.pop("auto_map", None)) and code.get("AutoModelForCausalLM") != _PUBLISHED_CODE:
+    if (code := config.pop("auto_map", None)) and _PUBLISHED_CODE not in str(code):
         raise ValueError("auto_map names custom code, which is not supported")
     config["num_key_value_heads"] = config["num_attention_heads"]  # every head has keys of its own
     config["first_k_dense_replace"] = config["first_k_dense_replace"] or 0

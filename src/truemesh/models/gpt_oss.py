@@ -48,7 +48,7 @@ def _shrink(config: Config, fit: Fit) -> Config:
 
 # transformers' default, which is the published models', stretches a context of 4,096 tokens.
 _UNSCALED = {"rope_parameters": {"rope_type": "default", "rope_theta": 10_000.0}, "sliding_window": 64}
-_PUBLISHED = {"vocab_size": 201_088, "head_dim": 64, "max_position_embeddings": 131_072}
+_PUBLISHED = {"vocab_size": 201_088, "head_dim": 64, "max_position_embeddings": 131_072, "router_aux_loss_coef": 0.9}
 
 GPT_OSS = Family(
     model_type="gpt_oss",

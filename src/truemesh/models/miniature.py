@@ -1,14 +1,13 @@
 """A config of a few thousand parameters that takes the same paths through the code as the original."""
 
 import itertools
-import math
 from typing import Any
 
 from truemesh.models.family import Config, Fit
 from truemesh.models.registry import FAMILIES
 
 
-def miniature(config: Config, tp: int, small_tp: int, small_ep: int = 1) -> dict[str, Any] | None:
+def miniature(config: Config, tp: int, small_tp: int, experts: int = 12) -> dict[str, Any] | None:
     """One whose heads fall over `small_tp` as the original's fall over `tp`. None if there is no such thing."""
 
     def traits(tp: int, heads: int, kv_heads: int) -> tuple[bool, ...]:
@@ -22,9 +21,9 @@ def miniature(config: Config, tp: int, small_tp: int, small_ep: int = 1) -> dict
             heads == kv_heads,
         )
 
-    family, fit = FAMILIES[config["model_type"]], Fit(tp, small_tp, math.lcm(12, small_ep))
+    family, fit = FAMILIES[config["model_type"]], Fit(tp, small_tp, experts)
     if family.text:
-        text = miniature(config["text_config"], tp, small_tp, small_ep)
+        text = miniature(config["text_config"], tp, small_tp, experts)
         outer = {**config, "text_config": text}
         return text and {**outer, **family.shrink(outer, fit)}
 

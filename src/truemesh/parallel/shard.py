@@ -39,7 +39,7 @@ class Cut(NamedTuple):
 
     @classmethod
     def of(cls, declaration: Declaration, mesh: Mesh) -> "Cut":
-        shape, axis, dim = list(declaration.local_shape(mesh)), mesh.dp_shard, 0
+        shape, axis, dim = list(declaration.local_shape(mesh)), mesh.shard, 0
         if declaration.per_expert:
             # A rank may have fewer experts than there are ranks to share them, and padding would then multiply them.
             axis = mesh.expert_shard

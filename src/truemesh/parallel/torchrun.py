@@ -1,6 +1,7 @@
 """Joining ranks that torchrun has started."""
 
 import os
+import re
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -11,6 +12,8 @@ T = TypeVar("T")
 
 # The other ranks wait this long while the first one downloads and tokenises.
 _PREPARATION_LIMIT = timedelta(hours=24)
+# gloo raises plain RuntimeErrors.
+_BROKEN_LINK = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Socket closed|remote process exited")
 
 
 def torchrun_ranks() -> int | None:
@@ -37,11 +40,12 @@ def _local_ranks() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def join(prepare: Callable[[], Callable[[], T]], device_type: str) -> T:
+def join(prepare: Callable[[], Callable[[], T]], device_type: str, timeout: float) -> T:
     """The first rank prepares the work, and every rank runs it. Bad input stops them all."""
     import torch
     import torch.distributed as dist
 
+    from truemesh.parallel.heartbeat import RESTART, heartbeat
     from truemesh.parallel.process import join_group, set_up_process
 
     if device_type == "cuda" and _local_ranks() > torch.cuda.device_count():
@@ -51,6 +55,23 @@ def join(prepare: Callable[[], Callable[[], T]], device_type: str) -> T:
         )
     set_up_process(device_type, int(os.environ.get("LOCAL_RANK", 0)), _local_ranks())
     join_group(device_type)
+    try:
+        with heartbeat(timeout):
+            result = _share_and_run(prepare)
+    except RuntimeError as error:
+        causes = " ".join(str(each) for each in (error, error.__cause__, error.__context__))
+        if not (isinstance(error, dist.DistNetworkError) or _BROKEN_LINK.search(causes)):
+            raise
+        raise RunError(
+            f"the connection to another rank broke, so that has failed or its host is lost. {RESTART}"
+        ) from None
+    dist.destroy_process_group()
+    return result
+
+
+def _share_and_run(prepare: Callable[[], Callable[[], T]]) -> T:
+    import torch.distributed as dist
+
     patient = dist.new_group(backend="gloo", timeout=_PREPARATION_LIMIT)
     outcome: list[Any] = [None]
     if is_first_process():
@@ -63,5 +84,4 @@ def join(prepare: Callable[[], Callable[[], T]], device_type: str) -> T:
         raise outcome[0]
     result = outcome[0]()
     dist.barrier(patient)
-    dist.destroy_process_group()
     return result

@@ -71,6 +71,8 @@ def _apply_fsdp2(model: Model, mesh: Mesh, dtype: torch.dtype, ignored: set[nn.P
             mp_policy=policy,
             shard_placement_fn=lambda parameter: Placement(cuts[parameter].dim),
             ignored_params=but,
+            # A pipeline stage keeps its weights through all of a step's micro-batches.
+            reshard_after_forward=False if mesh.pp.size > 1 else None,
         )
         # The loss is already divided by the step's targets, so gradients are summed and not averaged.
         sharded.set_gradient_divide_factor(1.0)
@@ -83,8 +85,8 @@ def _apply_fsdp2(model: Model, mesh: Mesh, dtype: torch.dtype, ignored: set[nn.P
             layer for layer in unit.modules() if _has_own_ranks(layer, mesh) and ignored.isdisjoint(layer.parameters())
         ]
         inner = [shard(_ExpertsOf.wrap(unit, apart), "expert_shard", ignored)] if apart else []
-        gathers.append([shard(unit, "dp_shard", ignored.union(*(each.parameters() for each in inner))), *inner])
-    shard(model, "dp_shard", ignored)
+        gathers.append([shard(unit, "shard", ignored.union(*(each.parameters() for each in inner))), *inner])
+    shard(model, "shard", ignored)
     if mesh.ep.size > 1:
         # Dispatch makes the host wait for the device, so it never runs ahead far enough to start the next gather.
         for earlier, later in itertools.pairwise(gathers):
@@ -94,7 +96,7 @@ def _apply_fsdp2(model: Model, mesh: Mesh, dtype: torch.dtype, ignored: set[nn.P
 
 def _has_own_ranks(layer: nn.Module, mesh: Mesh) -> bool:
     per_expert = isinstance(layer, Layer) and any(entry.per_expert for entry in layer.declarations.values())
-    return per_expert and mesh.expert_shard.size != mesh.dp_shard.size
+    return per_expert and mesh.expert_shard.size != mesh.shard.size
 
 
 class _ExpertsOf(nn.Module):
@@ -124,7 +126,7 @@ def _apply_graph(model: Model, mesh: Mesh, dtype: torch.dtype, names: list[str])
         for _, holder, attribute in holders:
             holder.register_parameter(attribute, parameter)
             getters[holder].append((attribute, Cut.of(declaration, mesh), declaration.local_shape(mesh)[0]))
-    if mesh.dp.size > 1 or dtype != sum_dtype(dtype):
+    if mesh.dp_cp.size > 1 or dtype != sum_dtype(dtype):
         classes: dict[Any, type] = {}
         for layer, own in getters.items():
             # One class for equal layers, or the compiler would see each block as new code.

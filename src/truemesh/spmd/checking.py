@@ -18,7 +18,7 @@ def typecheck(*, sequence_parallel: bool = True, **sizes: int) -> Iterator[Mesh]
     """Run the block on fake tensors as the first rank of a mesh, and raise ShardingError at the first ill-typed op.
 
     Each keyword is an axis and its size, such as `tp=8`. Any name will do; the mesh has an attribute for each.
-    `ep` is laid over `dp_shard` and `tp` if either is given.
+    `ep` is laid over `dp_shard`, `cp` and `tp` if any is given.
     """
     if "dp" in sizes and sizes.keys() & {"dp_replicate", "dp_shard"}:
         raise ValueError("dp is dp_replicate and dp_shard together: give either it or them")
@@ -26,7 +26,7 @@ def typecheck(*, sequence_parallel: bool = True, **sizes: int) -> Iterator[Mesh]
     for name, size in sizes.items():
         if type(size) is not int or size < 1 or (hasattr(single, name) and not isinstance(getattr(single, name), Axis)):
             raise ValueError(f"{name}={size!r} is not an axis and its number of ranks")
-    laid_out = [*single.sizes, *(["ep"] if sizes.keys() & {"dp_shard", "tp"} else [])]
+    laid_out = [*single.sizes, *(["ep"] if sizes.keys() & {"dp_shard", "cp", "tp"} else [])]
     others = {name: size for name, size in sizes.items() if name not in laid_out}
     mesh = Mesh(**{name: sizes.get(name, 1) for name in laid_out}, sequence_parallel=sequence_parallel)  # type: ignore[arg-type]
     for name, size in others.items():

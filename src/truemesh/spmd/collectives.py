@@ -3,12 +3,13 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
 from truemesh.spmd import compat
 from truemesh.spmd.mesh import Axis, group_of
-from truemesh.spmd.types import P, S, Sharding, dual, normalised
+from truemesh.spmd.types import I, P, S, Sharding, dual, normalised
 
 
 def redistribute(x: Tensor, axis: Axis, src: Sharding, dst: Sharding) -> Tensor:
@@ -83,3 +84,23 @@ def _stack_slices(x: Tensor, dim: int, count: int) -> Tensor:
 
 def _join_slices(x: Tensor, dim: int, count: int) -> Tensor:
     return x if dim == 0 else x.unflatten(0, (count, x.shape[0] // count)).movedim(0, dim).flatten(dim, dim + 1)
+
+
+def pass_on(source: Tensor | None, target: Tensor | None, axis: Axis, sender: int, receiver: int) -> None:
+    """Copy the sender's `source` into the receiver's `target`. Each gives None for what it lacks. No gradient."""
+    if source is not None and target is not None:  # one rank is both, or the checker plays all
+        target.copy_(source)
+    elif source is not None:
+        dist.send(source.contiguous(), group=compat.group_named(group_of(axis)), group_dst=receiver)
+    elif target is not None:
+        dist.recv(target, group=compat.group_named(group_of(axis)), group_src=sender)
+
+
+def sum_at(term: Tensor | None, total: Tensor | None, axis: Axis, sender: int, receiver: int) -> None:
+    """Of a sum that has terms on two ranks alone: add the sender's `term` into the receiver's `total`."""
+    received = None if total is None else torch.empty_like(total)
+    pass_on(term, received, axis, sender, receiver)
+    if total is not None and received is not None:
+        total.add_(received)
+        if axis.checker is not None:
+            axis.checker.retype(total, axis, P, I)

@@ -35,6 +35,10 @@ def all_to_all(x: Tensor, sent: Sequence[int], received: Sequence[int], group: s
     return _c10d.wait_tensor(_c10d.all_to_all_single(x.contiguous(), list(received), list(sent), group))
 
 
+def group_named(name: str) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
 def assume(condition: Any) -> None:
     """Tell the compiler a fact about sizes that come from a tensor's values. Checked when the code runs."""
     torch._check(condition)
@@ -152,6 +156,16 @@ def autograd_inside_an_op() -> Iterator[None]:
         excluded = excluded.remove(key)
     with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded), torch.enable_grad():
         yield
+
+
+def wants_gradient(ctx: Any, index: int) -> bool:
+    """Whether this pass will use a tensor argument's gradient. A split backward makes two, each for some arguments."""
+    if not ctx.needs_input_grad[index]:
+        return False
+    try:
+        return torch._C._will_engine_execute_node(ctx.next_functions[index][0])  # type: ignore[attr-defined]
+    except (AttributeError, RuntimeError):  # it does not answer for a leaf that is asked for
+        return True
 
 
 def mark_varying(tensor: Tensor, dim: int) -> None:

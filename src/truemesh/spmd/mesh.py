@@ -49,51 +49,66 @@ class Mesh:
     `Mesh()` is a single device. With sizes it describes a layout and cannot communicate, which is enough to build a
     model and work out its slices. `Mesh.connect` makes one that can.
 
-    `ep` adds no ranks: it covers as much of tp as it can, and then of dp_shard. What it leaves of those two are the
-    axes `expert_tp` and `expert_shard`, which split each expert as tp and dp_shard split a dense layer.
+    `ep` adds no ranks: it covers as much of tp as it can, then of cp, and then of dp_shard.
     """
 
+    pp: Axis
     dp_replicate: Axis
     dp_shard: Axis
+    cp: Axis
     tp: Axis
-    dp: Axis
     ep: Axis
+    # The ranks that have different rows; those and cp, which have different tokens; and those that share out a weight.
+    dp: Axis
+    dp_cp: Axis
+    shard: Axis
+    # What ep leaves of shard and of tp. They split each expert as those split a dense layer.
     expert_shard: Axis
     expert_tp: Axis
 
     def __init__(
         self,
         *,
+        pp: int = 1,
         dp_replicate: int = 1,
         dp_shard: int = 1,
+        cp: int = 1,
         tp: int = 1,
         ep: int = 1,
         sequence_parallel: bool = True,
         rank: int = 0,
         device: torch.device | str = "cpu",
     ) -> None:
-        self.sizes = {"dp_replicate": dp_replicate, "dp_shard": dp_shard, "tp": tp}
+        self.sizes = {"pp": pp, "dp_replicate": dp_replicate, "dp_shard": dp_shard, "cp": cp, "tp": tp}
         self.size = math.prod(self.sizes.values())
         if min(self.sizes.values()) < 1 or not 0 <= rank < self.size:
             raise ValueError(f"rank {rank} is not on a mesh of {self.sizes}")
-        if ep < 1 or dp_shard * tp % ep:
-            raise ValueError(f"ep={ep} does not divide dp_shard * tp = {dp_shard * tp}, which it is laid over")
+        if ep < 1 or dp_shard * cp * tp % ep:
+            raise ValueError(
+                f"ep={ep} does not divide dp_shard * cp * tp = {dp_shard * cp * tp}, which it is laid over"
+            )
         self.rank = rank
         self.device = torch.device(device)
         self.sequence_parallel = sequence_parallel
         self._groups: dict[tuple[bool, tuple[str, ...]], dist.ProcessGroup] = {}
 
-        tp_in_ep, tp_rest = _divide("tp", tp, math.gcd(ep, tp))
-        shard_in_ep, shard_rest = _divide("dp_shard", dp_shard, ep // math.gcd(ep, tp))
+        (shard_in_ep, shard_rest), (cp_in_ep, cp_rest), (tp_in_ep, tp_rest) = map(
+            _divide, ("dp_shard", "cp", "tp"), (dp_shard, cp, tp), covered_by_ep(cp, tp, ep)
+        )
+        rows, tokens = shard_rest | shard_in_ep, cp_rest | cp_in_ep
         # Outermost first: neighbouring ranks, which have the fastest links, share a tp group.
-        self.atoms = {"dp_replicate": dp_replicate, **shard_rest, **shard_in_ep, **tp_in_ep, **tp_rest}
+        self.atoms = {"pp": pp, "dp_replicate": dp_replicate, **rows, **tokens, **tp_in_ep, **tp_rest}
         covered = {
+            "pp": ["pp"],
             "dp_replicate": ["dp_replicate"],
-            "dp_shard": [*shard_rest, *shard_in_ep],
+            "dp_shard": [*rows],
+            "cp": [*tokens],
             "tp": [*tp_in_ep, *tp_rest],
-            "dp": ["dp_replicate", *shard_rest, *shard_in_ep],
-            "ep": [*shard_in_ep, *tp_in_ep],
-            "expert_shard": [*shard_rest],
+            "ep": [*shard_in_ep, *cp_in_ep, *tp_in_ep],
+            "dp": ["dp_replicate", *rows],
+            "dp_cp": ["dp_replicate", *rows, *tokens],
+            "shard": [*rows, *tokens],
+            "expert_shard": [*shard_rest, *cp_rest],
             "expert_tp": [*tp_rest],
         }
         places = _places(rank, self.atoms)
@@ -107,8 +122,10 @@ class Mesh:
     def connect(
         cls,
         *,
+        pp: int = 1,
         dp_replicate: int = 1,
         dp_shard: int = 1,
+        cp: int = 1,
         tp: int = 1,
         ep: int = 1,
         sequence_parallel: bool = True,
@@ -116,11 +133,13 @@ class Mesh:
     ) -> "Mesh":
         """Lay a mesh over the default process group. Every rank calls this. One rank alone needs no group."""
         rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        if world != dp_replicate * dp_shard * tp:
-            raise ValueError(f"the mesh has {dp_replicate * dp_shard * tp} ranks, but the process group has {world}")
+        if world != (ranks := pp * dp_replicate * dp_shard * cp * tp):
+            raise ValueError(f"the mesh has {ranks} ranks, but the process group has {world}")
         mesh = cls(
+            pp=pp,
             dp_replicate=dp_replicate,
             dp_shard=dp_shard,
+            cp=cp,
             tp=tp,
             ep=ep,
             sequence_parallel=sequence_parallel,
@@ -129,7 +148,7 @@ class Mesh:
         )
         for axis in mesh._axes():
             if axis.size > 1:
-                setattr(mesh, axis.name, replace(axis, group=mesh._group_of(axis).group_name))
+                setattr(mesh, axis.name, replace(axis, group=mesh.process_group(axis).group_name))
         return mesh
 
     @property
@@ -145,7 +164,7 @@ class Mesh:
         members = self._members([atom for axis in axes for atom in axis.atoms])
         own = members[(members == self.rank).any(1)].view([axis.size for axis in axes])
         return DeviceMesh.from_group(
-            [self._group_of(axis) for axis in axes], self.device.type, own.int(), mesh_dim_names=names
+            [self.process_group(axis) for axis in axes], self.device.type, own.int(), mesh_dim_names=names
         )
 
     def report_to(self, checker: Any) -> None:
@@ -163,13 +182,21 @@ class Mesh:
         grid = torch.arange(self.size, device="cpu").view(*self.atoms.values())
         return grid.permute(*outer, *inner).reshape(math.prod(grid.shape[index] for index in outer), -1)
 
-    def _group_of(self, axis: Axis) -> dist.ProcessGroup:
+    def process_group(self, axis: Axis) -> dist.ProcessGroup:
+        """Made at the first call, which every rank must then make."""
         wide = tuple(atom for atom in axis.atoms if self.atoms[atom] > 1)
         # ep has a group to itself, so that tokens do not queue behind weights that are gathered ahead of time.
         key = (axis.name == "ep", wide)
         if key not in self._groups:
             self._groups[key] = dist.new_subgroups_by_enumeration(self._members(wide).tolist())[0]
         return self._groups[key]
+
+
+def covered_by_ep(cp: int, tp: int, ep: int) -> tuple[int, int, int]:
+    """How many ranks of dp_shard, of cp and of tp make up ep."""
+    of_tp = math.gcd(ep, tp)
+    of_cp = math.gcd(ep // of_tp, cp)
+    return ep // of_tp // of_cp, of_cp, of_tp
 
 
 def _divide(name: str, size: int, in_ep: int) -> tuple[dict[str, int], dict[str, int]]:

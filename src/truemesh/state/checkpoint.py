@@ -64,7 +64,7 @@ def save_checkpoint(
         write_files(staged / "model", model_files)
     gather_objects(None)
 
-    own = state.pieces(written_by=rank)
+    own = state.pieces(first_copies=True)
     files = write_pieces(own, staged, rank) + [staged / "model" / name for name in model_files if rank == 0]
     entries = {
         path.relative_to(staged).as_posix(): {"bytes": path.stat().st_size, "sha256": file_digest(path)}

@@ -1,9 +1,10 @@
 """The tensors that make up a run's state, under the names that they have in a checkpoint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from truemesh.layers.model import Model
 from truemesh.parallel.shard import Piece, Shard
+from truemesh.spmd import Mesh
 from truemesh.state.optimizer import AdamW
 
 # What an export holds: the parameters and the persistent buffers.
@@ -13,15 +14,16 @@ WEIGHTS = "weights/"
 @dataclass(frozen=True)
 class State:
     model: Model
+    mesh: Mesh
     shards: dict[str, Shard]
     optimizer: AdamW | None = None
 
     def pieces_of_weights(self) -> dict[str, Piece]:
         """This rank's pieces of the parameters and the persistent buffers, under the model's own names."""
-        return {key.removeprefix(WEIGHTS): piece for key, piece in State(self.model, self.shards).pieces().items()}
+        return {key.removeprefix(WEIGHTS): piece for key, piece in replace(self, optimizer=None).pieces().items()}
 
-    def pieces(self, written_by: int | None = None) -> dict[str, Piece]:
-        """This rank's. With `written_by`, only those of which that rank holds the first copy."""
+    def pieces(self, first_copies: bool = False) -> dict[str, Piece]:
+        """This rank's. With `first_copies`, not those that an earlier rank has too."""
         tensors = {WEIGHTS: {name: shard.tensor for name, shard in self.shards.items()}}
         if self.optimizer is not None:
             tensors |= {f"{kind}/": moments for kind, moments in self.optimizer.moments.items()}
@@ -29,9 +31,9 @@ class State:
             prefix + name: self.shards[name].piece(tensor)
             for prefix, named in tensors.items()
             for name, tensor in named.items()
-            if written_by is None or self.shards[name].is_first_copy
+            if not first_copies or self.shards[name].is_first_copy
         }
-        if not written_by:
+        if not first_copies or self.mesh.dp_cp.rank == self.mesh.tp.rank == 0:
             pieces |= {WEIGHTS + name: Piece.whole(buffer) for name, buffer in self.model.saved_buffers().items()}
             updates = self.optimizer.updates if self.optimizer else {}
             pieces |= {f"updates/{name}": Piece.whole(count) for name, count in updates.items()}

@@ -24,19 +24,19 @@ def sum_over_tp(shards: Iterable[Shard], mesh: Mesh) -> None:
             grad.copy_(total)
 
 
-def global_norm(shards: Iterable[Shard]) -> Tensor:
+def global_norm(shards: Iterable[Shard], mesh: Mesh) -> Tensor:
     """The norm of the whole model's gradient, in which a copy on several ranks counts once."""
     squares: dict[tuple[Axis, ...], list[Tensor]] = defaultdict(list)
     for shard in shards:
         if (grad := shard.grad) is not None:
             squares[shard.split_over].append(sum_of_squares(grad))
-    totals = []
+    totals = [torch.zeros((), dtype=torch.float64, device=mesh.device)]  # a stage may have nothing to train
     for axes, terms in squares.items():
         total = torch.stack(terms).sum()
         for axis in axes:
             total = redistribute(total, axis, P, I)
         totals.append(total)
-    return torch.stack(totals).sum().sqrt()
+    return redistribute(torch.stack(totals).sum(), mesh.pp, P, I).sqrt()
 
 
 def clip(shards: Iterable[Shard], norm: Tensor, limit: float) -> None:

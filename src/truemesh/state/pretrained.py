@@ -35,7 +35,8 @@ class Pretrained:
 
     def load(self, pieces: Mapping[str, Piece]) -> None:
         for name, parts in self.locations.items():
-            _fill(pieces[name], parts)
+            if name in pieces:  # else it is another stage's
+                _fill(pieces[name], parts)
 
 
 def find_pretrained(folder: Path, model: Model, config: Config) -> Pretrained:

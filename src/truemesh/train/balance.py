@@ -9,7 +9,7 @@ from truemesh.train.recipe import Recipe
 
 
 class Balancer:
-    """Does nothing for a model without routers."""
+    """Of the whole model: a router on another stage counts nothing here. Does nothing without routers."""
 
     def __init__(self, model: Model, mesh: Mesh, recipe: Recipe) -> None:
         self.mesh, self.routers, self.moe = mesh, model.routers, recipe.moe
@@ -27,7 +27,8 @@ class Balancer:
         if not self.routers:
             return {}
         totals = torch.cat([torch.zeros_like(tally) if tally.grad is None else tally.grad for tally in self.tallies])
-        totals = redistribute(redistribute(totals, self.mesh.tp, P, I), self.mesh.dp, P, I)
+        totals = redistribute(redistribute(totals, self.mesh.tp, P, I), self.mesh.dp_cp, P, I)
+        totals = redistribute(totals, self.mesh.pp, P, I)
         loads, aux_losses = [], []
         for router, tally, total in zip(
             self.routers, self.tallies, totals.split([len(tally) for tally in self.tallies]), strict=True

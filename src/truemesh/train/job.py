@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from truemesh.console import note, warn
-from truemesh.data.batch import Batch
+from truemesh.data.batch import Batch, token_multiple
 from truemesh.data.builtin import PYTHON_DOCS
 from truemesh.data.corpus import Corpus, open_corpus
 from truemesh.data.readers import find_files
@@ -34,6 +34,7 @@ from truemesh.train.recipe import Recipe
 from truemesh.train.recipe_file import recipe_toml
 from truemesh.train.run_folder import RunFolder
 from truemesh.train.schedule import check_patterns, frozen_by
+from truemesh.train.step import freeze, stage_units
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Job:
                     f"Rank {rank} cannot see {missing[0]}. Put out, data.cache and the model (HF_HOME, for the hub's) "
                     "on a file system that all hosts share."
                 )
-        return Mesh.connect(**self.recipe.mesh.model_dump(), device=current_device(self.recipe.train.device or "cpu"))
+        return Mesh.connect(**self.recipe.mesh.layout, device=current_device(self.recipe.train.device or "cpu"))
 
     def fill(self, state: State) -> None:
         """From the checkpoint, else the model's own weights, else the seed."""
@@ -95,8 +96,9 @@ class Job:
         first = (step - 1) * batch + mesh.dp.rank * count
         indices = [index if index < row_limit else None for index in range(first, first + count)]
         with_images = self.rows.have_images([i for i in range((step - 1) * batch, step * batch) if i < row_limit])
-        batches = (self.rows.batch(indices[at : at + size], mesh.tp.size, with_images) for at in range(0, count, size))
-        return [each.to(mesh.device) for each in batches]
+        options = token_multiple(mesh.cp.size, mesh.tp.size), with_images, mesh.pp.rank == 0
+        batches = (self.rows.batch(indices[at : at + size], *options) for at in range(0, count, size))
+        return [each.share_of(mesh.cp.rank, mesh.cp.size).to(mesh.device) for each in batches]
 
 
 def settle(recipe: Recipe) -> tuple[Recipe, ModelSource, Model]:
@@ -190,6 +192,13 @@ def _describe(job: Job, model: Model) -> None:
     held = f"{corpus.tokens:,} tokens" + (f" and {corpus.images:,} images" if corpus.images else "")
     note(f"Data   {', '.join(recipe.data.train)}: {held} in {len(rows):,} rows, {epochs:.2f} epochs")
     note(f"Mesh   {recipe.mesh}, on {recipe.train.device} in {recipe.train.dtype}")
+    if recipe.mesh.pp > 1:
+        freeze(model, recipe)
+        stages = (
+            f"{names[0]} to {names[-1]}" if len(names) > 1 else "".join(names) or "none"
+            for names in stage_units(model, recipe)
+        )
+        note(f"Stages {recipe.mesh.schedule}: {' | '.join(stages)}")
     note(f"Run    {job.run.path}" + (f", resumed after step {job.checkpoint.step}" if job.checkpoint else ""))
     family = FAMILIES.get(job.source.config["model_type"])
     if recipe.moe.bias_rate and model.routers and family and not family.has_routing_bias:

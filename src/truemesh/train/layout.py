@@ -1,5 +1,6 @@
 """Filling in the defaults that depend on the model and the machine, and refusing a layout that cannot run."""
 
+import itertools
 import math
 import os
 import shutil
@@ -13,6 +14,7 @@ from truemesh.errors import InputError
 from truemesh.layers.model import Model
 from truemesh.layers.router import Balancing
 from truemesh.models.family import Config
+from truemesh.parallel.pipeline import stream_width
 from truemesh.parallel.torchrun import torchrun_ranks
 from truemesh.train.recipe import MeshTable, MoeTable, Recipe
 
@@ -47,8 +49,9 @@ def fill_defaults(recipe: Recipe, config: Config, model: Model) -> Recipe:
         not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False)
     )
     train.dtype = train.dtype or ("bfloat16" if fast_bfloat16 else "float32")
-    fitting = _divisors(train.batch // mesh.data_ranks, at_most=_DEFAULT_PASS_TOKENS // data.seq_len)
-    train.micro_batch = train.micro_batch or fitting[-1]
+    fitting = _divisors(train.batch // mesh.data_ranks, at_most=_DEFAULT_PASS_TOKENS * mesh.cp // data.seq_len)
+    train.micro_batch = train.micro_batch or _default_micro_batch(fitting, train.batch // mesh.data_ranks, mesh)
+    _check_pipeline(recipe, model)
     if recipe.optim.warmup is None:
         recipe.optim.warmup = min(100, train.steps // 10)
     return recipe
@@ -83,7 +86,7 @@ def _check_mesh(recipe: Recipe, config: Config) -> None:
             f"This would work: {_flags_for(recipe, mesh.ranks, tp)}."
         )
     if batch % mesh.data_ranks:
-        smaller = _divisors(batch, at_most=mesh.data_ranks)[-1] * mesh.tp
+        smaller = _divisors(batch, at_most=mesh.data_ranks)[-1] * mesh.ranks // mesh.data_ranks
         raise InputError(
             f"train.batch is {batch}, which does not divide between the {mesh.data_ranks} data ranks of the mesh "
             f"({mesh}). This would work: --train.batch {batch_for(recipe, mesh.data_ranks)}, "
@@ -98,34 +101,61 @@ def _check_mesh(recipe: Recipe, config: Config) -> None:
         )
 
 
+def _suits_schedule(count: int, mesh: MeshTable) -> bool:
+    """Whether torch's schedule takes this many micro-batches."""
+    if mesh.pp > 1 and mesh.schedule == "interleaved":
+        return count % max(1, count // mesh.pp) == 0
+    return mesh.pp == 1 or count >= mesh.pp * {"1f1b": 1, "dualpipe": 2}.get(mesh.schedule, 0)
+
+
+def _default_micro_batch(fitting: list[int], rows: int, mesh: MeshTable) -> int:
+    """The largest, but that a pipeline needs many micro-batches to keep its stages busy."""
+    enough = 4 * mesh.pp if mesh.pp > 1 else 1
+    return max((size for size in fitting if rows // size >= enough and _suits_schedule(rows // size, mesh)), default=1)
+
+
+def _check_pipeline(recipe: Recipe, model: Model) -> None:
+    mesh, train = recipe.mesh, recipe.train
+    if mesh.pp > 1 and (stream_width(model) is None or len(model.units) < 2):
+        raise InputError("mesh.pp needs a model with an Embedding, whose width is that of what passes between stages.")
+    if not _suits_schedule(count := train.batch // mesh.data_ranks // (train.micro_batch or 1), mesh):
+        raise InputError(
+            f"The {mesh.schedule} schedule cannot run {count} micro-batches a step on {mesh.pp} pipeline ranks. "
+            f"This would work: --train.batch {batch_for(recipe, mesh.data_ranks)}, or --mesh.schedule gpipe."
+        )
+
+
 def _check_ep(mesh: MeshTable, experts: int) -> None:
-    ranks = mesh.dp_shard * mesh.tp
+    ranks = mesh.dp_shard * mesh.cp * mesh.tp
     if mesh.ep > 1 and not experts:
         raise InputError(f"mesh.ep is {mesh.ep}, but the model has no experts. This would work: --mesh.ep 1.")
     if ranks % mesh.ep or experts % mesh.ep:
         fitting = ", ".join(map(str, _divisors(math.gcd(ranks, experts), at_most=ranks)))
         raise InputError(
             f"mesh.ep is {mesh.ep}, but it must divide both the model's {experts} experts and the {ranks} ranks of "
-            f"dp_shard * tp that it is laid over. These values of --mesh.ep would work: {fitting}."
+            f"dp_shard * cp * tp that it is laid over. These values of --mesh.ep would work: {fitting}."
         )
 
 
 def _flags_for(recipe: Recipe, ranks: int, tp: int) -> str:
     """The flags that turn the recipe's layout into a sound one of `ranks` ranks, with a tp of at most `tp`."""
     tp = _divisors(ranks, at_most=tp)[-1]
-    sizes = MeshTable(dp_shard=ranks // tp, tp=tp).sizes
+    cp = math.gcd(ranks // tp, recipe.mesh.cp)
+    pp = math.gcd(ranks // tp // cp, recipe.mesh.pp)
+    sizes = MeshTable(pp=pp, dp_shard=ranks // tp // cp // pp, cp=cp, tp=tp).sizes
     flags = [f"--mesh.{axis.replace('_', '-')} {n}" for axis, n in sizes.items() if n != recipe.mesh.sizes[axis]]
-    if ranks % recipe.mesh.ep:
-        flags.append(f"--mesh.ep {math.gcd(ranks, recipe.mesh.ep)}")
-    if (batch := batch_for(recipe, ranks // tp)) != recipe.train.batch:
+    if ranks // pp % recipe.mesh.ep:
+        flags.append(f"--mesh.ep {math.gcd(ranks // pp, recipe.mesh.ep)}")
+    if (batch := batch_for(recipe, sizes["dp_shard"])) != recipe.train.batch:
         flags.append(f"--train.batch {batch}")
     return " ".join(flags)
 
 
 def batch_for(recipe: Recipe, data_ranks: int) -> int:
-    """The recipe's batch, rounded up to one that divides between the data ranks."""
+    """The recipe's batch, rounded up to one that divides between the data ranks and suits the pipeline."""
     unit = data_ranks * (recipe.train.micro_batch or 1)
-    return -(-recipe.train.batch // unit) * unit
+    counts = itertools.count(-(-recipe.train.batch // unit))
+    return next(count for count in counts if _suits_schedule(count, recipe.mesh)) * unit
 
 
 def _divisors(number: int, at_most: int) -> list[int]:

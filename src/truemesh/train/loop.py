@@ -17,7 +17,7 @@ from truemesh.state.contents import State
 from truemesh.train.job import Job
 from truemesh.train.progress import TrainingProgress, counting
 from truemesh.train.schedule import lr_scale
-from truemesh.train.step import Trainer, count_targets, parallelise
+from truemesh.train.step import Trainer, count_targets, make_pipeline, parallelise, stage_units
 
 
 def train(job: Job) -> dict[str, Any]:
@@ -89,14 +89,20 @@ def _save(job: Job, trainer: Trainer, step: int) -> None:
 def evaluate(job: Job) -> dict[str, Any]:
     mesh = job.connect()
     model = job.source.build(mesh).eval()
-    job.fill(State(model, parallelise(model, mesh, job.recipe.train)))
+    pipeline = None
+    if mesh.pp.size > 1:
+        recipe = job.recipe.model_copy(deep=True)
+        recipe.mesh.schedule = "gpipe"  # without a backward, one stage a rank is best
+        pipeline = make_pipeline(model, mesh, recipe, stage_units(model, recipe))
+    job.fill(State(model, mesh, pipeline.shards if pipeline else parallelise(model, mesh, job.recipe.train)))
+    if pipeline:
+        pipeline.send_tied_weights()
     total, targets, rows = torch.zeros((), dtype=torch.float64, device=mesh.device), 0, len(job.rows)
     for step in counting(range(1, math.ceil(rows / job.recipe.train.batch) + 1), "Evaluating", shown=mesh.rank == 0):
         batches = job.micro_batches(step, mesh, row_limit=rows)
         targets += int(count_targets(batches, mesh))
-        for batch in batches:
-            total += model(batch)
-    loss = redistribute(total, mesh.dp, P, I).item() / targets
+        total += pipeline.evaluate(batches) if pipeline else sum(model(batch).double() for batch in batches)
+    loss = redistribute(redistribute(total, mesh.pp, P, I), mesh.dp_cp, P, I).item() / targets
     if not math.isfinite(loss):
         raise SharedRunError(f"The loss is {loss}: the model's weights or activations are not finite.")
     return {"loss": loss, "tokens": targets, "step": job.checkpoint.step if job.checkpoint else 0}

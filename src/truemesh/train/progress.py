@@ -32,7 +32,7 @@ class TrainingProgress:
         self.steps, self.device, self.shown = steps, mesh.device, shown
         self.tokens = train.batch * seq_len
         peak = matmul_peak(mesh.device, getattr(torch, train.dtype or "float32")) * mesh.size if shown else math.inf
-        self.seconds_at_peak = self.tokens * trainer.model.training_flops_per_token(seq_len) / peak
+        self.seconds_at_peak = self.tokens * trainer.flops_per_token / peak
         self.recent: deque[float] = deque(maxlen=20)
         self.last_line = 0.0
         waiting = "Compiling, then the first step" if train.compile != "none" else "Running the first step"

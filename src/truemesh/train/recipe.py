@@ -4,6 +4,7 @@ A default of None is worked out from the model or the machine before the run sta
 that `--help` and mistakes in a recipe are answered at once.
 """
 
+import math
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -61,6 +62,7 @@ class TrainTable(Table):
         "auto", "For the delta rule: the fastest that is installed, PyTorch's in chunks, or one token at a time."
     )
     check: bool = _key(True, "Type-check the step before starting more than one rank, as `truemesh check` does.")
+    timeout: float = _key(120.0, "Under torchrun: seconds after which a rank that gives no sign of life is lost.", ge=5)
     seed: int = _key(0, "Decides the initial weights and the order of the data.", ge=0, lt=1 << 63)
 
 
@@ -92,18 +94,26 @@ class MoeTable(Table):
 
 
 class MeshTable(Table):
+    pp: int = _key(1, "Pipeline parallelism: the layers split between ranks.", ge=1)
     dp_replicate: int = _key(1, "Data parallelism with a copy of the weights on each rank.", ge=1)
     dp_shard: int = _key(1, "Data parallelism with the weights, gradients and optimizer split between ranks.", ge=1)
+    cp: int = _key(1, "Context parallelism: each row split between ranks, which also shard the weights.", ge=1)
     tp: int = _key(1, "Tensor parallelism: heads, hidden features and the vocabulary split between ranks.", ge=1)
-    ep: int = _key(
-        1, "Expert parallelism: experts split between ranks. Laid over dp_shard * tp, so it adds none.", ge=1
-    )
+    ep: int = _key(1, "Expert parallelism: experts split between ranks. Laid over dp_shard * cp * tp.", ge=1)
     sequence_parallel: bool = _key(True, "Under tp, also split the tokens between layers.")
+    schedule: Literal["1f1b", "gpipe", "interleaved", "zero_bubble", "dualpipe"] = _key(
+        "1f1b", "The order of a pipeline's work. The last three give each rank two stages."
+    )
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        """The arguments of a Mesh."""
+        return self.model_dump(exclude={"schedule"})
 
     @property
     def sizes(self) -> dict[str, int]:
         """Of the axes that multiply to the number of ranks."""
-        return self.model_dump(exclude={"ep", "sequence_parallel"})
+        return self.model_dump(exclude={"ep", "sequence_parallel", "schedule"})
 
     @property
     def data_ranks(self) -> int:
@@ -111,7 +121,7 @@ class MeshTable(Table):
 
     @property
     def ranks(self) -> int:
-        return self.data_ranks * self.tp
+        return math.prod(self.sizes.values())
 
     def __str__(self) -> str:
         sizes = {**self.sizes, "ep": self.ep}

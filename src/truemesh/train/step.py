@@ -1,6 +1,7 @@
 """One rank's model, and the training step."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,9 @@ from torch import Tensor
 from truemesh.data.batch import NO_TARGET, Batch
 from truemesh.layers.model import Model
 from truemesh.parallel.blocks import compile_blocks, recompute_blocks
+from truemesh.parallel.partition import partition, ranks_of_stages
+from truemesh.parallel.pipeline import Pipeline
+from truemesh.parallel.schedules import Schedule
 from truemesh.parallel.shard import Shard
 from truemesh.parallel.weights import shard_weights, sum_replicas_in_next_backward
 from truemesh.spmd import I, Mesh, P, redistribute
@@ -34,17 +38,39 @@ class StepResult(NamedTuple):
 
 
 def parallelise(model: Model, mesh: Mesh, train: TrainTable) -> dict[str, Shard]:
+    _prepare_blocks(model, train)
+    return shard_weights(model, mesh, getattr(torch, train.dtype or "float32"), train.weights)
+
+
+def stage_units(model: Model, recipe: Recipe) -> list[list[str]]:
+    stages = len(ranks_of_stages(recipe.mesh.schedule, recipe.mesh.pp))
+    return partition(model, stages, recipe.data.seq_len or 0)
+
+
+def make_pipeline(
+    model: Model, mesh: Mesh, recipe: Recipe, units: list[list[str]], kind: type[Pipeline] = Pipeline
+) -> Pipeline:
+    train = recipe.train
+    _prepare_blocks(model, train)
+    return kind(model, mesh, units, recipe.mesh.schedule, getattr(torch, train.dtype or "float32"), train.weights)
+
+
+def _prepare_blocks(model: Model, train: TrainTable) -> None:
     model.use_kernels(train.kernels)
     recompute_blocks(model, train.recompute)
     if train.compile == "blocks":
         compile_blocks(model, train.compiler)
-    return shard_weights(model, mesh, getattr(torch, train.dtype or "float32"), train.weights)
+
+
+def freeze(model: Model, recipe: Recipe) -> None:
+    for name in frozen_by(recipe.model.freeze, model.declared()):
+        model.get_parameter(name).requires_grad_(False)
 
 
 def count_targets(batches: Sequence[Batch], mesh: Mesh) -> Tensor:
-    """Over all the data ranks."""
+    """Over all the ranks that have different tokens."""
     own = torch.stack([(batch.targets != NO_TARGET).sum() for batch in batches]).sum()
-    return redistribute(own, mesh.dp, P, I)
+    return redistribute(own, mesh.dp_cp, P, I)
 
 
 class Trainer:
@@ -52,30 +78,32 @@ class Trainer:
 
     def __init__(self, model: Model, mesh: Mesh, recipe: Recipe) -> None:
         self.model, self.mesh, self.recipe = model, mesh, recipe
-        for name in frozen_by(recipe.model.freeze, model.declared()):
-            model.get_parameter(name).requires_grad_(False)
-        self.shards = parallelise(model, mesh, recipe.train)
-        groups = assign_groups(recipe.optim, model.declared())
+        freeze(model, recipe)
+        # These are of the whole model, from which a pipeline then takes the other stages away.
+        groups, self.balancer = assign_groups(recipe.optim, model.declared()), Balancer(model, mesh, recipe)
+        self.flops_per_token = model.training_flops_per_token(recipe.data.seq_len or 0)
+        self.schedule = self._make_schedule() if mesh.pp.size > 1 else None
+        self.shards = self.schedule.pipeline.shards if self.schedule else parallelise(model, mesh, recipe.train)
         self.optimizer = AdamW(self.shards, groups, (recipe.optim.betas[0], recipe.optim.betas[1]), recipe.optim.eps)
-        self.balancer = Balancer(model, mesh, recipe)
 
     @property
     def state(self) -> State:
-        return State(self.model, self.shards, self.optimizer)
+        return State(self.model, self.mesh, self.shards, self.optimizer)
 
     def step(self, number: int, batches: Sequence[Batch]) -> StepResult:
         """Step `number` (from 1), on this rank's micro-batches. The clipped gradients stay until the next step."""
         for shard in self.shards.values():
             shard.parameter.grad = None
         targets = count_targets(batches, self.mesh)
-        loss = self._accumulate(batches, targets.clamp(min=1))
+        run = partial(self._through_pipeline, self.schedule) if self.schedule else self._accumulate
+        loss = redistribute(run(batches, targets.clamp(min=1)), self.mesh.dp_cp, P, I)
         gradients.sum_over_tp(self.shards.values(), self.mesh)
         return StepResult(loss, self.update(number), targets, self.balancer.finish_step())
 
     def update(self, number: int) -> Tensor:
         """Clip the finished gradients and apply them. Returns their norm before clipping."""
         optim, shards = self.recipe.optim, self.shards.values()
-        norm = gradients.global_norm(shards)
+        norm = gradients.global_norm(shards, self.mesh)
         if optim.clip:
             gradients.clip(shards, norm, optim.clip)
         self.optimizer.step(lr_scale(optim, number, self.recipe.train.steps))
@@ -87,6 +115,19 @@ class Trainer:
             sum_replicas_in_next_backward(self.model, index == len(batches) - 1)
             # Divided by the whole step's targets, so that every sum of gradients is a plain sum.
             loss = self.model(batch) / targets
-            loss.backward()
+            if loss.requires_grad:  # not if only a vision tower is trained, and the step has no image
+                loss.backward()
             losses.append(loss.detach())
-        return redistribute(torch.stack(losses).sum(), self.mesh.dp, P, I)
+        return torch.stack(losses).sum()
+
+    def _through_pipeline(self, schedule: Schedule, batches: Sequence[Batch], targets: Tensor) -> Tensor:
+        schedule.pipeline.send_tied_weights()
+        loss = schedule.run(batches, targets)
+        schedule.pipeline.sum_tied_gradients()
+        return redistribute(loss, self.mesh.pp, P, I)
+
+    def _make_schedule(self) -> Schedule:
+        recipe, train = self.recipe, self.recipe.train
+        pipeline = make_pipeline(self.model, self.mesh, recipe, stage_units(self.model, recipe))
+        # A recomputed or compiled block would run all of its backward in each half of a split one.
+        return Schedule(pipeline, recipe.mesh.schedule, split_backward=train.recompute == train.compile == "none")

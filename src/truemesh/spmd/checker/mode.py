@@ -106,6 +106,17 @@ class Checker(compat.DispatchMode):
 
         self._store.set(tensor, self._retype(tensor, name, narrowed, site))
 
+    def retype(self, tensor: Tensor, axis: Axis, src: Sharding, dst: Sharding) -> None:
+        """For what happens between pipeline stages, which one run plays all of. S(0) is then what one stage holds."""
+        atoms = self._atoms(axis)
+
+        def moved(x: Type) -> Type:
+            x = replace(transitions.expect(x, atoms, src, backward=False), partial=x.partial - {*atoms}, any_sum=False)
+            return transitions.give(x, atoms, dst)
+
+        readings = self._retype(tensor, "What passes between the stages", moved)
+        self._store.write(tensor, readings, Call("retype", {}, [tuple(tensor.shape)], frozenset(self.sizes)))
+
     def collective(self, x: Tensor, axis: Axis, src: Sharding, dst: Sharding, run: Callable[[], Tensor]) -> Tensor:
         """Type a redistribution, and `run` its real code, whose ops are recorded and not typed."""
         call = f"redistribute({axis.name}, {src}, {dst})"

@@ -1,0 +1,78 @@
+"""What a sequence mixer needs under context parallelism, where each rank has two stretches of every row."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truemesh.data.batch import zigzag
+from truemesh.kernels.attention import attend, attention, attention_backward, gradient_of_sinks
+from truemesh.spmd import Axis, P, R, S, redistribute
+from truemesh.spmd.mesh import TOKENS
+from truemesh.spmd.types import Sharding
+
+
+def whole_rows(x: Tensor, cp: Axis, to: Sharding = R) -> Tensor:
+    """All tokens, in their order. With `to` = S(d), each rank gets only its slice of dimension d."""
+    order = zigzag(cp.size)
+    return _rearranged(redistribute(x, cp, S(TOKENS), to), [order.index(stretch) for stretch in range(len(order))])
+
+
+def own_tokens(x: Tensor, cp: Axis, of: Sharding = R) -> Tensor:
+    """The inverse of `whole_rows`."""
+    return redistribute(_rearranged(x, zigzag(cp.size)), cp, of, S(TOKENS))
+
+
+def _rearranged(x: Tensor, order: list[int]) -> Tensor:
+    if order == sorted(order):
+        return x
+    stretches = x.chunk(len(order), TOKENS)
+    return torch.cat([stretches[index] for index in order], TOKENS)
+
+
+def attend_across(q: Tensor, k: Tensor, v: Tensor, places: Tensor, cp: Axis, **options: Any) -> Tensor:
+    """`attend`, of this rank's queries to all ranks' keys."""
+    kernel = partial(_across, cp) if cp.size > 1 else None
+    return attend(q, k, v, places, places, kernel=kernel, **options)
+
+
+def _across(cp: Axis, *arguments: Any) -> tuple[Tensor]:
+    return (_AttentionAcross.apply(cp, *arguments),)
+
+
+class _AttentionAcross(torch.autograd.Function):
+    """Gathers the keys and values again for the backward, so that a rank keeps only its own."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        cp: Axis,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        places: Tensor,
+        key_places: Tensor,
+        sinks: Tensor | None,
+        window: int | None,
+        causal: bool,
+        scale: float,
+    ) -> Tensor:
+        keys, values, key_places = (_gathered(t, cp, causal) for t in (k, v, key_places))
+        out, lse = attention(q, keys, values, places, key_places, sinks, window, causal, scale)
+        ctx.cp, ctx.window, ctx.causal, ctx.scale = cp, window, causal, scale
+        ctx.save_for_backward(q, k, v, out, lse, places, sinks)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (q, k, v, out, lse, places, sinks), cp, causal = ctx.saved_tensors, ctx.cp, ctx.causal
+        k, v, key_places = (_gathered(t, cp, causal) for t in (k, v, places))
+        dq, dk, dv = attention_backward(grad, q, k, v, out, lse, places, key_places, ctx.window, causal, ctx.scale)
+        dk, dv = (own_tokens(t, cp, P) if causal else redistribute(t, cp, P, S(TOKENS)) for t in (dk, dv))
+        return None, dq, dk, dv, None, None, gradient_of_sinks(grad, out, lse, sinks), None, None, None
+
+
+def _gathered(x: Tensor, cp: Axis, causal: bool) -> Tensor:
+    """Without causality there is nothing to balance, and each rank has one stretch."""
+    return whole_rows(x, cp) if causal else redistribute(x, cp, S(TOKENS), R)

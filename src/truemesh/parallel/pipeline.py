@@ -1,0 +1,104 @@
+"""One rank's stages of a pipeline, and the weights that they share with other stages."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from truemesh.data.batch import Batch
+from truemesh.layers.embedding import Embedding
+from truemesh.layers.model import Model
+from truemesh.parallel.partition import ranks_of_stages
+from truemesh.parallel.shard import Shard
+from truemesh.parallel.weights import shard_weights
+from truemesh.spmd import Mesh
+from truemesh.spmd.collectives import pass_on, sum_at
+
+
+class Tie(NamedTuple):
+    """A parameter, and its copy in a later stage. The copy has no state: it is sent afresh for each step."""
+
+    name: str
+    rank: int
+    copy: str
+    copy_rank: int
+
+
+def stream_width(model: Model) -> int | None:
+    """The features of what passes between stages: those of the embedding."""
+    return next((unit.declarations["weight"].shape[1] for unit in model.modules() if isinstance(unit, Embedding)), None)
+
+
+class Pipeline:
+    """Takes the other ranks' units out of `model`, and shards the rest. `units` has those of each stage."""
+
+    def __init__(
+        self, model: Model, mesh: Mesh, units: list[list[str]], schedule: str, dtype: torch.dtype, engine: str
+    ) -> None:
+        self.mesh, self.dtype, self.width = mesh, dtype, stream_width(model) or 0
+        self.ranks = ranks_of_stages(schedule, mesh.pp.size)
+        self.ties = _untie(model, units, self.ranks)
+        self.stages: dict[int, Model] = {}
+        for index, names in enumerate(units):
+            if self.runs(index):
+                self.stages[index] = Model({name: model.units[name] for name in names}, model.vocab_size)
+            else:
+                for name in names:
+                    model.remove_unit(name)
+        self.shards: dict[str, Shard] = {}
+        for stage in self.stages.values():
+            self.shards |= shard_weights(stage, mesh, dtype, engine)
+        self.copies = {tie.copy: self.shards.pop(tie.copy) for tie in self.ties if tie.copy in self.shards}
+
+    def runs(self, stage: int) -> bool:
+        return self.ranks[stage] == self.mesh.pp.rank
+
+    def stream_like(self, batch: Batch) -> Tensor:
+        """A tensor of the shape and dtype that pass between stages."""
+        rows, tokens = batch.tokens.shape
+        tokens //= self.mesh.tp.size if self.mesh.sequence_parallel else 1
+        return torch.empty(rows, tokens, self.width, dtype=self.dtype, device=self.mesh.device)
+
+    def send_tied_weights(self) -> None:
+        for name, rank, copy_name, copy_rank in self.ties:
+            own, copy = self.shards.get(name), self.copies.get(copy_name)
+            pass_on(own and own.tensor, copy and copy.tensor, self.mesh.pp, rank, copy_rank)  # type: ignore[arg-type]
+
+    def sum_tied_gradients(self) -> None:
+        for name, rank, copy_name, copy_rank in self.ties:
+            own, copy = self.shards.get(name), self.copies.get(copy_name)
+            sum_at(copy and copy.grad, own and own.grad, self.mesh.pp, copy_rank, rank)  # type: ignore[arg-type]
+            if copy:
+                copy.parameter.grad = None
+
+    def evaluate(self, batches: Sequence[Batch]) -> Tensor:
+        """The summed loss on the last stage's rank, and zero on the others."""
+        total, pp = torch.zeros((), dtype=torch.float64, device=self.mesh.device), self.mesh.pp
+        for batch in batches:
+            for index, stage in self.stages.items():
+                x = self.stream_like(batch) if index else None
+                pass_on(None, x, pp, self.ranks[index - 1], pp.rank)
+                y = stage(batch, x)
+                if index + 1 < len(self.ranks):
+                    pass_on(y, None, pp, pp.rank, self.ranks[index + 1])
+                else:
+                    total += y
+        return total
+
+
+def _untie(model: Model, units: list[list[str]], ranks: list[int]) -> list[Tie]:
+    stage_of = {
+        layer: index for index, names in enumerate(units) for name in names for layer in model.units[name].modules()
+    }
+    ties = []
+    for name, (_, holders) in model.declared().items():
+        first, copies = stage_of[holders[0][1]], dict[int, nn.Parameter]()
+        for alias, layer, attribute in holders:
+            if (stage := stage_of[layer]) != first:
+                if stage not in copies:
+                    original = layer.get_parameter(attribute)
+                    copies[stage] = nn.Parameter(torch.empty_like(original), original.requires_grad)
+                    ties.append(Tie(name, ranks[first], alias, ranks[stage]))
+                layer.register_parameter(attribute, copies[stage])
+    return ties

@@ -1,0 +1,89 @@
+import itertools
+import json
+
+import pytest
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.fixtures import mesh_keys
+from tests.models.test_transformers import compare_packed_evaluation
+from tests.tracing import assert_same, trace
+from truemesh.data.batch import zigzag
+from truemesh.layers import Embedding, Head, Layer, Model, normal
+from truemesh.models.source import find_model
+from truemesh.parallel.partition import _balanced, partition
+from truemesh.spmd import Mesh
+
+
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=8), st.integers(1, 4))
+def test_no_cut_has_a_cheaper_costliest_stage(costs, parts):
+    def costliest(bounds):
+        return max(sum(costs[start:stop]) for start, stop in itertools.pairwise(bounds))
+
+    parts = min(parts, len(costs))
+    bounds = _balanced(costs, parts)
+    assert bounds == sorted(set(bounds))
+    assert (len(bounds), bounds[0], bounds[-1]) == (parts + 1, 0, len(costs))
+    cuts = itertools.combinations(range(1, len(costs)), parts - 1)
+    assert costliest(bounds) == min(costliest([0, *each, len(costs)]) for each in cuts)
+
+
+def layers_of_stages(preset, stages, frozen=False):
+    model = find_model(preset).build(Mesh())
+    if frozen:
+        model.get_submodule("model.visual").requires_grad_(False)
+    return [sum(".layers." in name for name in names) for names in partition(model, stages, 2048)]
+
+
+def test_the_head_and_the_tower_take_the_place_of_layers():
+    # Its head costs as much as about 3.6 of its 16 layers.
+    assert layers_of_stages("llama-3.2-1b", 4) == [5, 5, 5, 1]
+    trained, frozen = layers_of_stages("qwen3.5-2b", 3), layers_of_stages("qwen3.5-2b", 3, frozen=True)
+    assert trained[0] < frozen[0] <= frozen[1]
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 8])
+def test_cp_ranks_have_equal_causal_work(ranks):
+    order = zigzag(ranks)
+    assert sorted(order) == list(range(2 * ranks))
+    assert len({sum(order[2 * rank : 2 * rank + 2]) for rank in range(ranks)}) == 1
+
+
+def test_evaluation_goes_through_stages_and_split_rows(truemesh, awkward, tmp_path):
+    compare_packed_evaluation(truemesh, awkward, tmp_path, "qwen3.5-vision", "pp=2,cp=2,schedule=interleaved")
+
+
+def test_a_frozen_first_stage_and_bfloat16_go_through(awkward):
+    keys = awkward("llama") | {"model.freeze": ["*embed*", "*layers.0*"]}
+    expected, layout = trace(keys), mesh_keys("pp=2,dp_shard=2,schedule=zero_bubble")
+    assert_same(trace(keys | layout), expected, 1e-9)
+    rounded = trace(keys | layout | {"train.dtype": "bfloat16"})
+    assert rounded["3/grad_norm"] == pytest.approx(expected["3/grad_norm"], rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("layout", "batch", "fits"), [("pp=4", 2, 4), ("pp=2,schedule=dualpipe", 3, 4), ("pp=2,schedule=interleaved", 5, 6)]
+)
+def test_too_few_micro_batches_are_refused_with_enough(truemesh, awkward, tmp_path, layout, batch, fits):
+    keys = awkward() | mesh_keys(layout) | {"train.batch": batch}
+    assert f"--train.batch {fits}," in truemesh("train", "--out", tmp_path, keys=keys, status=2).err
+
+
+class Widen(Layer):
+    def forward(self, x, batch):
+        return F.pad(x, (0, 4))
+
+
+def widening(mesh, small):
+    return Model(
+        {"embed": Embedding(mesh, 8, 4, normal(1)), "widen": Widen(mesh), "head": Head(mesh, 8, 8, normal(1))}, 8
+    )
+
+
+def test_check_holds_what_crosses_stages_to_the_stream(truemesh):
+    keys = {"model.name": f"{__name__}:widening", "mesh.pp": 3, "data.seq_len": 8}
+    assert (
+        "What widen hands to the next pipeline stage"
+        in json.loads(truemesh("check", "--json", keys=keys, status=1).out)["errors"][0]
+    )
