@@ -2,8 +2,8 @@
 
     python benchmarks/context.py [--seq-len 8192] [--usual 2048]
 
-Memory is that of the tensors of four such layers: those kept when the forward ends, and the peak. FLOPs are those of the
-matmuls and attention kernels that really run, masked parts included. Both are of the busier rank.
+Memory is that of the tensors of four such layers: those kept when the forward ends, and the peak. FLOPs are those
+of the matmuls and attention kernels that really run, masked parts included. Both are of the busier rank.
 """
 
 import argparse

@@ -59,7 +59,7 @@ def test_a_frozen_first_stage_and_bfloat16_go_through(awkward):
     expected, layout = trace(keys), mesh_keys("pp=2,dp_shard=2,schedule=zero_bubble")
     assert_same(trace(keys | layout), expected, 1e-9)
     rounded = trace(keys | layout | {"train.dtype": "bfloat16"})
-    assert rounded["3/grad_norm"] == pytest.approx(expected["3/grad_norm"], rel=0.05)
+    assert rounded["3/grad_norm"].item() == pytest.approx(expected["3/grad_norm"].item(), rel=0.05)
 
 
 @pytest.mark.parametrize(

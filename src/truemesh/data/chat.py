@@ -6,9 +6,10 @@ rendering the whole conversation again with that turn replaced, and seeing what 
 
 import json
 import os
+import re
 from collections.abc import Callable, Sequence
 from datetime import datetime
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from truemesh.data.batch import NO_TARGET
@@ -56,8 +57,15 @@ def encode_chat(row: Row, tokenizer: Any, form: ImageFormat | None) -> tuple[lis
 
 
 def _render(tokenizer: Any, tools: Any, messages: Sequence[Message], prompt: bool = False) -> str:
-    options = {"tools": tools, "tokenize": False, "add_generation_prompt": prompt, "strftime_now": _TODAY.strftime}
-    return tokenizer.apply_chat_template(list(messages), **options)
+    template = _with_fixed_date(tokenizer.get_chat_template(tools=tools))
+    return tokenizer.apply_chat_template(
+        list(messages), tools=tools, chat_template=template, tokenize=False, add_generation_prompt=prompt
+    )
+
+
+@cache
+def _with_fixed_date(template: str) -> str:
+    return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: repr(_TODAY.strftime(call[2])), template)
 
 
 def _span(render: Render, messages: list[Message], index: int, text: str) -> tuple[int, int]:

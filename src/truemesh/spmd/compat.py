@@ -163,7 +163,7 @@ def wants_gradient(ctx: Any, index: int) -> bool:
     if not ctx.needs_input_grad[index]:
         return False
     try:
-        return torch._C._will_engine_execute_node(ctx.next_functions[index][0])  # type: ignore[attr-defined]
+        return torch._C._will_engine_execute_node(ctx.next_functions[index][0])
     except (AttributeError, RuntimeError):  # it does not answer for a leaf that is asked for
         return True
 
