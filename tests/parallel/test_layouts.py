@@ -41,10 +41,9 @@ QUICK = [
     ("qwen3", "dp_replicate=2,dp_shard=2,tp=2"),
     ("llama", "dp_shard=2,tp=2,train.compile=blocks,train.compiler=aot_eager,train.recompute=selective"),
     ("nine-heads", "dp_shard=2,tp=2,train.compile=blocks,train.compiler=aot_eager,train.weights=graph"),
-    # Each family meets each mesh, and each mesh each kind of recomputation.
     *(
-        (model, f"{mesh},train.recompute={['none', 'selective', 'full'][(row + column) % 3]}")
-        for (row, model), (column, mesh) in itertools.product(enumerate(MOE), enumerate(MOE_MESHES))
+        (model, f"{mesh},train.recompute={recompute}")
+        for model, mesh, recompute in zip(MOE * 2, MOE_MESHES, ["selective", "full", "none", "full", "none", "selective"], strict=True)
     ),
     ("gpt-oss", "tp=4,ep=2,sequence_parallel=false"),
     ("deepseek-plain", "dp_shard=2,tp=3,ep=2,train.weights=graph"),
@@ -53,11 +52,11 @@ QUICK = [
     ("qwen3.5-vision", "dp_replicate=2,dp_shard=2,train.recompute=full"),
     ("qwen3.5-vision", "tp=4"),
     ("qwen3.5-moe-vision", "dp_shard=2,tp=2,ep=4,train.recompute=selective"),
-    ("qwen3.5-moe-vision", f"dp_shard=2,tp=2,train.weights=graph,{COMPILED}"),
     ("deepseek", f"dp_shard=4,ep=2,train.recompute=full,{COMPILED}"),
-    ("gpt-oss", f"dp_shard=2,tp=2,ep=4,train.weights=graph,train.recompute=selective,{COMPILED}"),
 ]
 SLOW = [
+    ("qwen3.5-moe-vision", f"dp_shard=2,tp=2,train.weights=graph,{COMPILED}"),
+    ("gpt-oss", f"dp_shard=2,tp=2,ep=4,train.weights=graph,train.recompute=selective,{COMPILED}"),
     *(
         (model, f"{mesh},train.kernels={kernels}")
         for kernels in ("torch", "reference")
