@@ -127,7 +127,7 @@ FAULTS = {
     "aux_loss_pooled_over_the_micro_batch": MoeFault(BALANCING, "redistribute(counts, tp, P, R)", "redistribute(counts.sum(0, keepdim=True), tp, P, R)", DP, "check", r"pending sum over dp_shard(?s:.*)router\.py"),
     # A wrong piece
     "expert_rows_not_put_back": MoeFault(MOE, "combine(rows, route)", "rows.view(*choices.shape, -1).sum(2)", DP, "check", r"route 1(?s:.*)combine\(rows, route\)"),
-    "rows_combined_by_another_route": MoeFault(MOE, "combine(rows, route)", "combine(rows, plan_route(choices.roll(1, 1), self.count, mesh.ep))", TP, "check", r"does not hold the rows of route 2"),
+    "rows_combined_by_another_route": MoeFault(MOE, "combine(rows, route)", "combine(rows, plan_route(choices.roll(1, 0), self.count, mesh.ep))", TP, "check", r"does not hold the rows of route 2"),
     "gates_not_sent_with_their_rows": MoeFault(MOE, "dispatch(gates.unsqueeze(-1), route)", "gates.reshape(-1, 1)", DP, "check", r"route 1(?s:.*)mlp\.experts"),
     "order_right_only_for_one_row": MoeFault(MOE, "plan_route(choices,", "plan_route(choices.transpose(0, 1).reshape(choices.shape),", DP, "check", r"dp_shard(?s:.*)moe\.py"),
     "top_k_of_a_slice": MoeFault("layers.router:Router._choose", "scores.topk(self.top_k).indices", "redistribute(redistribute(scores, self.mesh.tp, S(1), S(2)).topk(self.top_k).indices[..., :1], self.mesh.tp, S(2), S(1))", TP, "check", r"topk needs all of dimension 2, which is split over tp"),

@@ -1,7 +1,9 @@
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.audit import faults
 from tests.audit.faults import FAULTS
@@ -9,7 +11,13 @@ from tests.fixtures import mesh_keys
 from tests.models.test_transformers import compare_packed_evaluation, compare_three_steps
 from truemesh.audit.check import check, settle_for_audit
 from truemesh.audit.verify import verify
+from truemesh.data.batch import Batch
+from truemesh.parallel.launch import launch
+from truemesh.parallel.process import gather_objects
+from truemesh.spmd import Mesh
+from truemesh.state.initialise import initialise
 from truemesh.train.recipe_file import read_recipe
+from truemesh.train.step import Trainer
 
 
 @pytest.fixture(autouse=True)
@@ -27,6 +35,7 @@ def checked(model, layout):
     return check(*settle_for_audit(recipe_for(model, layout)))
 
 
+DROPOUT = "dropout_on_a_replicated_value"
 HANGS = ("a_rank_skips_a_collective", "a_rank_with_no_token_skips_combine", "a_branch_on_the_expert_load")
 
 
@@ -42,7 +51,7 @@ def test_check_names_the_cause(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", found_by("check"))
+@pytest.mark.parametrize("name", [name for name in found_by("check") if name != DROPOUT])
 def test_what_check_refuses_changes_the_numbers_or_hangs(name):
     verdict = verify(recipe_for(name, FAULTS[name].layout), seconds=30, locate=False)
     if name in HANGS:
@@ -83,6 +92,20 @@ def test_no_correct_twin_is_refused(model, layout):
 @pytest.mark.parametrize(("model", "layout"), TWINS + SOUND)
 def test_the_twins_are_correct(model, layout):
     assert verify(recipe_for(model, layout)).first_difference is None
+
+
+def _copies_stay_equal(model):
+    mesh = Mesh.connect(tp=2, sequence_parallel=False)
+    trainer = Trainer(getattr(faults, model)(mesh, small=True), mesh, recipe_for(model, faults.NO_SP))
+    initialise(trainer.shards, seed=0)
+    torch.manual_seed(mesh.rank)
+    trainer.step(1, [Batch(*[torch.arange(8)[None]] * 4)])
+    return torch.equal(*gather_objects(trainer.shards["model.norm.weight"].grad))
+
+
+def test_dropout_on_a_replicated_value_parts_the_copies():
+    """`verify` turns dropout off, so this one is shown by itself."""
+    assert [launch(partial(_copies_stay_equal, model), 2, "cpu") for model in ("sound", DROPOUT)] == [True, False]
 
 
 def test_dropout_is_accepted_where_the_value_is_split():

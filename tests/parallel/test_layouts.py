@@ -43,7 +43,9 @@ QUICK = [
     ("nine-heads", "dp_shard=2,tp=2,train.compile=blocks,train.compiler=aot_eager,train.weights=graph"),
     *(
         (model, f"{mesh},train.recompute={recompute}")
-        for model, mesh, recompute in zip(MOE * 2, MOE_MESHES, ["selective", "full", "none", "full", "none", "selective"], strict=True)
+        for model, mesh, recompute in zip(
+            MOE * 2, MOE_MESHES, ["selective", "full", "none", "full", "none", "selective"], strict=True
+        )
     ),
     ("gpt-oss", "tp=4,ep=2,sequence_parallel=false"),
     ("deepseek-plain", "dp_shard=2,tp=3,ep=2,train.weights=graph"),

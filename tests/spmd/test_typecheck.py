@@ -137,6 +137,13 @@ def test_einsum_by_broadcasting_is_einsum(equation):
     torch.testing.assert_close(einsum_by_broadcasting(equation, operands), torch.einsum(equation, *operands))
 
 
+def test_chunks_of_split_tokens_go_back_together_when_a_rank_has_one_row():
+    with typecheck(dp_shard=2, cp=2) as mesh:
+        types = {mesh.dp_shard: S(0), mesh.cp: S(1)}
+        x = assert_type(torch.empty(1, 8, 3), types)
+        assert_type(torch.cat(x.unflatten(1, (1, -1)).split(3, 2), 2).view(x.shape), types)
+
+
 def test_rms_norm_over_split_tokens_needs_no_collective():
     with typecheck(tp=4) as mesh:
         assert_type(F.rms_norm(typed({mesh.tp: S(0)}, 6, 8), (8,), typed({mesh.tp: R}, 8)), {mesh.tp: S(0)})

@@ -51,5 +51,5 @@ class EmbeddingWithImages(Embedding):
             return x
         merged = redistribute(redistribute(merged, mesh.tp, mesh.stream, on_stream(mesh)), mesh.cp, S(1), R)
         slots = redistribute(batch.images.slots, mesh.tp, R, mesh.stream).unsqueeze(-1)
-        picked = merged.gather(1, slots.clamp(min=0).view(1, -1, 1).expand(-1, -1, x.shape[-1]))
+        picked = merged.gather(1, slots.clamp(min=0).view(1, -1).unsqueeze(-1).expand(-1, -1, x.shape[-1]))
         return torch.where(slots >= 0, picked.view(x.shape), x)

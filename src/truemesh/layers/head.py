@@ -51,10 +51,11 @@ class _ChunkedLoss(torch.autograd.Function):
         wide = sum_dtype(x.dtype)
         ids = own_token_ids(head.mesh, head.vocab_size)
         losses, dx, dweight = [], [], None
-        # Chunks are cut along the tokens, which every rank has whole; the rows are split over dp.
+        # Chunks are cut within each rank's tokens. The dimension in front of those stands for the ranks of cp.
         length = max(1, head.chunk // len(x))
-        for part, labels in zip(x.split(length, TOKENS), targets.split(length, TOKENS), strict=True):
-            hidden = part.flatten(0, 1)
+        chunks = (t.unflatten(TOKENS, (1, -1)).split(length, TOKENS + 1) for t in (x, targets))
+        for part, labels in zip(*chunks, strict=True):
+            hidden = part.flatten(0, -2)
             loss, dlogits, scale = _cross_entropy((hidden @ weight.T).to(wide), labels.flatten(), ids, head)
             losses.append(loss)
             # The scale goes on the narrow operands, which saves a pass over the logits.
@@ -64,7 +65,7 @@ class _ChunkedLoss(torch.autograd.Function):
             if wants_dweight:
                 dweight = _add_product(dweight, dlogits.T, (hidden * scale).to(x.dtype), wide)
         ctx.dtype = x.dtype
-        ctx.save_for_backward(torch.cat(dx, TOKENS) if wants_dx else None, dweight)
+        ctx.save_for_backward(torch.cat(dx, TOKENS + 1).view(x.shape) if wants_dx else None, dweight)
         return torch.stack(losses).sum()
 
     @staticmethod

@@ -17,7 +17,7 @@ import truemesh.kernels.delta_rule
 import truemesh.kernels.grouped  # noqa: F401  (these register the ops)
 from truemesh.data.batch import Batch
 from truemesh.layers.model import Model, reads_images
-from truemesh.spmd.compat import SUMMING_COLLECTIVES, mark_varying
+from truemesh.spmd.compat import SUMMING_COLLECTIVES, allow_graphs, mark_varying
 from truemesh.spmd.mesh import TOKENS
 
 Forward = Callable[[Tensor, Batch], Tensor]
@@ -41,6 +41,8 @@ def recompute_blocks(model: Model, mode: str) -> None:
 
 def compile_blocks(model: Model, backend: str) -> None:
     """Equal blocks share one graph. `fullgraph` turns code that would silently stay eager into an error."""
+    # All blocks run one function, in a graph for each kind of block, with and without images and gradients.
+    allow_graphs(64)
     for block in model.blocks:
         compiled = torch.compile(block.forward, backend=backend, fullgraph=True, dynamic=False)
         block.forward = partial(_for_any_patches, compiled) if reads_images(block) else compiled

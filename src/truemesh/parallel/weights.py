@@ -127,14 +127,15 @@ def _apply_graph(model: Model, mesh: Mesh, dtype: torch.dtype, names: list[str])
             holder.register_parameter(attribute, parameter)
             getters[holder].append((attribute, Cut.of(declaration, mesh), declaration.local_shape(mesh)[0]))
     if mesh.dp_cp.size > 1 or dtype != sum_dtype(dtype):
-        classes: dict[Any, type] = {}
         for layer, own in getters.items():
-            # One class for equal layers, or the compiler would see each block as new code.
-            key = (type(layer), *own)
-            if key not in classes:
-                properties = {name: _gathering_property(name, cut, rows, dtype) for name, cut, rows in own}
-                classes[key] = type(type(layer).__name__, (type(layer),), properties)
-            layer.__class__ = classes[key]
+            layer.__class__ = _gathering_class(type(layer), tuple(own), dtype)
+
+
+@functools.cache
+def _gathering_class(base: type, parameters: tuple[tuple[str, Cut, int], ...], dtype: torch.dtype) -> type:
+    """One class for equal layers, or the compiler would see each block as new code."""
+    properties = {name: _gathering_property(name, cut, rows, dtype) for name, cut, rows in parameters}
+    return type(base.__name__, (base,), properties)
 
 
 def _gathering_property(name: str, cut: Cut, rows: int, dtype: torch.dtype) -> property:

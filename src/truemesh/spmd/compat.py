@@ -51,6 +51,13 @@ def compiled_graph_count() -> int:
     return counters["stats"]["unique_graphs"]
 
 
+def allow_graphs(count: int) -> None:
+    """Of one function. Past its limit, a full-graph compilation raises."""
+    from torch._dynamo import config
+
+    config.recompile_limit = max(config.recompile_limit, count)
+
+
 # The raw flash kernels return the logsumexp, which lets a custom op call their backward without a second forward.
 HAS_CPU_FLASH = hasattr(_aten, "_scaled_dot_product_flash_attention_for_cpu_backward")
 

@@ -92,6 +92,7 @@ def reshapes(dims: Sequence[Dim], shape: Sequence[int], may_vanish: bool) -> Ite
         yield tuple(whole(size, constant=True) for size in shape), set()
         return
     bounds = list(itertools.accumulate(shape, lambda a, b: a * b, initial=1))
+    old_bounds = list(itertools.accumulate(map(size_of, dims), lambda a, b: a * b, initial=1))
     flat = tuple(itertools.chain(*dims))
     cuts, spans = _cuts(flat), _constant_spans(flat)
     options: list[list[int | None]] = []
@@ -99,12 +100,16 @@ def reshapes(dims: Sequence[Dim], shape: Sequence[int], may_vanish: bool) -> Ite
         for index, factor in enumerate(dim):
             if factor.atom:
                 position = cuts[len(options)][0]
-                options.append(_homes(position, bounds, size_of(dim[index:]) == 1, may_vanish and size_of(dim) == 1))
-    for homes in itertools.product(*options):
-        placed = [home for home in homes if home is not None]
+                homes = _homes(position, bounds, size_of(dim[index:]) == 1, may_vanish and size_of(dim) == 1)
+                # A view that drops dimensions of size 1 may have merged this one into the next.
+                if size_of(dim) == 1 and bounds.count(position) < old_bounds.count(position):
+                    homes = list(dict.fromkeys([*homes, *_homes(position, bounds, False, False)]))
+                options.append(homes)
+    for chosen in itertools.product(*options):
+        placed = [home for home in chosen if home is not None]
         if placed == sorted(placed):
-            at = [[cut for cut, home in zip(cuts, homes, strict=True) if home == index] for index in range(len(shape))]
-            vanished = {atom for (_, atom), home in zip(cuts, homes, strict=True) if home is None}
+            at = [[cut for cut, home in zip(cuts, chosen, strict=True) if home == index] for index in range(len(shape))]
+            vanished = {atom for (_, atom), home in zip(cuts, chosen, strict=True) if home is None}
             yield tuple(_build(bounds[i], bounds[i + 1], at[i], spans) for i in range(len(shape))), vanished
 
 
