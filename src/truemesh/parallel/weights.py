@@ -128,7 +128,8 @@ def _apply_graph(model: Model, mesh: Mesh, dtype: torch.dtype, names: list[str])
             getters[holder].append((attribute, Cut.of(declaration, mesh), declaration.local_shape(mesh)[0]))
     if mesh.dp_cp.size > 1 or dtype != sum_dtype(dtype):
         for layer, own in getters.items():
-            layer.__class__ = _gathering_class(type(layer), tuple(own), dtype)
+            base: type = type(layer)
+            layer.__class__ = _gathering_class(base, tuple(own), dtype)
 
 
 @functools.cache
