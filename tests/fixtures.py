@@ -8,6 +8,7 @@ import json
 import random
 from pathlib import Path
 
+import pytest
 import torch
 from PIL import Image
 
@@ -260,6 +261,14 @@ def mesh_keys(layout):
         key if "." in key else f"mesh.{key}": value if "." in key or key == "schedule" else json.loads(value)
         for key, value in pairs
     }
+
+
+def with_slow(quick, others):
+    """Each case once, marked slow unless it is in `quick`."""
+    return [
+        *quick,
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in dict.fromkeys(others) if case not in quick),
+    ]
 
 
 def metrics(out):

@@ -170,7 +170,7 @@ FAULTS = {
     "buffer_not_loaded": Fault("state.checkpoint:Checkpoint.load", "state.pieces()", "{k: v for k, v in state.pieces().items() if 'seen' not in k}", DP, "verify", r"state after resuming \(weights/counter"),
     "tied_copy_not_refreshed": Fault("train.step:Trainer._through_pipeline", "schedule.pipeline.send_tied_weights()", "schedule.batches or schedule.pipeline.send_tied_weights()", PP, "verify", r"step 2 .* loss"),
     "routing_bias_not_loaded": MoeFault("state.checkpoint:Checkpoint.load", "state.pieces()", "{k: v for k, v in state.pieces().items() if 'e_score' not in k}", EP, "verify", r"state after resuming \(.*e_score_correction_bias"),
-    "tied_weights_untied": Fault("parallel.weights:shard_weights", "model.to(sum_dtype(dtype))", "model.to(sum_dtype(dtype)); model.lm_head.weight = nn.Parameter(model.lm_head.weight.clone()); declared = model.declared()", DP, "verify", r"initial weights \(lm_head\.weight\)"),
+    "tied_weights_untied": Fault("train.step:Trainer.__init__", "freeze(model, recipe)", "if mesh.size > 1: model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())", DP, "verify", r"initial weights \(lm_head\.weight\)"),
     # A wrong model: the same on every mesh
     "rope_scaling_ignored": Fault("layers.rope:Rope.__init__", 'SCALINGS[settings["rope_type"]]', 'SCALINGS["default"]', TP, "transformers", ""),
     "attention_across_documents": Fault(ATTENTION, "v, batch.places,", "v, batch.positions * 0 + torch.arange(x.shape[1]),", TP, "transformers", ""),

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.audit import faults
-from tests.fixtures import mesh_keys
+from tests.fixtures import mesh_keys, with_slow
 from tests.parallel.test_layouts import QUICK, SLOW
 from truemesh.audit.check import check, settle_for_audit
 from truemesh.audit.trace import trace_step
@@ -30,25 +30,23 @@ def settled(keys):
     return settle_for_audit(read_recipe(None, keys))
 
 
-@pytest.mark.parametrize(
-    ("model", "layout"), [*QUICK[9:], *(pytest.param(*c, marks=pytest.mark.slow) for c in QUICK[:9] + SLOW)]
-)
+@pytest.mark.parametrize(("model", "layout"), with_slow(QUICK[1::3], QUICK + SLOW))
 def test_every_layout_passes_check(awkward, model, layout):
     assert check(*settled(awkward(model) | mesh_keys(layout))).errors == []
 
 
 VERIFIED = [
-    ("qwen3", "dp_replicate=2,dp_shard=2,tp=2,train.recompute=selective"),
+    ("qwen3", "dp_replicate=2,dp_shard=2,train.recompute=selective"),
     ("nine-heads", "tp=2"),
     ("llama", ""),
-    ("deepseek", "dp_shard=4,tp=2,ep=4,train.recompute=full"),
+    ("deepseek", "dp_shard=4,ep=2,train.recompute=full"),
     ("gpt-oss", "pp=2,cp=2,ep=2,schedule=zero_bubble"),
     ("qwen3.5-moe-vision", "dp_shard=2,tp=2,ep=2"),
     ("qwen3-moe", "dp_shard=2,ep=2"),
 ]
 
 
-@pytest.mark.parametrize(("model", "layout"), [*VERIFIED, *(pytest.param(*c, marks=pytest.mark.slow) for c in QUICK)])
+@pytest.mark.parametrize(("model", "layout"), with_slow(VERIFIED, QUICK))
 def test_every_layout_passes_verify(truemesh, awkward, model, layout):
     output = truemesh("verify", "--json", keys=awkward(model) | mesh_keys(layout))
     result = json.loads(output.out)

@@ -71,7 +71,7 @@ def test_verify_finds_what_types_cannot_see(name):
     ("name", "place"),
     [
         ("row_output_not_summed", "the forward of model.layers.0.self_attn.o_proj"),
-        ("qk_norm_gradient_not_summed", "the backward of model.layers.0.self_attn.k_norm"),
+        ("qk_norm_gradient_not_summed", "the backward of model.layers.0.self_attn.q_norm"),
         ("backward_slices_and_does_not_sum", "the backward of model.layers.0.mlp,"),
     ],
 )

@@ -99,11 +99,10 @@ def test_bad_recipes(refusal, tmp_path, text, cause):
 
 @pytest.mark.parametrize("flags", ["--mesh.tp 8", "--mesh.tp 5", "--mesh.dp-shard 3", "--train.micro-batch 3"])
 def test_an_impossible_layout_comes_with_one_that_works(refusal, flags):
-    from truemesh.models.registry import PRESETS
-    from truemesh.train.layout import fill_defaults
+    from truemesh.train.job import settle
 
     advice = refusal("train", "--model.name", "llama-tiny", *flags.split()).partition("This would work: ")[2]
     for fix in advice.strip(".\n").split(", or "):
         assert fix.startswith("--")
         overrides = recipe_overrides(build_parser().parse_args(["train", *flags.split(), *fix.split()]))
-        assert fill_defaults(read_recipe(None, overrides), PRESETS["llama-tiny"]).train.micro_batch
+        assert settle(read_recipe(None, overrides))[0].train.micro_batch

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from tests.fixtures import MOE, mesh_keys
+from tests.fixtures import MOE, mesh_keys, with_slow
 from tests.tracing import assert_same, trace
 
 MESHES = [
@@ -29,7 +29,7 @@ MOE_MESHES = [
 ]
 COMPILED = "train.compile=blocks,train.compiler=aot_eager"
 QUICK = [
-    *itertools.product(["llama", "qwen3"], MESHES),
+    *zip(itertools.cycle(["llama", "qwen3"]), MESHES),
     ("nine-heads", "tp=2"),
     ("nine-heads", "tp=4,sequence_parallel=false"),
     ("one-kv-head", "tp=3"),
@@ -57,6 +57,7 @@ QUICK = [
     ("deepseek", f"dp_shard=4,ep=2,train.recompute=full,{COMPILED}"),
 ]
 SLOW = [
+    *itertools.product(["llama", "qwen3"], MESHES),
     ("qwen3.5-moe-vision", f"dp_shard=2,tp=2,train.weights=graph,{COMPILED}"),
     ("gpt-oss", f"dp_shard=2,tp=2,ep=4,train.weights=graph,train.recompute=selective,{COMPILED}"),
     *(
@@ -92,7 +93,7 @@ SLOW = [
 ]
 
 
-@pytest.mark.parametrize(("model", "layout"), [*QUICK, *(pytest.param(*c, marks=pytest.mark.slow) for c in SLOW)])
+@pytest.mark.parametrize(("model", "layout"), with_slow(QUICK, SLOW))
 def test_layout_matches_one_device(awkward, one_device, model, layout):
     assert_same(trace(awkward(model) | mesh_keys(layout)), one_device(model), 1e-9)
 

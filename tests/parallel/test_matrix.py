@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests import fixtures
-from tests.fixtures import mesh_keys, opened
+from tests.fixtures import mesh_keys, opened, with_slow
 from tests.parallel import matrix
 from tests.parallel.test_layouts import COMPILED
 from tests.tracing import assert_same, trace
@@ -36,7 +36,7 @@ SLOW = [
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(("model", "layout"), [*QUICK, *(pytest.param(*c, marks=pytest.mark.slow) for c in SLOW)])
+@pytest.mark.parametrize(("model", "layout"), with_slow(QUICK, SLOW))
 def test_layout_is_well_typed_and_matches_one_device(awkward, one_device, model, layout):
     # Sixteen rows give every schedule its micro-batches on every mesh.
     keys = awkward(model) | mesh_keys(layout) | {"train.batch": 16, "train.check": True}

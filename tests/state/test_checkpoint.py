@@ -41,7 +41,7 @@ def test_killed_twice_gives_the_same_bits(truemesh, awkward, tmp_path):
     assert not list((broken / "checkpoints").glob(".*"))
 
 
-@pytest.mark.parametrize("model", ["llama", "nine-heads"])
+@pytest.mark.parametrize("model", [pytest.param("llama", marks=pytest.mark.slow), "nine-heads"])
 def test_resumes_on_any_mesh(truemesh, awkward, tmp_path, model):
     keys = awkward(model) | {"train.steps": 8, "checkpoint.every": 2}
     whole, moved = tmp_path / "whole", tmp_path / "moved"

@@ -72,7 +72,13 @@ def test_each_family_has_its_own_default(name, expected):
 
 @pytest.mark.parametrize(
     "layout",
-    ["dp_shard=4,ep=2", "dp_shard=2,tp=2,ep=4,train.recompute=full,train.compile=blocks,train.compiler=aot_eager"],
+    [
+        "dp_shard=4,ep=2",
+        pytest.param(
+            "dp_shard=2,tp=2,ep=4,train.recompute=full,train.compile=blocks,train.compiler=aot_eager",
+            marks=pytest.mark.slow,
+        ),
+    ],
 )
 def test_ranks_whose_experts_get_no_token_change_nothing(awkward, tmp_path, layout):
     folder = shutil.copytree(awkward("deepseek")["model.name"], tmp_path / "model")

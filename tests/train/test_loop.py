@@ -28,9 +28,8 @@ def test_the_runs_recipe_is_complete_and_eval_reads_its_checkpoint(truemesh, awk
     assert all(word in progress for word in ("loss", "tokens/s", "MFU", "memory", "left"))
 
     saved = tomllib.loads((tmp_path / "recipe.toml").read_text())
-    assert {f"{table}.{key}" for table in saved.keys() - {"out"} for key in saved[table]} == recipe_keys().keys() - {
-        "out"
-    }
+    filled = {f"{table}.{key}" for table in saved.keys() - {"out"} for key in saved[table]}
+    assert filled == recipe_keys().keys() - {"out", "data.max_pixels"}  # the model reads no images
     after = json.loads(truemesh("eval", tmp_path / "recipe.toml", "--json").out)
     assert (after["step"], after["tokens"]) == (10, before["tokens"])
     assert after["loss"] < before["loss"]
