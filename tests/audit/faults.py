@@ -102,7 +102,7 @@ FAULTS = {
     "expert_gradient_not_summed": MoeFault("parallel.weights:_Gather.backward", "ctx.axis, P, S(ctx.dim)", "ctx.axis, P if ctx.axis is mesh.shard else I, S(ctx.dim)", "dp_shard=4,ep=2,train.weights=graph", "check", r"should be I on dp_shard, but is P(?s:.*)mlp\.experts"),
     "experts_left_out_of_the_clip_norm": MoeFault("state.gradients:global_norm", "for axis in axes:", "for axis in (each for each in axes if each.name != 'ep'):", EP, "check", r"pending sum over dp_shard(?s:.*)gradients\.py"),
     "gradient_not_summed_over_cp": Fault("parallel.weights:_Gather.backward", "ctx.axis, P, S(ctx.dim)", "ctx.axis, I, S(ctx.dim)", "cp=2,train.weights=graph", "check", r"should be I on cp, but is P"),
-    "key_gradients_not_summed_over_cp": Fault("layers.context:_AttentionAcross.backward", "own_tokens(t, cp, P)", "own_tokens(t, cp, R)", CP, "check", r"should be R on cp, but is P(?s:.*)context\.py"),
+    "key_gradients_not_summed_over_cp": Fault("layers.context:_summed", "own_tokens(grad, cp, P)", "own_tokens(grad, cp, R)", CP, "check", r"should be R on cp, but is P(?s:.*)context\.py"),
     "row_counts_not_summed_over_cp": MoeFault(BALANCING, "self.mesh.cp, P, R)", "self.mesh.cp, R, R)", CP, "check", r"should be R on cp, but is P(?s:.*)router\.py"),
     "clip_norm_not_summed_over_stages": Fault("state.gradients:global_norm", "redistribute(torch.stack(totals).sum(), mesh.pp, P, I)", "torch.stack(totals).sum()", PP, "check", r"sqrt is not linear .* pending sum over pp"),
     "tied_gradient_not_summed_over_stages": Fault("train.step:Trainer._through_pipeline", "schedule.pipeline.sum_tied_gradients()", "pass", PP, "check", r"should be I on pp, but is P"),

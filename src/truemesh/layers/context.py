@@ -69,10 +69,17 @@ class _AttentionAcross(torch.autograd.Function):
         (q, k, v, out, lse, places, sinks), cp, causal = ctx.saved_tensors, ctx.cp, ctx.causal
         k, v, key_places = (_gathered(t, cp, causal) for t in (k, v, places))
         dq, dk, dv = attention_backward(grad, q, k, v, out, lse, places, key_places, ctx.window, causal, ctx.scale)
-        dk, dv = (own_tokens(t, cp, P) if causal else redistribute(t, cp, P, S(TOKENS)) for t in (dk, dv))
+        # The rank's memory peaks here, so each whole tensor goes as soon as it can.
+        del k, v
+        dk = _summed(dk, cp, causal)
+        dv = _summed(dv, cp, causal)
         return None, dq, dk, dv, None, None, gradient_of_sinks(grad, out, lse, sinks), None, None, None
 
 
 def _gathered(x: Tensor, cp: Axis, causal: bool) -> Tensor:
     """Without causality there is nothing to balance, and each rank has one stretch."""
     return whole_rows(x, cp) if causal else redistribute(x, cp, S(TOKENS), R)
+
+
+def _summed(grad: Tensor, cp: Axis, causal: bool) -> Tensor:
+    return own_tokens(grad, cp, P) if causal else redistribute(grad, cp, P, S(TOKENS))
