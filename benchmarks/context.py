@@ -20,7 +20,7 @@ from truemesh.models.config import read_config
 from truemesh.models.registry import PRESETS, build_model
 from truemesh.parallel.launch import launch
 from truemesh.parallel.process import gather_objects
-from truemesh.parallel.weights import shard_weights
+from truemesh.parallel.weights import Engine, Weights
 from truemesh.spmd import Mesh
 from truemesh.state.initialise import initialise
 
@@ -72,7 +72,7 @@ def measure(config, layer, cp, tokens, count_flops=False):
         block = build_model(config, mesh).blocks[layer]
         units[f"mixer{index}"] = getattr(block, block.mixer_name)
     model = Model(units, vocab_size=1)
-    initialise(shard_weights(model, mesh, torch.float32, "fsdp2"), seed=0)
+    initialise(Weights(model, mesh, Engine("fsdp2", torch.float32)).shards, seed=0)
     batch = Batch(*[torch.arange(tokens)[None]] * 4).share_of(mesh.cp.rank, cp)
     shape, flops = (1, tokens // cp, config["hidden_size"]), 1
     with LiveTensors() as live:

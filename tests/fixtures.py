@@ -258,7 +258,9 @@ def mesh_keys(layout):
     """'dp_shard=2,train.recompute=full' as recipe keys. A name with no table is the mesh's."""
     pairs = (item.split("=") for item in layout.split(",") if item)
     return {
-        key if "." in key else f"mesh.{key}": value if "." in key or key == "schedule" else json.loads(value)
+        key if "." in key else f"mesh.{key}": json.loads(value)
+        if value.isdecimal() or value in ("true", "false")
+        else value
         for key, value in pairs
     }
 

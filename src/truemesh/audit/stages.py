@@ -23,7 +23,7 @@ class _AllStages(Pipeline):
 class _InTurn(Schedule):
     def run(self, batches: Sequence[Batch], targets: Tensor) -> Tensor:
         mesh, (batch,) = self.pipeline.mesh, batches
-        checker, ends = mesh.pp.checker, list[tuple[Any, Tensor]]()
+        ends: list[tuple[Any, Tensor]] = []
         for stage in (stage for stage in self.pipeline.stages.values() if stage.units):
             x = ends[-1][1].detach().requires_grad_() if ends else None
             ends.append((x, stage(batch, x)))
@@ -33,18 +33,20 @@ class _InTurn(Schedule):
             if y.requires_grad:
                 y.backward(x.grad)
 
-        # What one stage has of a sum over all of them is a term, and the others' terms may be zero.
         loss, tied = loss.detach(), {name for tie in self.pipeline.ties for name in (tie.name, tie.copy)}
-        shards = self.pipeline.shards | self.pipeline.copies
-        tallies = [router.tally for stage in self.pipeline.stages.values() for router in stage.routers]
-        for term in (
-            loss,
-            *(shards[name].parameter.grad for name in tied),
-            *(t.grad for t in tallies if t is not None),
-        ):
-            if term is not None:
-                checker.retype(term, mesh.pp, I, P)
+        leaves: list[Tensor | None] = [
+            p for stage in self.pipeline.stages.values() for name, p in stage.named_parameters() if name in tied
+        ]
+        leaves += [router.tally for stage in self.pipeline.stages.values() for router in stage.routers]
+        for term in (loss, *(leaf.grad for leaf in leaves if leaf is not None)):
+            _as_a_term(term, mesh)
         return loss
+
+
+def _as_a_term(tensor: Tensor | None, mesh: Mesh) -> None:
+    """What one stage has of a sum over all of them is a term, and the others' terms may be zero."""
+    if tensor is not None:
+        mesh.pp.checker.retype(tensor, mesh.pp, I, P)
 
 
 class StagedTrainer(Trainer):

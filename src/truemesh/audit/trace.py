@@ -101,7 +101,8 @@ def _trace(recipe: Recipe, source: ModelSource, rank: int, case: Case, each_kind
                 trace.constants[f"{prefix}.{name}"] = hashlib.sha256(content.data).hexdigest()
 
     # FSDP2's flat buffers are opaque, so the checker reads the engine whose gathers are ordinary ops.
-    train = recipe.train.model_copy(update={"weights": "graph", "compile": "none"})
+    holds = recipe.train.hold_weights or recipe.train.weights == "fsdp2"
+    train = recipe.train.model_copy(update={"weights": "graph", "compile": "none", "hold_weights": holds})
     batch = _sample_batch(recipe, source, mesh, case)
     with checker.running():
         recipe = recipe.model_copy(update={"train": train})
@@ -111,6 +112,9 @@ def _trace(recipe: Recipe, source: ModelSource, rank: int, case: Case, each_kind
             copies = _watch_crossings(model, trainer.schedule.pipeline, trace).copies
         for name, shard in (trainer.shards | copies).items():
             checker.assert_type(shard.parameter, shard.types, name)
+        for name, weight in (item for weights in trainer.weights for item in weights.gathered.items()):
+            if weight.sink is not None:
+                checker.assert_type(weight.sink, weight.sink_types, name)
         for name, buffer in list(model.named_buffers()):
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, _input(checker, buffer.shape, buffer.dtype, {}))

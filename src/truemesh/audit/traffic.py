@@ -9,9 +9,9 @@ import torch
 from truemesh.audit.trace import Trace
 from truemesh.kernels.precision import sum_dtype
 from truemesh.layers.model import Model
+from truemesh.parallel.fsdp2 import gathered_apart, uses_fsdp2
 from truemesh.parallel.partition import ranks_of_stages
 from truemesh.parallel.shard import Cut
-from truemesh.parallel.weights import gathered_apart, uses_fsdp2
 from truemesh.spmd import Axis, Mesh, R
 from truemesh.spmd.mesh import axis_of
 from truemesh.state.gradients import sum_over_tp
@@ -61,13 +61,22 @@ def _traced(trace: Trace, recipe: Recipe, part: Model, mesh: Mesh, passes: int) 
     found: Counter[tuple[str, str, int, str]] = Counter()
     for kind, axis, shape, dtype, site in trace.checker.collectives:
         function = site.frames[0].function if site.frames else ""
-        if function in _OVER_ALL_UNITS or (recipe.train.weights == "fsdp2" and function.startswith("_Gather.")):
+        if function in _OVER_ALL_UNITS or (
+            function.startswith("Leg.") and not _goes_in_each_pass(axis, recipe, passes)
+        ):
             continue  # counted from the declarations
+        outside = passes if function.startswith("Leg.") else 1  # a tied weight is gathered before the first unit
         module = site.module.partition(" ")[0]
-        times = next((held[unit] * passes for unit in trace.repeats if f"{module}.".startswith(f"{unit}.")), 1)
+        times = next((held[unit] * passes for unit in trace.repeats if f"{module}.".startswith(f"{unit}.")), outside)
         where = f"{site.stage} of {module}" if module else str(site)
         found[kind, _mesh_key(axis, mesh), _sent(kind, axis, math.prod(shape) * dtype.itemsize), where] += times
     return [Transfer(kind, axis, size * count, count, where) for (kind, axis, size, where), count in (+found).items()]
+
+
+def _goes_in_each_pass(axis: Axis, recipe: Recipe, passes: int) -> bool:
+    """Whether the graph engine's traffic over `axis` is part of each pass, as the trace has it."""
+    train = recipe.train
+    return train.weights == "graph" and not train.hold_weights and (passes == 1 or axis.name != "dp_replicate")
 
 
 def _of_parameters(part: Model, mesh: Mesh, recipe: Recipe, passes: int) -> Sizes:
@@ -75,7 +84,7 @@ def _of_parameters(part: Model, mesh: Mesh, recipe: Recipe, passes: int) -> Size
     narrow, wide = dtype.itemsize, sum_dtype(dtype).itemsize
     # A pipeline stage keeps its weights, and sums their gradients, through the whole step.
     regathered = {parameter for unit in gathered_apart(part) for parameter in unit.parameters() if mesh.pp.size == 1}
-    passes = passes if mesh.pp.size == 1 else 1
+    times = passes if mesh.pp.size == 1 else 1
     sizes: Sizes = Counter()
     for name, (declaration, _) in part.declared().items():
         parameter, (axis, _, shape) = part.get_parameter(name), Cut.of(declaration, mesh)
@@ -84,10 +93,16 @@ def _of_parameters(part: Model, mesh: Mesh, recipe: Recipe, passes: int) -> Size
             sizes["all-reduce", declaration.tp_axis(mesh), 1, "gradients of the parameters that are R"] += grads
         if uses_fsdp2(declaration, mesh, recipe.train.weights):
             whose, again = "experts' " * declaration.per_expert, weights * (parameter in regathered)
-            sizes["all-gather", axis, passes, f"{whose}weights, for the forward (FSDP2)"] += weights
-            sizes["all-gather", axis, passes, f"{whose}weights, for the backward (FSDP2)"] += again
-            sizes["reduce-scatter", axis, passes, f"{whose}gradients (FSDP2)"] += grads * axis.size
+            sizes["all-gather", axis, times, f"{whose}weights, for the forward (FSDP2)"] += weights
+            sizes["all-gather", axis, times, f"{whose}weights, for the backward (FSDP2)"] += again
+            sizes["reduce-scatter", axis, times, f"{whose}gradients (FSDP2)"] += grads * axis.size
             sizes["all-reduce", mesh.dp_replicate, 1, "gradients (FSDP2)"] += grads
+            continue
+        if not _goes_in_each_pass(axis, recipe, passes):
+            sizes["all-gather", axis, 1, "weights, for the whole step"] += weights
+            sizes["reduce-scatter", axis, 1, "gradients of the whole step"] += grads * axis.size
+        if not _goes_in_each_pass(mesh.dp_replicate, recipe, passes):
+            sizes["all-reduce", mesh.dp_replicate, 1, "gradients of the whole step"] += grads
     return sizes
 
 

@@ -1,7 +1,7 @@
-"""Recomputing and compiling a model's blocks.
+"""Recomputing and compiling a model's blocks, and compiling all of it.
 
-Both replace a block's `forward` and add no module around it: parameter names stay as they are, and FSDP2's hooks stay
-outside the compiled region.
+Each replaces a `forward` and adds no module around it: parameter names stay as they are, and FSDP2's hooks stay outside
+the compiled region.
 """
 
 from collections.abc import Callable
@@ -40,18 +40,39 @@ def recompute_blocks(model: Model, mode: str) -> None:
 
 
 def compile_blocks(model: Model, backend: str) -> None:
-    """Equal blocks share one graph. `fullgraph` turns code that would silently stay eager into an error."""
-    # All blocks run one function, in a graph for each kind of block, with and without images and gradients.
-    allow_graphs(64)
+    """Equal blocks share one graph."""
     for block in model.blocks:
-        compiled = torch.compile(block.forward, backend=backend, fullgraph=True, dynamic=False)
+        compiled = _compiled(block.forward, backend)
         block.forward = partial(_for_any_patches, compiled) if reads_images(block) else compiled
 
 
+def compile_whole(model: Model, backend: str) -> None:
+    """One graph, from the tokens to the loss, with its collectives. Call it once the model has its weights."""
+    compiled = _compiled(model.forward, backend)
+
+    def forward(batch: Batch, x: Tensor | None = None) -> Tensor:
+        _mark_patches(batch)
+        return compiled(batch, x)
+
+    model.forward = forward  # type: ignore[method-assign]
+
+
+def _compiled(forward: Callable[..., Tensor], backend: str) -> Callable[..., Tensor]:
+    # All blocks run one function, in a graph for each kind of block, with and without images and gradients.
+    allow_graphs(64)
+    # `fullgraph` turns code that would silently stay eager into an error.
+    return torch.compile(forward, backend=backend, fullgraph=True, dynamic=False)
+
+
 def _for_any_patches(forward: Forward, x: Tensor, batch: Batch) -> Tensor:
-    for tensor in (x, *(batch.images.patches if batch.images else ())):
-        mark_varying(tensor, TOKENS)
+    mark_varying(x, TOKENS)
+    _mark_patches(batch)
     return forward(x, batch)
+
+
+def _mark_patches(batch: Batch) -> None:
+    for tensor in batch.images.patches if batch.images else ():
+        mark_varying(tensor, TOKENS)
 
 
 def _recomputed(forward: Forward, options: dict[str, Any]) -> Forward:

@@ -10,8 +10,7 @@ from truemesh.data.batch import Batch
 from truemesh.layers.embedding import Embedding
 from truemesh.layers.model import Model
 from truemesh.parallel.partition import ranks_of_stages
-from truemesh.parallel.shard import Shard
-from truemesh.parallel.weights import shard_weights
+from truemesh.parallel.weights import Engine, Weights
 from truemesh.spmd import Mesh
 from truemesh.spmd.collectives import pass_on, sum_at
 
@@ -33,10 +32,8 @@ def stream_width(model: Model) -> int | None:
 class Pipeline:
     """Takes the other ranks' units out of `model`, and shards the rest. `units` has those of each stage."""
 
-    def __init__(
-        self, model: Model, mesh: Mesh, units: list[list[str]], schedule: str, dtype: torch.dtype, engine: str
-    ) -> None:
-        self.mesh, self.dtype, self.width = mesh, dtype, stream_width(model) or 0
+    def __init__(self, model: Model, mesh: Mesh, units: list[list[str]], schedule: str, engine: Engine) -> None:
+        self.mesh, self.dtype, self.width = mesh, engine.dtype, stream_width(model) or 0
         self.ranks = ranks_of_stages(schedule, mesh.pp.size)
         self.ties = _untie(model, units, self.ranks)
         self.stages: dict[int, Model] = {}
@@ -46,9 +43,8 @@ class Pipeline:
             else:
                 for name in names:
                     model.remove_unit(name)
-        self.shards: dict[str, Shard] = {}
-        for stage in self.stages.values():
-            self.shards |= shard_weights(stage, mesh, dtype, engine)
+        self.weights = [Weights(stage, mesh, engine) for stage in self.stages.values()]
+        self.shards = {name: shard for each in self.weights for name, shard in each.shards.items()}
         self.copies = {tie.copy: self.shards.pop(tie.copy) for tie in self.ties if tie.copy in self.shards}
 
     def runs(self, stage: int) -> bool:

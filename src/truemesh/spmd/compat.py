@@ -175,6 +175,11 @@ def wants_gradient(ctx: Any, index: int) -> bool:
         return True
 
 
+def version_of(tensor: Tensor) -> int:
+    """Counts the changes in place to a tensor's memory."""
+    return tensor._version
+
+
 def mark_varying(tensor: Tensor, dim: int) -> None:
     """Have the compiler make one graph for every size of `dim`."""
     from torch._dynamo import maybe_mark_dynamic

@@ -1,5 +1,6 @@
 """What a device can do at best, and how much of its memory is in use."""
 
+import os
 import resource
 import sys
 import time
@@ -22,6 +23,13 @@ def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
         (square @ square)[0, 0].item()
         best = min(best, time.perf_counter() - started)
     return 2 * size**3 / best
+
+
+def memory_of_a_rank(device_type: str, ranks: int) -> int:
+    """Bytes. Where a recipe for GPUs is read on a machine without one, an H100's."""
+    if device_type == "cuda":
+        return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else 80 * 2**30
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
 
 
 def peak_memory(device: torch.device) -> int:

@@ -11,11 +11,14 @@ import torch
 from truemesh.console import warn
 from truemesh.data.cache import default_cache
 from truemesh.errors import InputError
+from truemesh.kernels.precision import sum_dtype
 from truemesh.layers.model import Model
 from truemesh.layers.router import Balancing
 from truemesh.models.family import Config
 from truemesh.parallel.pipeline import stream_width
 from truemesh.parallel.torchrun import torchrun_ranks
+from truemesh.spmd import Mesh
+from truemesh.train.hardware import memory_of_a_rank
 from truemesh.train.recipe import MeshTable, MoeTable, Recipe
 
 _DEFAULT_SEQ_LEN = 2048
@@ -52,6 +55,8 @@ def fill_defaults(recipe: Recipe, config: Config, model: Model) -> Recipe:
     fitting = _divisors(train.batch // mesh.data_ranks, at_most=_DEFAULT_PASS_TOKENS * mesh.cp // data.seq_len)
     train.micro_batch = train.micro_batch or _default_micro_batch(fitting, train.batch // mesh.data_ranks, mesh)
     _check_pipeline(recipe, model)
+    if train.hold_weights is None and train.weights == "graph":
+        train.hold_weights = train.batch > mesh.data_ranks * train.micro_batch and _has_room_to_hold(recipe, model)
     if recipe.optim.warmup is None:
         recipe.optim.warmup = min(100, train.steps // 10)
     return recipe
@@ -72,7 +77,10 @@ def check_machine(recipe: Recipe) -> None:
             f"The mesh ({mesh}) needs {mesh.ranks} GPUs on this machine, which has {gpus}. "
             f"This would work: {_flags_for(recipe, gpus, mesh.tp)}, or --train.device cpu."
         )
-    needs_compiler = (recipe.train.compile, recipe.train.compiler, recipe.train.device) == ("blocks", "inductor", "cpu")
+    needs_compiler = recipe.train.compile != "none" and (recipe.train.compiler, recipe.train.device) == (
+        "inductor",
+        "cpu",
+    )
     if needs_compiler and not any(shutil.which(name) for name in (os.environ.get("CXX", "g++"), "clang++")):
         raise InputError('train.compile needs a C++ compiler on a CPU. Install g++, or set train.compile = "none".')
 
@@ -99,6 +107,13 @@ def _check_mesh(recipe: Recipe, config: Config) -> None:
             f"train.batch = {batch} on the mesh ({mesh}). "
             f"This would work: --train.micro-batch {_divisors(rows, at_most=micro_batch)[-1]}."
         )
+
+
+def _has_room_to_hold(recipe: Recipe, model: Model) -> bool:
+    """Whether a rank's gathered weights and their gradients take under a quarter of its memory."""
+    mesh, dtype = Mesh(**recipe.mesh.layout), getattr(torch, recipe.train.dtype or "float32")
+    count = sum(math.prod(entry.declaration.local_shape(mesh)) for entry in model.declared().values()) / mesh.pp.size
+    return count * (dtype.itemsize + sum_dtype(dtype).itemsize) < memory_of_a_rank(device_type(recipe), mesh.size) / 4
 
 
 def _suits_schedule(count: int, mesh: MeshTable) -> bool:

@@ -94,7 +94,7 @@ def evaluate(job: Job) -> dict[str, Any]:
         recipe = job.recipe.model_copy(deep=True)
         recipe.mesh.schedule = "gpipe"  # without a backward, one stage a rank is best
         pipeline = make_pipeline(model, mesh, recipe, stage_units(model, recipe))
-    job.fill(State(model, mesh, pipeline.shards if pipeline else parallelise(model, mesh, job.recipe.train)))
+    job.fill(State(model, mesh, (pipeline or parallelise(model, mesh, job.recipe.train)).shards))
     if pipeline:
         pipeline.send_tied_weights()
     total, targets, rows = torch.zeros((), dtype=torch.float64, device=mesh.device), 0, len(job.rows)

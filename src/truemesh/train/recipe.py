@@ -7,7 +7,7 @@ that `--help` and mistakes in a recipe are answered at once.
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from truemesh.data.builtin import PYTHON_DOCS
 
@@ -53,10 +53,16 @@ class TrainTable(Table):
     recompute: Literal["none", "selective", "full"] = _key(
         "none", "Redo work in the backward to save memory: all of each block, or all but its matmuls and attention."
     )
-    compile: Literal["none", "blocks"] = _key("none", "Compile each block with torch.compile.")
+    compile: Literal["none", "blocks", "full"] = _key(
+        "none", 'Compile each block, or the model and its loss as one graph, which selects weights = "graph".'
+    )
     compiler: Literal["inductor", "aot_eager"] = _key("inductor", "The backend. aot_eager only traces, for debugging.")
     weights: Literal["fsdp2", "graph"] = _key(
         "fsdp2", "What gathers sharded weights: FSDP2's hooks, or ordinary differentiable ops."
+    )
+    hold_weights: bool | None = _key(
+        None,
+        'With weights = "graph": gather the weights and reduce their gradients once a step, not once a pass. Default: if a step has several passes, and that takes under a quarter of the memory.',
     )
     kernels: Literal["auto", "torch", "reference"] = _key(
         "auto", "For the delta rule: the fastest that is installed, PyTorch's in chunks, or one token at a time."
@@ -64,6 +70,12 @@ class TrainTable(Table):
     check: bool = _key(True, "Type-check the step before starting more than one rank, as `truemesh check` does.")
     timeout: float = _key(120.0, "Under torchrun: seconds after which a rank that gives no sign of life is lost.", ge=5)
     seed: int = _key(0, "Decides the initial weights and the order of the data.", ge=0, lt=1 << 63)
+
+    @model_validator(mode="after")
+    def _one_graph_has_no_hooks(self) -> "TrainTable":
+        if self.compile == "full":
+            self.weights = "graph"
+        return self
 
 
 class GroupTable(Table):

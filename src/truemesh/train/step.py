@@ -1,6 +1,7 @@
 """One rank's model, and the training step."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
 
@@ -9,12 +10,12 @@ from torch import Tensor
 
 from truemesh.data.batch import NO_TARGET, Batch
 from truemesh.layers.model import Model
-from truemesh.parallel.blocks import compile_blocks, recompute_blocks
+from truemesh.parallel.blocks import compile_blocks, compile_whole, recompute_blocks
+from truemesh.parallel.graph import GraphOptions
 from truemesh.parallel.partition import partition, ranks_of_stages
 from truemesh.parallel.pipeline import Pipeline
 from truemesh.parallel.schedules import Schedule
-from truemesh.parallel.shard import Shard
-from truemesh.parallel.weights import shard_weights, sum_replicas_in_next_backward
+from truemesh.parallel.weights import Engine, Weights
 from truemesh.spmd import I, Mesh, P, redistribute
 from truemesh.state import gradients
 from truemesh.state.contents import State
@@ -37,9 +38,12 @@ class StepResult(NamedTuple):
         return {"loss": self.loss, "grad_norm": self.grad_norm, "targets": self.targets, **self.balance}
 
 
-def parallelise(model: Model, mesh: Mesh, train: TrainTable) -> dict[str, Shard]:
+def parallelise(model: Model, mesh: Mesh, train: TrainTable) -> Weights:
     _prepare_blocks(model, train)
-    return shard_weights(model, mesh, getattr(torch, train.dtype or "float32"), train.weights)
+    weights = Weights(model, mesh, _engine(mesh, train))
+    if train.compile == "full":
+        compile_whole(model, train.compiler)
+    return weights
 
 
 def stage_units(model: Model, recipe: Recipe) -> list[list[str]]:
@@ -52,7 +56,17 @@ def make_pipeline(
 ) -> Pipeline:
     train = recipe.train
     _prepare_blocks(model, train)
-    return kind(model, mesh, units, recipe.mesh.schedule, getattr(torch, train.dtype or "float32"), train.weights)
+    pipeline = kind(model, mesh, units, recipe.mesh.schedule, _engine(mesh, train))
+    for stage in pipeline.stages.values():
+        if train.compile == "full" and stage.units:
+            compile_whole(stage, train.compiler)
+    return pipeline
+
+
+def _engine(mesh: Mesh, train: TrainTable) -> Engine:
+    accumulates = train.batch > mesh.dp.size * (train.micro_batch or train.batch)
+    options = GraphOptions(bool(train.hold_weights), accumulates, train.recompute != "none")
+    return Engine(train.weights, getattr(torch, train.dtype or "float32"), options)
 
 
 def _prepare_blocks(model: Model, train: TrainTable) -> None:
@@ -83,7 +97,8 @@ class Trainer:
         groups, self.balancer = assign_groups(recipe.optim, model.declared()), Balancer(model, mesh, recipe)
         self.flops_per_token = model.training_flops_per_token(recipe.data.seq_len or 0)
         self.schedule = self._make_schedule() if mesh.pp.size > 1 else None
-        self.shards = self.schedule.pipeline.shards if self.schedule else parallelise(model, mesh, recipe.train)
+        self.weights = self.schedule.pipeline.weights if self.schedule else [parallelise(model, mesh, recipe.train)]
+        self.shards = self.schedule.pipeline.shards if self.schedule else self.weights[0].shards
         self.optimizer = AdamW(self.shards, groups, (recipe.optim.betas[0], recipe.optim.betas[1]), recipe.optim.eps)
 
     @property
@@ -110,19 +125,23 @@ class Trainer:
         return norm
 
     def _accumulate(self, batches: Sequence[Batch], targets: Tensor) -> Tensor:
-        losses = []
-        for index, batch in enumerate(batches):
-            sum_replicas_in_next_backward(self.model, index == len(batches) - 1)
-            # Divided by the whole step's targets, so that every sum of gradients is a plain sum.
-            loss = self.model(batch) / targets
-            if loss.requires_grad:  # not if only a vision tower is trained, and the step has no image
-                loss.backward()
-            losses.append(loss.detach())
+        losses, (weights,) = [], self.weights
+        with weights.step():
+            for index, batch in enumerate(batches):
+                weights.announce_pass(is_last=index == len(batches) - 1)
+                # Divided by the whole step's targets, so that every sum of gradients is a plain sum.
+                loss = self.model(batch) / targets
+                if loss.requires_grad:  # not if only a vision tower is trained, and the step has no image
+                    loss.backward()
+                losses.append(loss.detach())
         return torch.stack(losses).sum()
 
     def _through_pipeline(self, schedule: Schedule, batches: Sequence[Batch], targets: Tensor) -> Tensor:
         schedule.pipeline.send_tied_weights()
-        loss = schedule.run(batches, targets)
+        with ExitStack() as stack:
+            for weights in self.weights:
+                stack.enter_context(weights.step())
+            loss = schedule.run(batches, targets)
         schedule.pipeline.sum_tied_gradients()
         return redistribute(loss, self.mesh.pp, P, I)
 

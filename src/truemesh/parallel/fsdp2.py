@@ -1,0 +1,89 @@
+"""The weight engine that leaves gathering to FSDP2's hooks."""
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard as Placement
+
+from truemesh.kernels.precision import sum_dtype
+from truemesh.layers.model import Model
+from truemesh.layers.parameter import Declaration, Layer
+from truemesh.parallel.shard import Cut
+from truemesh.spmd import Mesh
+
+
+def gathered_apart(model: Model) -> list[nn.Module]:
+    """The units that FSDP2 gathers one by one. Those that share a weight are held through the whole pass instead."""
+    users = Counter(id(parameter) for unit in model.units.values() for parameter in unit.parameters())
+    return [unit for unit in model.units.values() if all(users[id(p)] == 1 for p in unit.parameters())]
+
+
+def uses_fsdp2(declaration: Declaration, mesh: Mesh, engine: str) -> bool:
+    """Where no two data ranks share a parameter there is nothing to gather, and FSDP2 would only add copies."""
+    return engine == "fsdp2" and mesh.dp_replicate.size * Cut.of(declaration, mesh).axis.size > 1
+
+
+def apply_fsdp2(model: Model, mesh: Mesh, dtype: torch.dtype, ignored: set[nn.Parameter]) -> None:
+    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=sum_dtype(dtype), cast_forward_inputs=False)
+    replicas = ["dp_replicate"] * (mesh.dp_replicate.size > 1)
+    declared = model.declared()
+    cuts = {parameter: Cut.of(declared[name].declaration, mesh) for name, parameter in model.named_parameters()}
+    device_mesh = functools.cache(lambda axis: mesh.device_mesh(*replicas, axis))
+
+    def shard(module: nn.Module, axis: str, but: set[nn.Parameter]) -> Any:
+        sharded: Any = fully_shard(
+            module,
+            mesh=device_mesh(axis),
+            mp_policy=policy,
+            shard_placement_fn=lambda parameter: Placement(cuts[parameter].dim),
+            ignored_params=but,
+            # A pipeline stage keeps its weights through all of a step's micro-batches.
+            reshard_after_forward=False if mesh.pp.size > 1 else None,
+        )
+        # The loss is already divided by the step's targets, so gradients are summed and not averaged.
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_force_sum_reduction_for_comms(True)
+        return sharded
+
+    gathers = []
+    for unit in gathered_apart(model):
+        apart = [
+            layer for layer in unit.modules() if _has_own_ranks(layer, mesh) and ignored.isdisjoint(layer.parameters())
+        ]
+        inner = [shard(_ExpertsOf.wrap(unit, apart), "expert_shard", ignored)] if apart else []
+        gathers.append([shard(unit, "shard", ignored.union(*(each.parameters() for each in inner))), *inner])
+    shard(model, "shard", ignored)
+    if mesh.ep.size > 1:
+        # Dispatch makes the host wait for the device, so it never runs ahead far enough to start the next gather.
+        for earlier, later in itertools.pairwise(gathers):
+            earlier[0].set_modules_to_forward_prefetch(later)
+            later[0].set_modules_to_backward_prefetch(earlier)
+
+
+def _has_own_ranks(layer: nn.Module, mesh: Mesh) -> bool:
+    per_expert = isinstance(layer, Layer) and any(entry.per_expert for entry in layer.declarations.values())
+    return per_expert and mesh.expert_shard.size != mesh.shard.size
+
+
+class _ExpertsOf(nn.Module):
+    """Holds a unit's experts for FSDP2 around all of its forward: hooks on them would break a compiled block."""
+
+    def __init__(self, layers: list[nn.Module], inner: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.layers, self.inner = nn.ModuleList(layers), inner
+
+    @classmethod
+    def wrap(cls, unit: nn.Module, layers: list[nn.Module]) -> "_ExpertsOf":
+        # Added last, so that the parameters keep their first names.
+        unit.experts_for_fsdp2 = holder = cls(layers, unit.forward)
+        unit.forward = holder.__call__
+        return holder
+
+    def forward(self, *args: Any) -> Tensor:
+        return self.inner(*args)

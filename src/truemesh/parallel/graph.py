@@ -1,0 +1,212 @@
+"""The weight engine whose gathers are ordinary differentiable ops, which the checker and the compiler can read."""
+
+import functools
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
+
+from truemesh.kernels.precision import sum_dtype
+from truemesh.layers.model import Declared, Model
+from truemesh.parallel.shard import Cut
+from truemesh.spmd import Axis, I, Mesh, P, R, S, compat, redistribute
+from truemesh.spmd.types import Sharding
+
+_NOBODY = Axis("none", 1, 0, ())
+# How to make again each gathered weight that is in memory.
+_REGATHER: weakref.WeakKeyDictionary[Any, Callable[[], Tensor]] = weakref.WeakKeyDictionary()
+
+
+class GraphOptions(NamedTuple):
+    # Gather the weights and reduce their gradients once a step, and not once a pass.
+    holds: bool = False
+    # A step has several passes.
+    accumulates: bool = False
+    # The blocks are recomputed, which gathers their weights again anyway.
+    recomputes: bool = False
+
+
+class Leg(NamedTuple):
+    """All or part of the way from a shard to a layer. Weights travel in `dtype`, and gradients in float32."""
+
+    replicas: Axis
+    axis: Axis
+    dim: int
+    # The length of dimension 0 once gathered, and then without the padding of the cut.
+    padded_rows: int
+    rows: int
+    dtype: torch.dtype
+
+    def gather(self, values: Tensor) -> Tensor:
+        copy = redistribute(values.to(self.dtype), self.replicas, I, R)
+        return _resized(redistribute(copy, self.axis, S(self.dim), R), self.rows).contiguous()
+
+    def reduce(self, grad: Tensor) -> Tensor:
+        grad = redistribute(_resized(grad.to(sum_dtype(self.dtype)), self.padded_rows), self.axis, P, S(self.dim))
+        return redistribute(grad, self.replicas, P, I)
+
+
+class Gathered:
+    """One parameter. Its way to the layers has a leg that is gone in each pass, and may have one for the whole step."""
+
+    def __init__(
+        self, entry: Declared, shard: nn.Parameter, mesh: Mesh, dtype: torch.dtype, options: GraphOptions
+    ) -> None:
+        cut, local = Cut.of(entry.declaration, mesh), entry.declaration.local_shape(mesh)
+        self.shard, self.holders = shard, [holder[1:] for holder in entry.holders]
+        padded_rows = cut.shape[0] * (cut.axis.size if cut.dim == 0 else 1)
+        self.whole_way = Leg(mesh.dp_replicate, cut.axis, cut.dim, padded_rows, local[0], dtype)
+        self.legs: tuple[Leg, Leg] | None = None
+        self.sink_types: dict[Axis, Sharding] = {**entry.declaration.types(mesh), mesh.dp_replicate: R}
+        if options.holds:
+            self.legs = self.whole_way, Leg(_NOBODY, _NOBODY, 0, local[0], local[0], dtype)
+            self.sink_types[cut.axis] = R
+        elif options.accumulates and mesh.dp_replicate.size > 1:
+            to_replicas = Leg(mesh.dp_replicate, _NOBODY, 0, len(shard), len(shard), shard.dtype)
+            self.legs = to_replicas, self.whole_way._replace(replicas=_NOBODY)
+            self.sink_types[cut.axis] = S(cut.dim)
+        # Takes the shard's place during a step, to add up the passes' gradients in float32. It has no memory.
+        sink = shard.new_zeros(()).expand(local if options.holds else cut.shape)
+        self.sink = nn.Parameter(sink, shard.requires_grad) if self.legs else None
+        self.frees = cut.axis.size > 1 and not options.holds
+        self.leg, self.of_step = self.whole_way, None
+        self.of_pass: Tensor | None = None
+
+    def begin_step(self) -> None:
+        if self.legs and self.sink is not None:
+            self.of_step, self.leg = self.legs[0].gather(self.shard.detach()), self.legs[1]
+            self._put_in_layers(self.sink)
+
+    def end_step(self) -> None:
+        if self.legs and self.sink is not None:
+            self.of_step, self.leg = None, self.whole_way
+            self._put_in_layers(self.shard)
+            if self.sink.grad is not None:
+                self.shard.grad, self.sink.grad = self.legs[0].reduce(self.sink.grad).contiguous(), None
+
+    def weight(self) -> Tensor:
+        if self.of_pass is not None:
+            return self.of_pass
+        leaf, values = (self.shard, self.shard.detach()) if self.of_step is None else (self.sink, self.of_step)
+        if self.frees and torch.compiler.is_compiling():
+            return checkpoint(_gather, leaf, values, self.leg, use_reentrant=False)
+        weight = _gather(leaf, values, self.leg)
+        if self.frees:
+            _REGATHER[weight.untyped_storage()] = functools.partial(self.leg.gather, values)
+        return weight
+
+    def _put_in_layers(self, parameter: nn.Parameter) -> None:
+        """A split backward looks there for what to take gradients of."""
+        for layer, attribute in self.holders:
+            layer._parameters[attribute] = parameter
+
+
+def apply_graph(
+    model: Model, mesh: Mesh, dtype: torch.dtype, names: list[str], options: GraphOptions
+) -> dict[str, Gathered]:
+    """Give the named parameters their shards. Returns those that a layer cannot use as they are."""
+    declared, gathered, of_layers = model.declared(), {}, defaultdict[Any, dict[str, Gathered]](dict)
+    in_blocks, shared = {layer for block in model.blocks for layer in block.modules()}, []
+    for name in names:
+        declaration, holders = entry = declared[name]
+        cut = Cut.of(declaration, mesh)
+        zeros = torch.zeros(cut.shape, dtype=sum_dtype(dtype), device=mesh.device)
+        shard = nn.Parameter(zeros, requires_grad=model.get_parameter(name).requires_grad)
+        for _, layer, attribute in holders:
+            layer.register_parameter(attribute, shard)
+        if mesh.dp_replicate.size == cut.axis.size == 1 and dtype == shard.dtype:
+            continue
+        gathered[name] = weight = Gathered(entry, shard, mesh, dtype, options)
+        if options.recomputes and any(layer in in_blocks for layer, _ in weight.holders):
+            weight.frees = False
+        elif len(holders) > 1 and not any(layer in in_blocks for layer, _ in weight.holders):
+            weight.frees = False
+            shared.append(weight)
+        for layer, attribute in weight.holders:
+            of_layers[layer][attribute] = weight
+    for layer, own in of_layers.items():
+        base: type = type(layer)
+        layer.gathered, layer.__class__ = own, _gathering_class(base, tuple(own))
+    if gathered:
+        model.forward = _one_pass(model.forward, shared, any(weight.frees for weight in gathered.values()))  # type: ignore[method-assign]
+    return gathered
+
+
+@functools.cache
+def _gathering_class(base: type, names: tuple[str, ...]) -> type:
+    """One class for equal layers, or the compiler would see each block as new code."""
+    return type(base.__name__, (base,), {name: _gathering_property(name) for name in names})
+
+
+def _gathering_property(name: str) -> property:
+    return property(lambda layer: layer.gathered[name].weight())
+
+
+def _one_pass(forward: Callable[..., Tensor], shared: list[Gathered], frees: bool) -> Callable[..., Tensor]:
+    """A tied weight is gathered once for all its users, so their gradients are added before they are reduced."""
+
+    def one_pass(*args: Any) -> Tensor:
+        for weight in shared:
+            weight.of_pass = weight.weight()
+        if frees and not torch.compiler.is_compiling():
+            with saved_tensors_hooks(_forget_weights, lambda remake: remake()):
+                y = forward(*args)
+        else:
+            y = forward(*args)
+        for weight in shared:
+            weight.of_pass = None
+        return y
+
+    return one_pass
+
+
+def _forget_weights(saved: Tensor) -> Callable[[], Tensor]:
+    """What autograd keeps in place of `saved`. Of a gathered weight, as it is or transposed, only how to make it."""
+    storage, shape = saved.untyped_storage(), saved.shape
+    if (regather := _REGATHER.get(storage)) and saved.numel() * saved.element_size() == storage.nbytes():
+        if saved.is_contiguous():
+            return lambda: regather().view(shape)
+        if saved.ndim == 2 and saved.T.is_contiguous():
+            return lambda: regather().view(shape[::-1]).T
+    # Detached, or a result that is saved by its own op would never be freed.
+    kept, version = saved.detach(), compat.version_of(saved)
+
+    def unchanged() -> Tensor:
+        # Under hooks, autograd does not look for this itself.
+        if compat.version_of(kept) != version:
+            raise RuntimeError(f"A tensor of shape {tuple(shape)} that the backward needs was changed in place.")
+        return kept
+
+    return unchanged
+
+
+def _gather(leaf: Any, values: Tensor, leg: Leg) -> Tensor:
+    return _Gather.apply(leaf, values, leg)
+
+
+class _Gather(torch.autograd.Function):
+    """Gathers `values`, and gives their gradient to `leaf`."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor, values: Tensor, leg: Leg) -> Tensor:
+        ctx.leg = leg
+        weight = leg.gather(values)
+        return weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.leg.reduce(grad), None, None
+
+
+def _resized(weight: Tensor, rows: int) -> Tensor:
+    """Add or drop the padding of a cut. It lies within a declared slice, which the dimension in front stands for."""
+    if rows == len(weight):
+        return weight
+    padding = (0, 0) * (weight.ndim - 1) + (0, rows - len(weight))
+    return F.pad(weight.reshape(1, *weight.shape), padding).flatten(0, 1)
