@@ -153,6 +153,7 @@ def _counted_step(job):
     [
         ("llama", "dp_replicate=2,dp_shard=2,tp=2,train.dtype=bfloat16,train.recompute=selective"),
         ("nine-heads", "dp_shard=2,tp=2,train.weights=graph,train.recompute=full"),
+        ("llama", "dp_replicate=2,dp_shard=2,train.weights=graph,train.hold_weights=false"),
         ("qwen3.5-moe", "cp=2,tp=2,ep=2"),
         ("gpt-oss", "dp_replicate=2,dp_shard=2,tp=2,ep=4,train.recompute=full"),
     ],

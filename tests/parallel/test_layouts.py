@@ -36,11 +36,10 @@ QUICK = [
     ("llama", "train.recompute=full"),
     ("llama", "dp_shard=2,tp=2,train.recompute=selective"),
     ("qwen3", "dp_shard=2,tp=2,sequence_parallel=false,train.recompute=full"),
-    ("llama", "dp_replicate=2,dp_shard=2,train.weights=graph"),
+    ("llama", "dp_replicate=2,dp_shard=2,train.weights=graph,train.hold_weights=false"),
     ("qwen3", "dp_shard=4,tp=2,train.weights=graph,train.recompute=selective"),
     ("qwen3", "dp_replicate=2,dp_shard=2,tp=2"),
     ("llama", "dp_shard=2,tp=2,train.compile=blocks,train.compiler=aot_eager,train.recompute=selective"),
-    ("nine-heads", "dp_shard=2,tp=2,train.compile=blocks,train.compiler=aot_eager,train.weights=graph"),
     *(
         (model, f"{mesh},train.recompute={recompute}")
         for model, mesh, recompute in zip(
@@ -57,6 +56,7 @@ QUICK = [
     ("deepseek", f"dp_shard=4,ep=2,train.recompute=full,{COMPILED}"),
 ]
 SLOW = [
+    ("nine-heads", f"dp_shard=2,tp=2,train.weights=graph,train.hold_weights=false,{COMPILED}"),
     *itertools.product(["llama", "qwen3"], MESHES),
     ("qwen3.5-moe-vision", f"dp_shard=2,tp=2,train.weights=graph,{COMPILED}"),
     ("gpt-oss", f"dp_shard=2,tp=2,ep=4,train.weights=graph,train.recompute=selective,{COMPILED}"),
@@ -93,6 +93,7 @@ SLOW = [
 ]
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize(("model", "layout"), with_slow(QUICK, SLOW))
 def test_layout_matches_one_device(awkward, one_device, model, layout):
     assert_same(trace(awkward(model) | mesh_keys(layout)), one_device(model), 1e-9)

@@ -10,7 +10,7 @@ from tests.fixtures import mesh_keys
 from tests.models.test_transformers import compare_packed_evaluation
 from tests.tracing import assert_same, trace
 from truemesh.data.batch import zigzag
-from truemesh.layers import Embedding, Head, Layer, Model, normal
+from truemesh.layers import Embedding, GatedMLP, Head, Layer, Model, normal
 from truemesh.models.source import find_model
 from truemesh.parallel.partition import _balanced, partition
 from truemesh.spmd import Mesh
@@ -87,3 +87,60 @@ def test_check_holds_what_crosses_stages_to_the_stream(truemesh):
         "What widen hands to the next pipeline stage"
         in json.loads(truemesh("check", "--json", keys=keys, status=1).out)["errors"][0]
     )
+
+
+class Looping(Layer):
+    """Changes its input in place, and uses each weight twice."""
+
+    def __init__(self, mesh):
+        super().__init__(mesh)
+        self.mlp = GatedMLP(mesh, 4, 64, normal(0.3))
+
+    def forward(self, x, batch):
+        x *= 0.5
+        return x + self.mlp(self.mlp(x))
+
+
+class Scanning(Layer):
+    def forward(self, x, batch):
+        return x.cumsum(1)
+
+
+def around(mesh, *blocks):
+    embedding, head = Embedding(mesh, 67, 4, normal(1)), Head(mesh, 67, 4, normal(1))
+    return Model({"embed": embedding, **{f"block{i}": block for i, block in enumerate(blocks)}, "head": head}, 67)
+
+
+def looping(mesh, small):
+    return around(mesh, *(Looping(mesh) for _ in range(4)))
+
+
+def one_block_twice(mesh, small):
+    return around(mesh, *[Looping(mesh)] * 2)
+
+
+def scanning(mesh, small):
+    return around(mesh, Scanning(mesh))
+
+
+def test_a_users_block_may_loop_and_work_in_place(awkward):
+    keys = awkward() | {"model.name": f"{__name__}:looping", "train.check": True}
+    assert_same(trace(keys | mesh_keys("pp=2,schedule=zero_bubble")), trace(keys), 1e-9)
+
+
+def test_one_module_as_two_units_is_refused(truemesh):
+    refusal = truemesh("check", "--model.name", f"{__name__}:one_block_twice", "--mesh.pp", 2, status=2)
+    assert "a module of its own" in refusal.err
+
+
+def test_the_fix_for_split_tokens_keeps_their_order(truemesh):
+    message = truemesh("check", "--model.name", f"{__name__}:scanning", "--mesh.cp", 2, status=1).out
+    assert "Gather it first: whole_rows(x, mesh.cp)" in message
+
+
+def test_a_runs_own_recipe_moves_to_a_pipeline(truemesh, awkward, tmp_path):
+    keys = awkward() | {"train.micro_batch": 8, "data.validation": awkward()["data.train"], "out": str(tmp_path)}
+    truemesh("train", keys=keys | {"train.steps": 1})
+    assert "--train.micro-batch 4," in truemesh("train", "--mesh.pp", 2, keys=keys, status=2).err
+    truemesh("eval", "--mesh.pp", 2, keys=keys)
+    assert '"steps": 2' in truemesh("train", tmp_path / "recipe.toml", "--json", "--mesh.pp", 2, "--train.steps", 2).out

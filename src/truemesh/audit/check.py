@@ -1,6 +1,7 @@
 """`truemesh check`: type the step on the first and last rank of each axis, and compare what those ranks do."""
 
 import itertools
+import re
 import traceback
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -68,7 +69,7 @@ def check(recipe: Recipe, source: ModelSource) -> Report:
         report.verdict = (
             "bug" if isinstance(error, ShardingError) and not isinstance(error, MissingRule) else "unchecked"
         )
-        text = str(error) if isinstance(error, ShardingError) else _crash(error)
+        text = _with_rows_in_order(str(error)) if isinstance(error, ShardingError) else _crash(error)
         report.errors = [f"{text}\n  on rank {rank}" if rank else text]
         return report
     mesh = Mesh(**recipe.mesh.layout)
@@ -89,6 +90,18 @@ def check_before_training(recipe: Recipe, source: ModelSource) -> None:
             f"{report.errors[0]}\nNo rank was started. To train without this check, set train.check = false."
         )
     note(f"Check  the step is well typed on {report.ranks} ranks")
+
+
+def _with_rows_in_order(message: str) -> str:
+    """The types know of equal slices, and not that the trainer gives each rank of cp two stretches of a row."""
+    problem, label, fix = message.partition("fix: ")
+    if "redistribute(x, mesh.cp" not in fix or "S(" not in fix:
+        return message
+    fix = re.sub(r"redistribute\(x, mesh\.cp(/ep)?, S\((1|dim)\), R\)", "whole_rows(x, mesh.cp)", fix)
+    return (
+        f"{problem}{label}{fix}\n  note: A rank of cp has two stretches of each row, so redistribute leaves tokens "
+        "out of order, which only verify sees. Use whole_rows and own_tokens of truemesh.layers, or batch.positions."
+    )
 
 
 def _last_ranks(recipe: Recipe) -> list[int]:

@@ -26,7 +26,7 @@ class _InTurn(Schedule):
         ends: list[tuple[Any, Tensor]] = []
         for stage in (stage for stage in self.pipeline.stages.values() if stage.units):
             x = ends[-1][1].detach().requires_grad_() if ends else None
-            ends.append((x, stage(batch, x)))
+            ends.append((x, stage(batch, None if x is None else x.clone())))
         loss = ends[-1][1] / targets
         loss.backward()
         for (x, _), (_, y) in zip(ends[:0:-1], ends[-2::-1], strict=True):

@@ -4,6 +4,7 @@ import math
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -128,7 +129,9 @@ def _recipe(arguments: Namespace, starts_ranks: bool = True) -> Recipe:
         # A run's own recipe means that run wherever it has moved, and on any mesh.
         recipe.out = overrides.get("out", str(run.path))
         if "train.micro_batch" not in overrides and recipe.train.micro_batch:
-            recipe.train.micro_batch = math.gcd(recipe.train.micro_batch, recipe.train.batch // recipe.mesh.data_ranks)
+            recipe.train.micro_batch = recipe.mesh.micro_batch_for(recipe.train.batch, recipe.train.micro_batch)
+        if "train.hold_weights" not in overrides and any(key.startswith("mesh.") for key in overrides):
+            recipe.train.hold_weights = None
     prefer_huge_pages()
     if starts_ranks and recipe.mesh.ranks > 1 and not torchrun.torchrun_ranks():
         warm_up("truemesh.train.loop")
@@ -138,6 +141,7 @@ def _recipe(arguments: Namespace, starts_ranks: bool = True) -> Recipe:
 def _on_ranks(recipe: Recipe, prepare: Callable[[Recipe, ExitStack], Any], work: Callable[[Any], Any]) -> Any:
     from truemesh.train.layout import device_type
 
+    longest_wait = timedelta(seconds=recipe.train.longest_wait)
     with ExitStack() as held:
 
         def prepared() -> Callable[[], Any]:
@@ -145,8 +149,8 @@ def _on_ranks(recipe: Recipe, prepare: Callable[[Recipe, ExitStack], Any], work:
                 return partial(work, prepare(recipe, held))
 
         if torchrun.torchrun_ranks():
-            return torchrun.join(prepared, device_type(recipe), recipe.train.timeout)
-        return launch(prepared(), recipe.mesh.ranks, device_type(recipe))
+            return torchrun.join(prepared, device_type(recipe), recipe.train.timeout, longest_wait)
+        return launch(prepared(), recipe.mesh.ranks, device_type(recipe), longest_wait=longest_wait)
 
 
 @contextmanager

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from truemesh.kernels import tiled, varlen
 from truemesh.kernels.precision import sum_dtype
-from truemesh.kernels.tiles import Tile, plan_tiles
 from truemesh.spmd import compat, register_signature
 
 
@@ -53,41 +53,15 @@ def attention(
     scale: float,
 ) -> tuple[Tensor, Tensor]:
     """The output, and the logsumexp of each query's scores."""
-    out, lse = _without_sinks(q, k, v, query_places, key_places, window, causal, scale)
+    forward = varlen.forward if _has_gpu_flash(q, k, v) else tiled.forward
+    out, lse = (
+        t.unflatten(0, q.shape[:2]) for t in forward(*_flat(q, k, v), query_places, key_places, window, causal, scale)
+    )
     if sinks is None:
         return out, lse
     # The backward kernels rebuild the weights from the logsumexp, so they need not know of the sinks.
     total = torch.logaddexp(lse, sinks.to(lse.dtype))
     return out.mul_((lse - total).exp_().unsqueeze(-1)), total
-
-
-def _without_sinks(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    query_places: Tensor,
-    key_places: Tensor,
-    window: int | None,
-    causal: bool,
-    scale: float,
-) -> tuple[Tensor, Tensor]:
-    rows = q.shape[:2]
-    bounds = _gpu_flash_bounds(q, k, v, query_places, key_places, window)
-    q, k, v = _flat(q, k, v)
-    if bounds is not None:
-        out, lse = compat.gpu_flash(q, k, v, bounds, rows[1], causal, scale)
-        return out.unflatten(0, rows), lse.unflatten(0, rows)
-
-    flash = _has_cpu_flash(q)
-    out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=sum_dtype(q.dtype))
-    for tile in plan_tiles(query_places, key_places, window, flash, causal):
-        kernel = compat.cpu_flash if flash else _plain_forward
-        results = kernel(
-            tile.of_queries(q), tile.of_keys(k), tile.of_keys(v), *_masking(tile, window, causal, q, flash), scale
-        )
-        for whole, part in zip((out, lse), results, strict=True):
-            tile.of_queries(whole).copy_(part)
-    return out.unflatten(0, rows), lse.unflatten(0, rows)
 
 
 @torch.library.custom_op("truemesh::attention_backward", mutates_args=())
@@ -104,24 +78,9 @@ def attention_backward(
     causal: bool,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    shapes = q.shape, k.shape, v.shape
-    bounds = _gpu_flash_bounds(q, k, v, query_places, key_places, window)
-    grad, q, k, v, out, lse = _flat(grad, q, k, v, out, lse)
-    if bounds is not None:
-        dq, dk, dv = compat.gpu_flash_backward(grad, q, k, v, out, lse, bounds, shapes[0][1], causal, scale)
-    else:
-        flash = _has_cpu_flash(q)
-        dq = q.new_empty(q.shape)
-        dk, dv = (t.new_zeros(t.shape, dtype=lse.dtype) for t in (k, v))
-        for tile in plan_tiles(query_places, key_places, window, flash, causal):
-            kernel = compat.cpu_flash_backward if flash else _plain_backward
-            rows, keys = tile.of_queries, tile.of_keys
-            masking = _masking(tile, window, causal, q, flash)
-            parts = kernel(rows(grad), rows(q), keys(k), keys(v), rows(out), rows(lse), *masking, scale)
-            rows(dq).copy_(parts[0])
-            keys(dk).add_(parts[1])
-            keys(dv).add_(parts[2])
-    return dq.view(shapes[0]), dk.to(k.dtype).view(shapes[1]), dv.to(v.dtype).view(shapes[2])
+    backward = varlen.backward if _has_gpu_flash(q, k, v) else tiled.backward
+    dq, dk, dv = backward(*_flat(grad, q, k, v, out, lse), query_places, key_places, window, causal, scale)
+    return dq.view(q.shape), dk.to(k.dtype).view(k.shape), dv.to(v.dtype).view(v.shape)
 
 
 @attention.register_fake
@@ -161,59 +120,5 @@ def _flat(*tensors: Tensor) -> list[Tensor]:
     return [t.contiguous().flatten(0, 1) for t in tensors]
 
 
-def _has_cpu_flash(q: Tensor) -> bool:
-    return q.is_cpu and compat.HAS_CPU_FLASH
-
-
-def _gpu_flash_bounds(
-    q: Tensor, k: Tensor, v: Tensor, query_places: Tensor, key_places: Tensor, window: int | None
-) -> Tensor | None:
-    """Where the documents start and end, if one call of the GPU's flash kernel can do the whole batch."""
-    if window is not None or query_places.shape != key_places.shape or not compat.has_gpu_flash(q, k, v):
-        return None
-    starts = (query_places.diff(prepend=query_places[:, :1]) != 1).flatten()
-    return torch.cat([starts, starts.new_ones(1)]).nonzero().flatten().int()
-
-
-def _masking(tile: Tile, window: int | None, causal: bool, like: Tensor, flash: bool) -> tuple[Tensor | None, bool]:
-    """What to add to the scores, and whether the kernel is to hide later keys by itself."""
-    if not causal or (flash and tile.is_plain_causal(window)):
-        return None, causal
-    return tile.mask(window, like), False
-
-
-def _widen(q: Tensor, *tensors: Tensor) -> list[Tensor]:
-    """In the precision of sums, with a head for each query head."""
-    return [t.repeat_interleave(q.shape[1] // t.shape[1], 1).to(sum_dtype(q.dtype)) for t in (q, *tensors)]
-
-
-def _scores(q: Tensor, k: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    scores = q @ k.mT * scale
-    return scores if mask is None else scores + mask
-
-
-def _plain_forward(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
-) -> tuple[Tensor, Tensor]:
-    """For the devices and dtypes that have no flash kernel."""
-    q, k, v = _widen(q, k, v)
-    scores = _scores(q, k, mask, scale)
-    return scores.softmax(-1) @ v, scores.logsumexp(-1)
-
-
-def _plain_backward(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    mask: Tensor | None,
-    causal: bool,
-    scale: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    groups = (k.shape[1], -1)
-    q, k, v, out, grad = _widen(q, k, v, out, grad)
-    weights = (_scores(q, k, mask, scale) - lse[..., None]).exp()
-    dscores = weights * (grad @ v.mT - (grad * out).sum(-1, keepdim=True)) * scale
-    return dscores @ k, (dscores.mT @ q).unflatten(1, groups).sum(2), (weights.mT @ grad).unflatten(1, groups).sum(2)
+def _has_gpu_flash(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    return compat.has_gpu_flash(q, k, v) and varlen.is_sound(q.device, q.dtype)

@@ -5,6 +5,7 @@ causal, only those whose place is not above its own. The keys' places must ascen
 """
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -48,17 +49,8 @@ def plan_tiles(
     query_places: Tensor, key_places: Tensor, window: int | None, whole_documents: bool, causal: bool = True
 ) -> list[Tile]:
     """Cover every query once. `whole_documents` is for kernels that do attention without a score matrix."""
-    queries, keys = _flatten(query_places), _flatten(key_places)
-    starts = np.flatnonzero(np.diff(queries, prepend=-2) != 1)
-    lengths = np.diff(starts, append=len(queries))
-    own_keys = np.searchsorted(keys, queries[starts])
-    document_keys = np.searchsorted(keys, queries[starts] // DOCUMENT_STRIDE * DOCUMENT_STRIDE)
-    document_ends = np.searchsorted(keys, (queries[starts] // DOCUMENT_STRIDE + 1) * DOCUMENT_STRIDE)
-
     tiles: list[Tile] = []
-    for start, length, own, first, end in np.stack(
-        [starts, lengths, own_keys, document_keys, document_ends], 1
-    ).tolist():
+    for start, length, own, first, end in _runs(query_places, key_places).T.tolist():
         tile = Tile(start, length, first, (own + length if causal else end) - first)
         if not (whole_documents and (not causal or tile.is_plain_causal(window))):
             for offset in range(0, length, _BLOCK):
@@ -70,6 +62,40 @@ def plan_tiles(
         else:
             tiles.append(tile)
     return tiles
+
+
+class Stretches(NamedTuple):
+    """Runs of queries, each with its own run of keys, whose last is the last query's own if attention is causal."""
+
+    query_bounds: Tensor
+    key_bounds: Tensor
+    # Which keys make up those runs. None if that is all of them in order.
+    keys: Tensor | None
+    # No run of queries or of keys is longer.
+    longest: tuple[int, int]
+
+
+def plan_stretches(query_places: Tensor, key_places: Tensor, window: int | None, causal: bool) -> Stretches:
+    """For a kernel that does all of a batch's documents in one call."""
+    _, lengths, own, first, end = _runs(query_places, key_places)
+    if causal:
+        first, end = first if window is None else np.maximum(first, own - window + 1), own + lengths
+    bounds = np.pad(np.cumsum([lengths, end - first], 1), ((0, 0), (1, 0)))
+    keys, device = None, key_places.device
+    if bounds[1, -1] != key_places.numel() or (first != bounds[1, :-1]).any():
+        keys = torch.from_numpy(np.arange(bounds[1, -1]) + np.repeat(first - bounds[1, :-1], end - first)).to(device)
+    query_bounds, key_bounds = torch.from_numpy(bounds).int().to(device)
+    # Told of single queries, the kernel would take a path for generation.
+    return Stretches(query_bounds, key_bounds, keys, (max(2, int(lengths.max())), max(2, int((end - first).max()))))
+
+
+def _runs(query_places: Tensor, key_places: Tensor) -> np.ndarray:
+    """Of each run of queries: its start, its length, its first query's key, and its document's first key and end."""
+    queries, keys = _flatten(query_places), _flatten(key_places)
+    starts = np.flatnonzero(np.diff(queries, prepend=-2) != 1)
+    documents = queries[starts] // DOCUMENT_STRIDE * DOCUMENT_STRIDE
+    among_keys = np.searchsorted(keys, [queries[starts], documents, documents + DOCUMENT_STRIDE])
+    return np.stack([starts, np.diff(starts, append=len(queries)), *among_keys])
 
 
 def _continues(previous: Tile, tile: Tile) -> bool:

@@ -37,8 +37,9 @@ def attend_across(q: Tensor, k: Tensor, v: Tensor, places: Tensor, cp: Axis, **o
     return attend(q, k, v, places, places, kernel=kernel, **options)
 
 
-def _across(cp: Axis, *arguments: Any) -> tuple[Tensor]:
-    return (_AttentionAcross.apply(cp, *arguments),)
+def _across(cp: Axis, q: Tensor, k: Tensor, v: Tensor, places: Tensor, _: Tensor, *options: Any) -> tuple[Tensor]:
+    # The compiler refuses an autograd function that is given one tensor twice.
+    return (_AttentionAcross.apply(cp, q, k, v, places, *options),)
 
 
 class _AttentionAcross(torch.autograd.Function):
@@ -52,13 +53,12 @@ class _AttentionAcross(torch.autograd.Function):
         k: Tensor,
         v: Tensor,
         places: Tensor,
-        key_places: Tensor,
         sinks: Tensor | None,
         window: int | None,
         causal: bool,
         scale: float,
     ) -> Tensor:
-        keys, values, key_places = (_gathered(t, cp, causal) for t in (k, v, key_places))
+        keys, values, key_places = (_gathered(t, cp, causal) for t in (k, v, places))
         out, lse = attention(q, keys, values, places, key_places, sinks, window, causal, scale)
         ctx.cp, ctx.window, ctx.causal, ctx.scale = cp, window, causal, scale
         ctx.save_for_backward(q, k, v, out, lse, places, sinks)
@@ -73,7 +73,7 @@ class _AttentionAcross(torch.autograd.Function):
         del k, v
         dk = _summed(dk, cp, causal)
         dv = _summed(dv, cp, causal)
-        return None, dq, dk, dv, None, None, gradient_of_sinks(grad, out, lse, sinks), None, None, None
+        return None, dq, dk, dv, None, gradient_of_sinks(grad, out, lse, sinks), None, None, None
 
 
 def _gathered(x: Tensor, cp: Axis, causal: bool) -> Tensor:

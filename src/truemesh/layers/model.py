@@ -35,6 +35,9 @@ class Model(nn.Module):
     module tree, so a family that names its units as transformers does has transformers' parameter names.
     """
 
+    # Set by the families, which are known to read each weight once in a unit.
+    uses_weights_once = False
+
     def __init__(self, units: Mapping[str, nn.Module], vocab_size: int) -> None:
         super().__init__()
         self.units = dict(units)

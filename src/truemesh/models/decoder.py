@@ -44,7 +44,9 @@ def decoder(
         f"{prefix}.norm": RMSNorm(mesh, width, eps, zero_centred=zero_centred),
         "lm_head": Head(mesh, vocab_size, width, init, embedding if config["tie_word_embeddings"] else None),
     }
-    return Model(units, vocab_size)
+    model = Model(units, vocab_size)
+    model.uses_weights_once = True
+    return model
 
 
 def attention(config: Config, mesh: Mesh, rope: Rope | None = None, **options: Any) -> Attention:

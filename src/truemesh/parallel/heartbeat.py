@@ -15,11 +15,10 @@ RESTART = "The run has stopped. The same command goes on from the last checkpoin
 
 
 @contextmanager
-def heartbeat(timeout: float) -> Iterator[None]:
+def heartbeat(attempt: str, timeout: float) -> Iterator[None]:
     """Each rank counts up in torchrun's store and watches the next rank's count. If that stands still, all exit."""
     rank, ranks, parent = dist.get_rank(), dist.get_world_size(), os.getppid()
-    # The store outlives a restart of the ranks.
-    prefix, watched = f"truemesh/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", (rank + 1) % ranks
+    prefix, watched = f"{attempt}/heartbeat", (rank + 1) % ranks
     interval, done = min(timeout / 10, 5), threading.Event()
     heard = {f"rank {watched}": time.monotonic(), "torchrun's store": time.monotonic()}
 

@@ -45,10 +45,16 @@ def warm_up(*modules: str) -> None:
     multiprocessing.forkserver.ensure_running()
 
 
-def launch(work: Callable[[], T], ranks: int, device_type: str, patience: timedelta | None = None) -> T:
+def launch(
+    work: Callable[[], T],
+    ranks: int,
+    device_type: str,
+    patience: timedelta | None = None,
+    longest_wait: timedelta | None = None,
+) -> T:
     """Run `work` on `ranks` connected processes, and return the first rank's result. One rank runs right here.
 
-    With `patience`, ranks that have not all finished by then are stopped.
+    With `patience`, ranks that have not all finished by then are stopped. `longest_wait` is for one collective.
     """
     if ranks == 1:
         from truemesh.parallel.process import set_up_process
@@ -63,7 +69,16 @@ def launch(work: Callable[[], T], ranks: int, device_type: str, patience: timede
         try:
             for rank in range(ranks):
                 receiver, sender = context.Pipe(duplex=False)
-                arguments = (work, rank, ranks, device_type, Path(folder) / "store", dict(os.environ), sender)
+                arguments = (
+                    work,
+                    rank,
+                    ranks,
+                    device_type,
+                    Path(folder) / "store",
+                    longest_wait,
+                    dict(os.environ),
+                    sender,
+                )
                 process = context.Process(target=_run_rank, args=arguments, name=f"Rank {rank}")
                 process.start()
                 sender.close()
@@ -116,6 +131,7 @@ def _run_rank(
     ranks: int,
     device_type: str,
     store: Path,
+    longest_wait: timedelta | None,
     environment: dict[str, str],
     launcher: Connection,
 ) -> None:
@@ -132,7 +148,9 @@ def _run_rank(
         from truemesh.parallel.process import join_group, set_up_process
 
         set_up_process(device_type, rank, ranks)
-        join_group(device_type, store=dist.FileStore(str(store), ranks), rank=rank, world_size=ranks)
+        join_group(
+            device_type, store=dist.FileStore(str(store), ranks), rank=rank, world_size=ranks, timeout=longest_wait
+        )
         result = work()
         report = _Report(result if rank == 0 else None)
     except (InputError, RunError) as error:

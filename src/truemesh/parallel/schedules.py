@@ -69,7 +69,8 @@ class _Stage(pipelining.PipelineStage):
         return super().forward_one_chunk(fwd_chunk_id, *args, **kwargs)
 
     def forward_maybe_with_nosync(self, x: Tensor) -> Tensor:
-        y = self.model(self.schedule.batches[self.number], None if self.is_first else x)
+        # A copy, since a unit may change its input in place.
+        y = self.model(self.schedule.batches[self.number], None if self.is_first else x.clone())
         # A tensor of its own: a split backward detaches it in place.
         return y.reshape(1) / self.schedule.targets if self.is_last else y.clone(memory_format=torch.contiguous_format)
 

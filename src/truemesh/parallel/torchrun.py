@@ -2,6 +2,8 @@
 
 import os
 import re
+import time
+import uuid
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -12,6 +14,7 @@ T = TypeVar("T")
 
 # The other ranks wait this long while the first one downloads and tokenises.
 _PREPARATION_LIMIT = timedelta(hours=24)
+_JOINING_LIMIT = timedelta(minutes=30)
 # gloo raises plain RuntimeErrors.
 _BROKEN_LINK = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Socket closed|remote process exited")
 
@@ -40,7 +43,7 @@ def _local_ranks() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def join(prepare: Callable[[], Callable[[], T]], device_type: str, timeout: float) -> T:
+def join(prepare: Callable[[], Callable[[], T]], device_type: str, timeout: float, longest_wait: timedelta) -> T:
     """The first rank prepares the work, and every rank runs it. Bad input stops them all."""
     import torch
     import torch.distributed as dist
@@ -54,12 +57,19 @@ def join(prepare: Callable[[], Callable[[], T]], device_type: str, timeout: floa
             "Lower --nproc-per-node, or pass --train.device cpu."
         )
     set_up_process(device_type, int(os.environ.get("LOCAL_RANK", 0)), _local_ranks())
-    join_group(device_type)
+    store, rank, ranks = next(dist.rendezvous("env://", timeout=_JOINING_LIMIT))
+    attempt = name_attempt(store, rank, ranks)
+    join_group(device_type, store=dist.PrefixStore(attempt, store), rank=rank, world_size=ranks, timeout=longest_wait)
     try:
-        with heartbeat(timeout):
+        with heartbeat(attempt, timeout):
             result = _share_and_run(prepare)
     except RuntimeError as error:
         causes = " ".join(str(each) for each in (error, error.__cause__, error.__context__))
+        if "Timed out waiting" in causes:
+            raise RunError(
+                f"it has waited {longest_wait.total_seconds():g} s (train.longest_wait) for another rank, which is "
+                f"alive and may be stuck. {RESTART}"
+            ) from None
         if not (isinstance(error, dist.DistNetworkError) or _BROKEN_LINK.search(causes)):
             raise
         raise RunError(
@@ -67,6 +77,29 @@ def join(prepare: Callable[[], Callable[[], T]], device_type: str, timeout: floa
         ) from None
     dist.destroy_process_group()
     return result
+
+
+def name_attempt(store: Any, rank: int, ranks: int) -> str:
+    """A name that the ranks now starting share, and no earlier ones had.
+
+    torchrun's store outlives a restart, with the dead ranks' addresses in it, and each host counts its own restarts.
+    """
+    name, deadline = f"truemesh/{uuid.uuid4()}", time.monotonic() + _JOINING_LIMIT.total_seconds()
+    if rank == 0:
+        store.set("truemesh/attempt", name)
+    while time.monotonic() < deadline:
+        if rank == 0:
+            if store.add(f"{name}/joined", 0) == ranks - 1:
+                store.set(f"{name}/full", "")
+                return name
+        elif (newest := store.get("truemesh/attempt").decode()) == name:
+            if store.check([f"{name}/full"]):
+                return name
+        elif not store.check([f"{newest}/full"]):  # one that is full without this rank is an earlier one
+            name = newest
+            store.add(f"{name}/joined", 1)
+        time.sleep(0.05)
+    raise RunError(f"the other ranks had not all started after {_JOINING_LIMIT.total_seconds():g} s.")
 
 
 def _share_and_run(prepare: Callable[[], Callable[[], T]]) -> T:

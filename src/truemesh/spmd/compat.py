@@ -94,13 +94,17 @@ def has_gpu_flash(q: Tensor, k: Tensor, v: Tensor) -> bool:
 
 
 def gpu_flash(
-    q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, causal: bool, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bounds: tuple[Tensor, Tensor, int, int],
+    window: int | None,
+    causal: bool,
+    scale: float,
 ) -> tuple[Tensor, Tensor]:
-    """Attention within each stretch between `bounds`. Operands and results have tokens first, then heads."""
-    out, lse, *_ = _aten._flash_attention_forward(
-        q, k, v, bounds, bounds, longest, longest, 0.0, causal, False, scale=scale
-    )
-    return out, lse.mT[_stretch_and_position(bounds, len(q))] if lse.ndim == 3 else lse.T.contiguous()
+    """`bounds` has those of the stretches of queries and of keys, and the longest of each. Tokens come before heads."""
+    out, lse, *_ = _aten._flash_attention_forward(q, k, v, *bounds, 0.0, causal, False, scale=scale, **_window(window))
+    return out, lse.mT[_stretch_and_position(bounds[0], len(q))] if lse.ndim == 3 else lse.T.contiguous()
 
 
 def gpu_flash_backward(
@@ -110,20 +114,24 @@ def gpu_flash_backward(
     v: Tensor,
     out: Tensor,
     lse: Tensor,
-    bounds: Tensor,
-    longest: int,
+    bounds: tuple[Tensor, Tensor, int, int],
+    window: int | None,
     causal: bool,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if _pads_logsumexp(q.device, q.dtype):
-        padded = lse.new_zeros(len(bounds) - 1, lse.shape[1], longest)
-        padded.mT[_stretch_and_position(bounds, len(q))] = lse
+        padded = lse.new_zeros(len(bounds[0]) - 1, lse.shape[1], bounds[2])
+        padded.mT[_stretch_and_position(bounds[0], len(q))] = lse
     else:
         padded = lse.T.contiguous()
     random_state, unused = q.new_zeros(2, dtype=torch.uint64), q.new_empty(0)
     return _aten._flash_attention_backward(
-        grad, q, k, v, out, padded, bounds, bounds, longest, longest, 0.0, causal, random_state, unused, scale=scale
+        grad, q, k, v, out, padded, *bounds, 0.0, causal, random_state, unused, scale=scale, **_window(window)
     )
+
+
+def _window(window: int | None) -> dict[str, int]:
+    return {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -91,6 +92,7 @@ class Mesh:
         self.device = torch.device(device)
         self.sequence_parallel = sequence_parallel
         self._groups: dict[tuple[bool, tuple[str, ...]], dist.ProcessGroup] = {}
+        self._timeout: timedelta | None = None
 
         (shard_in_ep, shard_rest), (cp_in_ep, cp_rest), (tp_in_ep, tp_rest) = map(
             _divide, ("dp_shard", "cp", "tp"), (dp_shard, cp, tp), covered_by_ep(cp, tp, ep)
@@ -130,6 +132,7 @@ class Mesh:
         ep: int = 1,
         sequence_parallel: bool = True,
         device: torch.device | str = "cpu",
+        timeout: timedelta | None = None,
     ) -> "Mesh":
         """Lay a mesh over the default process group. Every rank calls this. One rank alone needs no group."""
         rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
@@ -146,6 +149,7 @@ class Mesh:
             rank=rank,
             device=device,
         )
+        mesh._timeout = timeout
         for axis in mesh._axes():
             if axis.size > 1:
                 setattr(mesh, axis.name, replace(axis, group=mesh.process_group(axis).group_name))
@@ -188,7 +192,7 @@ class Mesh:
         # ep has a group to itself, so that tokens do not queue behind weights that are gathered ahead of time.
         key = (axis.name == "ep", wide)
         if key not in self._groups:
-            self._groups[key] = dist.new_subgroups_by_enumeration(self._members(wide).tolist())[0]
+            self._groups[key] = dist.new_subgroups_by_enumeration(self._members(wide).tolist(), self._timeout)[0]
         return self._groups[key]
 
 

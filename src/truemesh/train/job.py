@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -78,7 +79,9 @@ class Job:
                     f"Rank {rank} cannot see {missing[0]}. Put out, data.cache and the model (HF_HOME, for the hub's) "
                     "on a file system that all hosts share."
                 )
-        return Mesh.connect(**self.recipe.mesh.layout, device=current_device(self.recipe.train.device or "cpu"))
+        train = self.recipe.train
+        device, timeout = current_device(train.device or "cpu"), timedelta(seconds=train.longest_wait)
+        return Mesh.connect(**self.recipe.mesh.layout, device=device, timeout=timeout)
 
     def fill(self, state: State) -> None:
         """From the checkpoint, else the model's own weights, else the seed."""
@@ -156,6 +159,7 @@ def prepare_training(
 def prepare_evaluation(recipe: Recipe, held: ExitStack) -> Job:
     if not recipe.data.validation:
         raise InputError("There is nothing to evaluate: set data.validation, or pass --data.validation FILE.")
+    recipe.mesh.schedule = "gpipe"  # without a backward, one stage a rank is best
     recipe, source, model = settle(recipe)
     check_machine(recipe)
     checkpoint = newest_checkpoint(_run_folder(recipe).checkpoints)

@@ -55,8 +55,9 @@ def fill_defaults(recipe: Recipe, config: Config, model: Model) -> Recipe:
     fitting = _divisors(train.batch // mesh.data_ranks, at_most=_DEFAULT_PASS_TOKENS * mesh.cp // data.seq_len)
     train.micro_batch = train.micro_batch or _default_micro_batch(fitting, train.batch // mesh.data_ranks, mesh)
     _check_pipeline(recipe, model)
-    if train.hold_weights is None and train.weights == "graph":
-        train.hold_weights = train.batch > mesh.data_ranks * train.micro_batch and _has_room_to_hold(recipe, model)
+    if train.hold_weights is None:
+        accumulates = train.batch > mesh.data_ranks * train.micro_batch
+        train.hold_weights = train.weights == "graph" and accumulates and _has_room_to_hold(recipe, model)
     if recipe.optim.warmup is None:
         recipe.optim.warmup = min(100, train.steps // 10)
     return recipe
@@ -116,27 +117,24 @@ def _has_room_to_hold(recipe: Recipe, model: Model) -> bool:
     return count * (dtype.itemsize + sum_dtype(dtype).itemsize) < memory_of_a_rank(device_type(recipe), mesh.size) / 4
 
 
-def _suits_schedule(count: int, mesh: MeshTable) -> bool:
-    """Whether torch's schedule takes this many micro-batches."""
-    if mesh.pp > 1 and mesh.schedule == "interleaved":
-        return count % max(1, count // mesh.pp) == 0
-    return mesh.pp == 1 or count >= mesh.pp * {"1f1b": 1, "dualpipe": 2}.get(mesh.schedule, 0)
-
-
 def _default_micro_batch(fitting: list[int], rows: int, mesh: MeshTable) -> int:
     """The largest, but that a pipeline needs many micro-batches to keep its stages busy."""
     enough = 4 * mesh.pp if mesh.pp > 1 else 1
-    return max((size for size in fitting if rows // size >= enough and _suits_schedule(rows // size, mesh)), default=1)
+    return max((size for size in fitting if rows // size >= enough and mesh.takes(rows // size)), default=1)
 
 
 def _check_pipeline(recipe: Recipe, model: Model) -> None:
     mesh, train = recipe.mesh, recipe.train
     if mesh.pp > 1 and (stream_width(model) is None or len(model.units) < 2):
         raise InputError("mesh.pp needs a model with an Embedding, whose width is that of what passes between stages.")
-    if not _suits_schedule(count := train.batch // mesh.data_ranks // (train.micro_batch or 1), mesh):
+    if mesh.pp > 1 and len({*model.units.values()}) < len(model.units):
+        raise InputError("mesh.pp needs each unit to be a module of its own. Let them share weights with Layer.tie.")
+    if not mesh.takes(count := train.batch // mesh.data_ranks // (train.micro_batch or 1)):
+        size = mesh.micro_batch_for(train.batch, train.micro_batch or 1)
+        advice = f"--train.micro-batch {size}" if size else f"--train.batch {batch_for(recipe, mesh.data_ranks)}"
         raise InputError(
             f"The {mesh.schedule} schedule cannot run {count} micro-batches a step on {mesh.pp} pipeline ranks. "
-            f"This would work: --train.batch {batch_for(recipe, mesh.data_ranks)}, or --mesh.schedule gpipe."
+            f"This would work: {advice}, or --mesh.schedule gpipe."
         )
 
 
@@ -170,7 +168,7 @@ def batch_for(recipe: Recipe, data_ranks: int) -> int:
     """The recipe's batch, rounded up to one that divides between the data ranks and suits the pipeline."""
     unit = data_ranks * (recipe.train.micro_batch or 1)
     counts = itertools.count(-(-recipe.train.batch // unit))
-    return next(count for count in counts if _suits_schedule(count, recipe.mesh)) * unit
+    return next(count for count in counts if recipe.mesh.takes(count)) * unit
 
 
 def _divisors(number: int, at_most: int) -> list[int]:

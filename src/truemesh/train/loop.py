@@ -89,11 +89,7 @@ def _save(job: Job, trainer: Trainer, step: int) -> None:
 def evaluate(job: Job) -> dict[str, Any]:
     mesh = job.connect()
     model = job.source.build(mesh).eval()
-    pipeline = None
-    if mesh.pp.size > 1:
-        recipe = job.recipe.model_copy(deep=True)
-        recipe.mesh.schedule = "gpipe"  # without a backward, one stage a rank is best
-        pipeline = make_pipeline(model, mesh, recipe, stage_units(model, recipe))
+    pipeline = make_pipeline(model, mesh, job.recipe, stage_units(model, job.recipe)) if mesh.pp.size > 1 else None
     job.fill(State(model, mesh, (pipeline or parallelise(model, mesh, job.recipe.train)).shards))
     if pipeline:
         pipeline.send_tied_weights()

@@ -62,13 +62,15 @@ class TrainTable(Table):
     )
     hold_weights: bool | None = _key(
         None,
-        'With weights = "graph": gather the weights and reduce their gradients once a step, not once a pass. Default: if a step has several passes, and that takes under a quarter of the memory.',
+        'With weights = "graph": gather the weights and reduce their gradients once a step, not once a pass. '
+        "Default: if a step has several passes, and that takes under a quarter of the memory.",
     )
     kernels: Literal["auto", "torch", "reference"] = _key(
         "auto", "For the delta rule: the fastest that is installed, PyTorch's in chunks, or one token at a time."
     )
     check: bool = _key(True, "Type-check the step before starting more than one rank, as `truemesh check` does.")
     timeout: float = _key(120.0, "Under torchrun: seconds after which a rank that gives no sign of life is lost.", ge=5)
+    longest_wait: float = _key(1800.0, "Seconds that a rank waits for the others in a collective.", ge=1, le=1e6)
     seed: int = _key(0, "Decides the initial weights and the order of the data.", ge=0, lt=1 << 63)
 
     @model_validator(mode="after")
@@ -134,6 +136,19 @@ class MeshTable(Table):
     @property
     def ranks(self) -> int:
         return math.prod(self.sizes.values())
+
+    def takes(self, count: int) -> bool:
+        """Whether torch's schedule can run this many micro-batches."""
+        if self.pp > 1 and self.schedule == "interleaved":
+            return count % max(1, count // self.pp) == 0
+        return self.pp == 1 or count >= self.pp * {"1f1b": 1, "dualpipe": 2}.get(self.schedule, 0)
+
+    def micro_batch_for(self, batch: int, at_most: int) -> int | None:
+        """The largest that this mesh can run."""
+        rows = batch // self.data_ranks
+        return max(
+            (n for n in range(1, min(rows, at_most) + 1) if rows % n == 0 and self.takes(rows // n)), default=None
+        )
 
     def __str__(self) -> str:
         sizes = {**self.sizes, "ep": self.ep}

@@ -149,4 +149,6 @@ class Trainer:
         recipe, train = self.recipe, self.recipe.train
         pipeline = make_pipeline(self.model, self.mesh, recipe, stage_units(self.model, recipe))
         # A recomputed or compiled block would run all of its backward in each half of a split one.
-        return Schedule(pipeline, recipe.mesh.schedule, split_backward=train.recompute == train.compile == "none")
+        # torch cannot split it at all where a weight is used twice, as it may be in a user's model.
+        splits = train.recompute == train.compile == "none" and self.model.uses_weights_once
+        return Schedule(pipeline, recipe.mesh.schedule, splits)

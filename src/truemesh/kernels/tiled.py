@@ -1,0 +1,99 @@
+"""Attention one tile at a time, on any device. Operands are [tokens of all rows, heads, width]."""
+
+from torch import Tensor
+
+from truemesh.kernels.precision import sum_dtype
+from truemesh.kernels.tiles import Tile, plan_tiles
+from truemesh.spmd import compat
+
+
+def forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    query_places: Tensor,
+    key_places: Tensor,
+    window: int | None,
+    causal: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    flash = q.is_cpu and compat.HAS_CPU_FLASH
+    kernel = compat.cpu_flash if flash else _plain_forward
+    out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=sum_dtype(q.dtype))
+    for tile in plan_tiles(query_places, key_places, window, flash, causal):
+        masking = _masking(tile, window, causal, q, flash)
+        results = kernel(tile.of_queries(q), tile.of_keys(k), tile.of_keys(v), *masking, scale)
+        for whole, part in zip((out, lse), results, strict=True):
+            tile.of_queries(whole).copy_(part)
+    return out, lse
+
+
+def backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    query_places: Tensor,
+    key_places: Tensor,
+    window: int | None,
+    causal: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    flash = q.is_cpu and compat.HAS_CPU_FLASH
+    kernel = compat.cpu_flash_backward if flash else _plain_backward
+    dq = q.new_empty(q.shape)
+    dk, dv = (t.new_zeros(t.shape, dtype=lse.dtype) for t in (k, v))
+    for tile in plan_tiles(query_places, key_places, window, flash, causal):
+        rows, keys = tile.of_queries, tile.of_keys
+        masking = _masking(tile, window, causal, q, flash)
+        parts = kernel(rows(grad), rows(q), keys(k), keys(v), rows(out), rows(lse), *masking, scale)
+        rows(dq).copy_(parts[0])
+        keys(dk).add_(parts[1])
+        keys(dv).add_(parts[2])
+    return dq, dk, dv
+
+
+def _masking(tile: Tile, window: int | None, causal: bool, like: Tensor, flash: bool) -> tuple[Tensor | None, bool]:
+    """What to add to the scores, and whether the kernel is to hide later keys by itself."""
+    if not causal or (flash and tile.is_plain_causal(window)):
+        return None, causal
+    return tile.mask(window, like), False
+
+
+def _widen(q: Tensor, *tensors: Tensor) -> list[Tensor]:
+    """In the precision of sums, with a head for each query head."""
+    return [t.repeat_interleave(q.shape[1] // t.shape[1], 1).to(sum_dtype(q.dtype)) for t in (q, *tensors)]
+
+
+def _scores(q: Tensor, k: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    scores = q @ k.mT * scale
+    return scores if mask is None else scores + mask
+
+
+def _plain_forward(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    """For the devices and dtypes that have no flash kernel."""
+    q, k, v = _widen(q, k, v)
+    scores = _scores(q, k, mask, scale)
+    return scores.softmax(-1) @ v, scores.logsumexp(-1)
+
+
+def _plain_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    groups = (k.shape[1], -1)
+    q, k, v, out, grad = _widen(q, k, v, out, grad)
+    weights = (_scores(q, k, mask, scale) - lse[..., None]).exp()
+    dscores = weights * (grad @ v.mT - (grad * out).sum(-1, keepdim=True)) * scale
+    return dscores @ k, (dscores.mT @ q).unflatten(1, groups).sum(2), (weights.mT @ grad).unflatten(1, groups).sum(2)

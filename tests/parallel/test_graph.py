@@ -1,0 +1,118 @@
+"""The graph engine, and the model as one graph."""
+
+import json
+from collections import Counter
+from contextlib import ExitStack
+from functools import partial
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from tests import fixtures
+from tests.fixtures import mesh_keys, with_slow
+from tests.tracing import assert_same, trace
+from truemesh.parallel.launch import launch
+from truemesh.train.job import prepare_training
+from truemesh.train.recipe_file import read_recipe
+from truemesh.train.step import Trainer
+
+WHOLE = "train.compile=full,train.compiler=aot_eager"
+EACH_PASS = "train.hold_weights=false"
+DENSE, SPARSE = ["llama", "qwen3", "qwen3.5-vision"], [*fixtures.MOE, "qwen3.5-moe-vision"]
+
+
+def on_ranks(work, keys, out):
+    with ExitStack() as held:
+        job = prepare_training(read_recipe(None, keys | {"out": str(out)}), held)
+        return launch(partial(_with_trainer, work, job), job.recipe.mesh.ranks, "cpu")
+
+
+def _with_trainer(work, job):
+    mesh = job.connect()
+    trainer = Trainer(job.source.build(mesh), mesh, job.recipe)
+    job.fill(trainer.state)
+    return work(trainer, job.micro_batches(1, mesh))
+
+
+def _share_of_weights_kept(trainer, batches):
+    """Of the whole model's bytes, what a forward leaves in memory."""
+    trainer.step(1, batches)
+    trainer.model.zero_grad()
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
+        loss = trainer.model(batches[0])
+    assert loss.requires_grad
+    kept = sum(event.self_cpu_memory_usage for event in recorded.key_averages())
+    return kept / sum(shard.tensor.nbytes * 2 for shard in trainer.shards.values())
+
+
+@pytest.mark.parametrize("compiled", ["", pytest.param(WHOLE, marks=pytest.mark.slow)])
+def test_weights_are_freed_after_the_forward(awkward, tmp_path, compiled):
+    keys = awkward() | mesh_keys(f"dp_shard=2,train.weights=graph,{EACH_PASS},{compiled}")
+    assert on_ranks(_share_of_weights_kept, keys | {"model.name": "llama-tiny", "data.seq_len": 4}, tmp_path) < 0.2
+
+
+def _collectives_of_a_parameter(trainer, batches):
+    with profile(activities=[ProfilerActivity.CPU]) as recorded:
+        trainer.step(1, batches)
+    calls = Counter(event.name.removeprefix("_c10d_functional::") for event in recorded.events())
+    return [round(calls[kind] / len(trainer.shards)) for kind in ("reduce_scatter_tensor", "all_reduce")]
+
+
+@pytest.mark.parametrize(("layout", "expected"), [("", [1, 1]), (EACH_PASS, [2, 1])])
+def test_two_passes_reduce_once_where_memory_allows(awkward, tmp_path, layout, expected):
+    keys = awkward() | mesh_keys(f"dp_replicate=2,dp_shard=2,train.weights=graph,{layout}")
+    assert on_ranks(_collectives_of_a_parameter, keys, tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    with_slow(
+        [("qwen3.5", "dp_shard=2")],
+        [
+            ("qwen3.5-vision", "dp_shard=2"),
+            ("qwen3.5-vision", "dp_shard=2,train.dtype=bfloat16"),
+            ("qwen3.5-vision", "dp_replicate=2,dp_shard=2"),
+            ("qwen3.5-moe-vision", "dp_shard=2"),
+            ("qwen3.5-moe-vision", "dp_shard=2,ep=2"),
+            ("qwen3.5-vision", "tp=2"),
+            ("qwen3.5-vision", "dp_shard=2,tp=2"),
+        ],
+    ),
+)
+def test_both_engines_give_the_same_bits_for_ten_steps(awkward, model, layout):
+    keys = awkward(model) | {"train.dtype": "float32", "train.steps": 10} | mesh_keys(layout)
+    keys["train.micro_batch"] = 8 // keys.get("mesh.dp_shard", 1) // keys.get("mesh.dp_replicate", 1)
+    assert_same(trace(keys | {"train.weights": "graph"}), trace(keys), 0)
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    with_slow(
+        [("qwen3-moe-plain", f"dp_shard=2,ep=2,train.recompute=selective,{WHOLE},{EACH_PASS}")],
+        [
+            *((model, f"dp_shard=2,tp=2,train.recompute=full,{WHOLE},{EACH_PASS}") for model in DENSE),
+            *((model, f"dp_shard=2,tp=2,ep=2,train.recompute=selective,{WHOLE},{EACH_PASS}") for model in SPARSE),
+            *((model, f"pp=2,cp=2,{WHOLE}") for model in DENSE),
+            *((model, f"pp=2,cp=2,ep=2,schedule=zero_bubble,{WHOLE}") for model in SPARSE),
+            ("deepseek", "dp_shard=2,ep=2,train.recompute=selective,train.compile=full"),
+            ("qwen3.5-moe", f"dp_shard=2,ep=2,train.compile=full,{EACH_PASS}"),
+        ],
+    ),
+)
+def test_one_graph_matches_one_device(truemesh, awkward, tmp_path, model, layout):
+    keys = awkward(model) | {"train.check": True, "train.steps": 4}
+    truemesh("train", "--out", tmp_path / "eager", keys=keys)
+    result = json.loads(truemesh("train", "--json", "--out", tmp_path / "whole", keys=keys | mesh_keys(layout)).out)
+    # One for each stage of the rank, and for a tower's stage, one more for the steps without images.
+    stages, with_tower = 2 if "zero_bubble" in layout else 1, "vision" in model
+    assert stages <= result["graphs"] <= stages + with_tower
+    weights = []
+    for run in ("whole", "eager"):
+        truemesh("export", tmp_path / run, tmp_path / f"{run}-export")
+        weights.append(fixtures.opened(tmp_path / f"{run}-export").state_dict())
+    torch.testing.assert_close(*weights, rtol=0, atol=1e-9)
+    assert fixtures.metrics(tmp_path / "whole") == [
+        pytest.approx(line, abs=1e-9) for line in fixtures.metrics(tmp_path / "eager")
+    ]
