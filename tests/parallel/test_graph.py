@@ -1,5 +1,6 @@
 """The graph engine, and the model as one graph."""
 
+import ctypes
 import json
 from collections import Counter
 from contextlib import ExitStack
@@ -35,21 +36,33 @@ def _with_trainer(work, job):
     return work(trainer, job.micro_batches(1, mesh))
 
 
+class _Heap(ctypes.Structure):
+    _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+
+def _bytes_in_use():
+    """By glibc, since torch's profiler misses what gloo's threads free."""
+    ask = ctypes.CDLL(None).mallinfo2
+    ask.restype = _Heap
+    counts = ask().counts
+    return counts[4] + counts[7]  # mapped, and on the heap
+
+
 def _share_of_weights_kept(trainer, batches):
     """Of the whole model's bytes, what a forward leaves in memory."""
     trainer.step(1, batches)
     trainer.model.zero_grad()
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
-        loss = trainer.model(batches[0])
+    before, loss = _bytes_in_use(), trainer.model(batches[0])
     assert loss.requires_grad
-    kept = sum(event.self_cpu_memory_usage for event in recorded.key_averages())
+    kept = _bytes_in_use() - before
     return kept / sum(shard.tensor.nbytes * 2 for shard in trainer.shards.values())
 
 
 @pytest.mark.parametrize("compiled", ["", pytest.param(WHOLE, marks=pytest.mark.slow)])
 def test_weights_are_freed_after_the_forward(awkward, tmp_path, compiled):
     keys = awkward() | mesh_keys(f"dp_shard=2,train.weights=graph,{EACH_PASS},{compiled}")
-    assert on_ranks(_share_of_weights_kept, keys | {"model.name": "llama-tiny", "data.seq_len": 4}, tmp_path) < 0.2
+    keys |= {"model.name": "llama-small", "data.seq_len": 4, "train.batch": 2}
+    assert on_ranks(_share_of_weights_kept, keys, tmp_path) < 0.2
 
 
 def _collectives_of_a_parameter(trainer, batches):

@@ -126,7 +126,7 @@ class Stuck(Layer):
 
 def stuck(mesh, small):
     return Model(
-        {"in": Embedding(mesh, 67, 4, normal(1)), "stuck": Stuck(mesh), "out": Head(mesh, 67, 4, normal(1))}, 67
+        {"embed": Embedding(mesh, 67, 4, normal(1)), "stuck": Stuck(mesh), "out": Head(mesh, 67, 4, normal(1))}, 67
     )
 
 
