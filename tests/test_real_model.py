@@ -39,7 +39,9 @@ def test_compiled_fine_tuning_lowers_held_out_loss_and_the_export_generates(true
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         documents = [torch.tensor([[*tokenizer(text).input_ids, tokenizer.eos_token_id]]) for text in held]
         with torch.no_grad():
-            total = sum(model(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in documents)
+            # In float64: over this vocabulary, torch's float32 softmax is off by 2e-5.
+            pairs = ((model(ids).logits[0, :-1].double(), ids[0, 1:]) for ids in documents)
+            total = sum(torch.nn.functional.cross_entropy(*pair, reduction="sum").item() for pair in pairs)
         assert ours["tokens"] == sum(ids.numel() - 1 for ids in documents)
         assert ours["loss"] == pytest.approx(total / ours["tokens"], abs=1e-5)
     answer = tokenizer.decode(
