@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from truemesh.kernels import tiles, varlen
 from truemesh.kernels.attention import attend, attention
-from truemesh.kernels.tiles import DOCUMENT_STRIDE, plan_tiles
+from truemesh.kernels.tiles import DOCUMENT_STRIDE, Sight, plan_tiles
 from truemesh.spmd import compat
 
 
@@ -125,13 +125,13 @@ def test_a_kernel_that_masks_from_the_other_corner_is_not_used(monkeypatch, capf
 
 def test_nothing_between_documents_is_computed():
     places = places_of([[100, 900], [500, 500]])
-    plan = plan_tiles(places, places, None, whole_documents=True)
+    plan = plan_tiles(Sight(places, places), whole_documents=True)
     assert [(tile.queries, tile.keys, tile.count) for tile in plan] == [(100, 100, 1), (900, 900, 1), (500, 500, 2)]
 
 
 def test_a_window_bounds_the_work():
     places = places_of([[10_000]])
-    assert max(tile.keys for tile in plan_tiles(places, places, 64, whole_documents=True)) < 400
+    assert max(tile.keys for tile in plan_tiles(Sight(places, places, 64), whole_documents=True)) < 400
 
 
 def test_the_op_is_registered_soundly():

@@ -76,3 +76,10 @@ def test_the_users_own_files_in_the_folder_are_kept(truemesh, awkward, tmp_path)
     record = (tmp_path / "recipe.toml").read_text()
     truemesh("train", "--out", tmp_path, keys=awkward() | {"optim.lr": 1.0})
     assert (tmp_path / "recipe.toml").read_text() == record
+
+
+def test_chosen_steps_are_traced_on_each_stage(truemesh, awkward, tmp_path):
+    truemesh("train", "--out", tmp_path, "--train.profile", 2, "--mesh.pp", 2, "--mesh.tp", 2, keys=awkward())
+    traces = sorted((tmp_path / "traces").iterdir())
+    assert [path.name for path in traces] == ["step-00000002-rank-00000.json", "step-00000002-rank-00002.json"]
+    assert "aten::mm" in {event["name"] for event in json.loads(traces[0].read_text())["traceEvents"]}

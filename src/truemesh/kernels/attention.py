@@ -12,6 +12,7 @@ from torch import Tensor
 
 from truemesh.kernels import tiled, varlen
 from truemesh.kernels.precision import sum_dtype
+from truemesh.kernels.tiles import Sight
 from truemesh.spmd import compat, register_signature
 
 
@@ -54,9 +55,9 @@ def attention(
 ) -> tuple[Tensor, Tensor]:
     """The output, and the logsumexp of each query's scores."""
     forward = varlen.forward if _has_gpu_flash(q, k, v) else tiled.forward
-    out, lse = (
-        t.unflatten(0, q.shape[:2]) for t in forward(*_flat(q, k, v), query_places, key_places, window, causal, scale)
-    )
+    queries, keys, values = _flat(q, k, v)
+    results = forward(queries, keys, values, Sight(query_places, key_places, window, causal), scale)
+    out, lse = (t.unflatten(0, q.shape[:2]) for t in results)
     if sinks is None:
         return out, lse
     # The backward kernels rebuild the weights from the logsumexp, so they need not know of the sinks.
@@ -79,7 +80,9 @@ def attention_backward(
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     backward = varlen.backward if _has_gpu_flash(q, k, v) else tiled.backward
-    dq, dk, dv = backward(*_flat(grad, q, k, v, out, lse), query_places, key_places, window, causal, scale)
+    grad, queries, keys, values, out, lse = _flat(grad, q, k, v, out, lse)
+    sight = Sight(query_places, key_places, window, causal)
+    dq, dk, dv = backward(grad, queries, keys, values, out, lse, sight, scale)
     return dq.view(q.shape), dk.to(k.dtype).view(k.shape), dv.to(v.dtype).view(v.shape)
 
 

@@ -17,6 +17,15 @@ _ROW_STRIDE = 1 << 48
 _BLOCK = 256
 
 
+class Sight(NamedTuple):
+    """All that decides which keys a query sees."""
+
+    query_places: Tensor
+    key_places: Tensor
+    window: int | None = None
+    causal: bool = True
+
+
 @dataclass(frozen=True)
 class Tile:
     """`count` equal rectangles, one after another in the flattened rows. Each holds all the keys of its queries."""
@@ -45,10 +54,9 @@ class Tile:
         return like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
 
 
-def plan_tiles(
-    query_places: Tensor, key_places: Tensor, window: int | None, whole_documents: bool, causal: bool = True
-) -> list[Tile]:
+def plan_tiles(sight: Sight, whole_documents: bool) -> list[Tile]:
     """Cover every query once. `whole_documents` is for kernels that do attention without a score matrix."""
+    query_places, key_places, window, causal = sight
     tiles: list[Tile] = []
     for start, length, own, first, end in _runs(query_places, key_places).T.tolist():
         tile = Tile(start, length, first, (own + length if causal else end) - first)
@@ -75,8 +83,9 @@ class Stretches(NamedTuple):
     longest: tuple[int, int]
 
 
-def plan_stretches(query_places: Tensor, key_places: Tensor, window: int | None, causal: bool) -> Stretches:
+def plan_stretches(sight: Sight) -> Stretches:
     """For a kernel that does all of a batch's documents in one call."""
+    query_places, key_places, window, causal = sight
     _, lengths, own, first, end = _runs(query_places, key_places)
     if causal:
         first, end = first if window is None else np.maximum(first, own - window + 1), own + lengths

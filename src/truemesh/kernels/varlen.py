@@ -7,40 +7,23 @@ from torch import Tensor
 
 from truemesh.console import warn
 from truemesh.kernels import tiled
-from truemesh.kernels.tiles import DOCUMENT_STRIDE, Stretches, plan_stretches
+from truemesh.kernels.tiles import DOCUMENT_STRIDE, Sight, Stretches, plan_stretches
 from truemesh.spmd import compat
 
 
-def forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    query_places: Tensor,
-    key_places: Tensor,
-    window: int | None,
-    causal: bool,
-    scale: float,
-) -> tuple[Tensor, Tensor]:
-    plan = plan_stretches(query_places, key_places, window, causal)
-    return compat.gpu_flash(q, _picked(k, plan), _picked(v, plan), _bounds(plan), window, causal, scale)
+def forward(q: Tensor, k: Tensor, v: Tensor, sight: Sight, scale: float) -> tuple[Tensor, Tensor]:
+    plan = plan_stretches(sight)
+    return compat.gpu_flash(q, _picked(k, plan), _picked(v, plan), _bounds(plan), sight.window, sight.causal, scale)
 
 
 def backward(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    query_places: Tensor,
-    key_places: Tensor,
-    window: int | None,
-    causal: bool,
-    scale: float,
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, sight: Sight, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    plan = plan_stretches(query_places, key_places, window, causal)
+    plan = plan_stretches(sight)
     keys, values = _picked(k, plan), _picked(v, plan)
-    dq, dk, dv = compat.gpu_flash_backward(grad, q, keys, values, out, lse, _bounds(plan), window, causal, scale)
+    dq, dk, dv = compat.gpu_flash_backward(
+        grad, q, keys, values, out, lse, _bounds(plan), sight.window, sight.causal, scale
+    )
     if plan.keys is not None:
         dk, dv = (t.new_zeros(k.shape).index_add_(0, plan.keys, t) for t in (dk, dv))
     return dq, dk, dv
@@ -63,7 +46,7 @@ def is_sound(device: torch.device, dtype: torch.dtype) -> bool:
     operands, grad, fault = (q[40:], k[:, :2].contiguous(), v[:, :2].contiguous()), grad[40:], ""
     try:
         for window in (None, 9):
-            options = places[:, 40:], places, window, True, 0.125
+            options = Sight(places[:, 40:], places, window), 0.125
             results = tiled.forward(*operands, *options)
             right = (*results, *tiled.backward(grad, *operands, *results, *options))
             got = (*forward(*operands, *options), *backward(grad, *operands, *results, *options))

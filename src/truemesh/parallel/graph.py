@@ -75,7 +75,8 @@ class Gathered:
         sink = shard.new_zeros(()).expand(local if options.holds else cut.shape)
         self.sink = nn.Parameter(sink, shard.requires_grad) if self.legs else None
         self.frees = cut.axis.size > 1 and not options.holds
-        self.leg, self.of_step = self.whole_way, None
+        self.leg = self.whole_way
+        self.of_step: Tensor | None = None
         self.of_pass: Tensor | None = None
 
     def begin_step(self) -> None:

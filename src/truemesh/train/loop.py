@@ -2,6 +2,7 @@
 
 import math
 import time
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from truemesh.spmd.compat import compiled_graph_count
 from truemesh.state.checkpoint import save_checkpoint
 from truemesh.state.contents import State
 from truemesh.train.job import Job
+from truemesh.train.profiling import profiled
 from truemesh.train.progress import TrainingProgress, counting
 from truemesh.train.schedule import lr_scale
 from truemesh.train.step import Trainer, count_targets, make_pipeline, parallelise, stage_units
@@ -46,17 +48,8 @@ def run_steps(job: Job, trainer: Trainer, last: int, shown: bool = True) -> None
         for step in steps:
             # For a model with dropout: each rank draws its own numbers, and a resumed run draws the same again.
             torch.manual_seed(hash((recipe.train.seed, step, mesh.rank)))
-            started = time.perf_counter()
-            result = trainer.step(step, job.micro_batches(step, mesh))
-            line = {
-                "step": step,
-                "loss": result.loss.item(),
-                "grad_norm": result.grad_norm.item(),
-                "lr": recipe.optim.lr * lr_scale(recipe.optim, step, recipe.train.steps),
-                "tokens": int(result.targets),
-                **{name: value.item() for name, value in result.balance.items()},
-                "seconds": time.perf_counter() - started,
-            }
+            with profiled(run.traces, step, mesh) if shown and step in recipe.train.profile else nullcontext():
+                line = _timed_step(job, trainer, step)
             if not math.isfinite(line["loss"] + line["grad_norm"]):
                 raise SharedRunError(
                     f"Step {step} has loss {line['loss']} and gradient norm {line['grad_norm']}, which is not finite. "
@@ -67,6 +60,20 @@ def run_steps(job: Job, trainer: Trainer, last: int, shown: bool = True) -> None
             progress.update(line)
             if step == last or (recipe.checkpoint.every and step % recipe.checkpoint.every == 0):
                 _save(job, trainer, step)
+
+
+def _timed_step(job: Job, trainer: Trainer, step: int) -> dict[str, Any]:
+    recipe, started = job.recipe, time.perf_counter()
+    result = trainer.step(step, job.micro_batches(step, trainer.mesh))
+    return {
+        "step": step,
+        "loss": result.loss.item(),
+        "grad_norm": result.grad_norm.item(),
+        "lr": recipe.optim.lr * lr_scale(recipe.optim, step, recipe.train.steps),
+        "tokens": int(result.targets),
+        **{name: value.item() for name, value in result.balance.items()},
+        "seconds": time.perf_counter() - started,
+    }
 
 
 def _save(job: Job, trainer: Trainer, step: int) -> None:

@@ -71,6 +71,7 @@ class TrainTable(Table):
     check: bool = _key(True, "Type-check the step before starting more than one rank, as `truemesh check` does.")
     timeout: float = _key(120.0, "Under torchrun: seconds after which a rank that gives no sign of life is lost.", ge=5)
     longest_wait: float = _key(1800.0, "Seconds that a rank waits for the others in a collective.", ge=1, le=1e6)
+    profile: list[Annotated[int, Field(ge=1)]] = _key([], "Steps of which to write a profiler trace, into OUT/traces.")
     seed: int = _key(0, "Decides the initial weights and the order of the data.", ge=0, lt=1 << 63)
 
     @model_validator(mode="after")

@@ -32,6 +32,10 @@ class RunFolder:
     def recipe(self) -> Path:
         return self.path / "recipe.toml"
 
+    @property
+    def traces(self) -> Path:
+        return self.path / "traces"
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Make the folder, and keep other runs out of it. The lock ends with the process, however that ends."""
