@@ -90,7 +90,7 @@ FAULTS = {
     "embedding_not_summed": Fault("layers.embedding:Embedding.forward", "redistribute(x, self.mesh.tp, P, self.mesh.stream)", "x", NO_SP, "check", r"embed_tokens \(Embedding\) should be I on tp, but is P"),
     "norm_gradient_not_summed": Fault("layers.norm:RMSNorm.__init__", "I if on is I else R", "R if on != mesh.stream else I", TP, "check", r"gradient of model\.norm\.weight should be I on tp, but is P"),
     "qk_norm_gradient_not_summed": Fault("layers.norm:RMSNorm.__init__", "I if on is I else R", "I", NO_SP, "check", r"gradient of .*[qk]_norm\.weight should be I on tp, but is P"),
-    "step_skips_the_tp_sum": Fault("train.step:Trainer.step", "gradients.sum_over_tp(self.shards.values(), self.mesh)", "pass", TP, "check", r"not linear in its operand, which is a pending sum over tp"),
+    "step_skips_the_tp_sum": Fault("train.step:Trainer.step", "gradients.sum_over_tp(self.shards.values(), self.mesh)", "pass", TP, "check", r"gradient of .*norm\.weight should be I on tp, but is P"),
     "loss_hidden_gradient_not_summed": Fault("layers.head:Head.forward", GATHER, GATHER.replace("R)", "I)"), TP, "check", r"backward of redistribute\(tp, S\(1\), I\) should be I on tp, but is P(?s:.*)head\.py"),
     "softmax_total_not_summed": Fault(LOSS, "redistribute(torch.stack([odds.sum(1), picked]), tp, P, I)", "torch.stack([odds.sum(1), picked])", TP, "check", r"pending sum over tp(?s:.*)odds\.sum"),
     "gradient_not_summed_over_replicas": Fault("parallel.graph:Leg.reduce", "redistribute(grad, self.replicas, P, I)", "grad", "dp_replicate=2,train.weights=graph", "check", r"gradient of .* should be I on dp_replicate, but is P"),

@@ -20,7 +20,7 @@ from truemesh.layers.model import Model
 from truemesh.layers.parameter import Layer, share
 from truemesh.models.source import ModelSource
 from truemesh.parallel.pipeline import Pipeline
-from truemesh.spmd import Axis, I, Mesh, P, S, collectives
+from truemesh.spmd import Axis, I, Mesh, P, R, S, collectives
 from truemesh.spmd.checker.mode import Checker
 from truemesh.spmd.mesh import ROWS, TOKENS
 from truemesh.spmd.types import Sharding, normalised
@@ -118,6 +118,7 @@ def _trace(recipe: Recipe, source: ModelSource, rank: int, case: Case, each_kind
         for name, buffer in list(model.named_buffers()):
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, _input(checker, buffer.shape, buffer.dtype, {}))
+        _watch_gradients(trainer, checker)
         by_token: dict[Axis, Sharding] = {mesh.dp: S(ROWS), mesh.cp: S(TOKENS)}
         result = trainer.step(1, [batch.map(lambda t: _input(checker, t.shape, t.dtype, by_token))])
 
@@ -128,6 +129,21 @@ def _trace(recipe: Recipe, source: ModelSource, rank: int, case: Case, each_kind
         for name, shard in trainer.shards.items():
             checker.expect(shard.parameter, shard.types, f"After the step, {name}", tell_i_from_r=False)
     return trace
+
+
+def _watch_gradients(trainer: Trainer, checker: Checker) -> None:
+    """Some sums are taken after the backward, where no hook sees them. All must be done when the update starts."""
+    update = trainer.update
+
+    def checked_update(number: int) -> Tensor:
+        for name, shard in trainer.shards.items():
+            if (grad := shard.parameter.grad) is not None:
+                summed = {axis: I if sharding is R else sharding for axis, sharding in shard.types.items()}
+                site = checker.readings(grad)[0].origin
+                checker.expect(grad, summed, f"The gradient of {name}", tell_i_from_r=False, site=site)
+        return update(number)
+
+    trainer.update = checked_update  # type: ignore[method-assign]
 
 
 def _sample_batch(recipe: Recipe, source: ModelSource, mesh: Mesh, case: Case) -> Batch:
