@@ -12,8 +12,9 @@ import pytest
 import torch.distributed as dist
 
 from tests import fixtures
+from tests.parallel.test_pipeline import around
 from tests.processes import alive, wait_for_step, wait_until
-from truemesh.layers import Embedding, Head, Layer, Model, normal
+from truemesh.layers import Layer
 from truemesh.parallel.torchrun import name_attempt
 
 STEPS = 40
@@ -125,9 +126,7 @@ class Stuck(Layer):
 
 
 def stuck(mesh, small):
-    return Model(
-        {"embed": Embedding(mesh, 67, 4, normal(1)), "stuck": Stuck(mesh), "out": Head(mesh, 67, 4, normal(1))}, 67
-    )
+    return around(mesh, Stuck(mesh))
 
 
 def test_a_stuck_rank_is_not_waited_for_without_end(truemesh, awkward, tmp_path):

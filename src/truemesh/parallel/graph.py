@@ -75,18 +75,17 @@ class Gathered:
         sink = shard.new_zeros(()).expand(local if options.holds else cut.shape)
         self.sink = nn.Parameter(sink, shard.requires_grad) if self.legs else None
         self.frees = cut.axis.size > 1 and not options.holds
-        self.leg = self.whole_way
         self.of_step: Tensor | None = None
         self.of_pass: Tensor | None = None
 
     def begin_step(self) -> None:
         if self.legs and self.sink is not None:
-            self.of_step, self.leg = self.legs[0].gather(self.shard.detach()), self.legs[1]
+            self.of_step = self.legs[0].gather(self.shard.detach())
             self._put_in_layers(self.sink)
 
     def end_step(self) -> None:
         if self.legs and self.sink is not None:
-            self.of_step, self.leg = None, self.whole_way
+            self.of_step = None
             self._put_in_layers(self.shard)
             if self.sink.grad is not None:
                 self.shard.grad, self.sink.grad = self.legs[0].reduce(self.sink.grad).contiguous(), None
@@ -94,12 +93,15 @@ class Gathered:
     def weight(self) -> Tensor:
         if self.of_pass is not None:
             return self.of_pass
-        leaf, values = (self.shard, self.shard.detach()) if self.of_step is None else (self.sink, self.of_step)
+        if self.legs and self.of_step is not None:
+            leaf, values, leg = self.sink, self.of_step, self.legs[1]
+        else:
+            leaf, values, leg = self.shard, self.shard.detach(), self.whole_way
         if self.frees and torch.compiler.is_compiling():
-            return checkpoint(_gather, leaf, values, self.leg, use_reentrant=False)
-        weight = _gather(leaf, values, self.leg)
+            return checkpoint(_gather, leaf, values, leg, use_reentrant=False)
+        weight = _gather(leaf, values, leg)
         if self.frees:
-            _REGATHER[weight.untyped_storage()] = functools.partial(self.leg.gather, values)
+            _REGATHER[weight.untyped_storage()] = functools.partial(leg.gather, values)
         return weight
 
     def _put_in_layers(self, parameter: nn.Parameter) -> None:
@@ -124,9 +126,10 @@ def apply_graph(
         if mesh.dp_replicate.size == cut.axis.size == 1 and dtype == shard.dtype:
             continue
         gathered[name] = weight = Gathered(entry, shard, mesh, dtype, options)
-        if options.recomputes and any(layer in in_blocks for layer, _ in weight.holders):
+        in_a_block = any(layer in in_blocks for layer, _ in weight.holders)
+        if options.recomputes and in_a_block:
             weight.frees = False
-        elif len(holders) > 1 and not any(layer in in_blocks for layer, _ in weight.holders):
+        elif len(holders) > 1 and not in_a_block:
             weight.frees = False
             shared.append(weight)
         for layer, attribute in weight.holders:

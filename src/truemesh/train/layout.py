@@ -52,11 +52,10 @@ def fill_defaults(recipe: Recipe, config: Config, model: Model) -> Recipe:
         not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False)
     )
     train.dtype = train.dtype or ("bfloat16" if fast_bfloat16 else "float32")
-    fitting = _divisors(train.batch // mesh.data_ranks, at_most=_DEFAULT_PASS_TOKENS * mesh.cp // data.seq_len)
-    train.micro_batch = train.micro_batch or _default_micro_batch(fitting, train.batch // mesh.data_ranks, mesh)
+    train.micro_batch = train.micro_batch or _default_micro_batch(train.batch, data.seq_len, mesh)
     _check_pipeline(recipe, model)
     if train.hold_weights is None:
-        accumulates = train.batch > mesh.data_ranks * train.micro_batch
+        accumulates = train.accumulates(mesh.data_ranks)
         train.hold_weights = train.weights == "graph" and accumulates and _has_room_to_hold(recipe, model)
     if recipe.optim.warmup is None:
         recipe.optim.warmup = min(100, train.steps // 10)
@@ -78,10 +77,8 @@ def check_machine(recipe: Recipe) -> None:
             f"The mesh ({mesh}) needs {mesh.ranks} GPUs on this machine, which has {gpus}. "
             f"This would work: {_flags_for(recipe, gpus, mesh.tp)}, or --train.device cpu."
         )
-    needs_compiler = recipe.train.compile != "none" and (recipe.train.compiler, recipe.train.device) == (
-        "inductor",
-        "cpu",
-    )
+    train = recipe.train
+    needs_compiler = train.compile != "none" and train.compiler == "inductor" and train.device == "cpu"
     if needs_compiler and not any(shutil.which(name) for name in (os.environ.get("CXX", "g++"), "clang++")):
         raise InputError('train.compile needs a C++ compiler on a CPU. Install g++, or set train.compile = "none".')
 
@@ -117,10 +114,11 @@ def _has_room_to_hold(recipe: Recipe, model: Model) -> bool:
     return count * (dtype.itemsize + sum_dtype(dtype).itemsize) < memory_of_a_rank(device_type(recipe), mesh.size) / 4
 
 
-def _default_micro_batch(fitting: list[int], rows: int, mesh: MeshTable) -> int:
+def _default_micro_batch(batch: int, seq_len: int, mesh: MeshTable) -> int:
     """The largest, but that a pipeline needs many micro-batches to keep its stages busy."""
     enough = 4 * mesh.pp if mesh.pp > 1 else 1
-    return max((size for size in fitting if rows // size >= enough and mesh.takes(rows // size)), default=1)
+    at_most = min(_DEFAULT_PASS_TOKENS * mesh.cp // seq_len, batch // mesh.data_ranks // enough)
+    return mesh.micro_batch_for(batch, at_most) or 1
 
 
 def _check_pipeline(recipe: Recipe, model: Model) -> None:

@@ -74,6 +74,10 @@ class TrainTable(Table):
     profile: list[Annotated[int, Field(ge=1)]] = _key([], "Steps of which to write a profiler trace, into OUT/traces.")
     seed: int = _key(0, "Decides the initial weights and the order of the data.", ge=0, lt=1 << 63)
 
+    def accumulates(self, data_ranks: int) -> bool:
+        """Whether a step has several passes."""
+        return self.batch > data_ranks * (self.micro_batch or self.batch)
+
     @model_validator(mode="after")
     def _one_graph_has_no_hooks(self) -> "TrainTable":
         if self.compile == "full":

@@ -64,8 +64,7 @@ def make_pipeline(
 
 
 def _engine(mesh: Mesh, train: TrainTable) -> Engine:
-    accumulates = train.batch > mesh.dp.size * (train.micro_batch or train.batch)
-    options = GraphOptions(bool(train.hold_weights), accumulates, train.recompute != "none")
+    options = GraphOptions(bool(train.hold_weights), train.accumulates(mesh.dp.size), train.recompute != "none")
     return Engine(train.weights, getattr(torch, train.dtype or "float32"), options)
 
 
