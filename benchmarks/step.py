@@ -1,108 +1,187 @@
-"""Time a training step beside transformers': the same model, weights, rows, threads and optimizer, in turns.
+"""Time a whole training step beside transformers', in turns, on one rank and on two. Linux only.
 
-    python benchmarks/step.py [--models llama-small qwen3-small] [--modes eager compiled] [--rounds 20]
-
-Both sides run forward, backward, clipping and a fused AdamW. Compiled means torch.compile on the whole model for
-transformers, and `compile = "blocks"` for truemesh. A ratio above 1 means that truemesh is faster.
+Both sides have the same weights, rows, dtype, clipping, fused AdamW, allocator and denormal settings, and one thread a
+rank. Each counts with the fastest of its modes on one rank, and runs that mode on two. The two ranks share the same
+batch. A ratio above 1 means that truemesh is faster.
 """
 
 import argparse
+import gc
+import os
+import re
 import statistics
+import tempfile
 import time
+from functools import partial
+from pathlib import Path
 
-from truemesh.parallel.memory import prefer_huge_pages
+from truemesh.parallel.memory import prefer_huge_pages, release_free_memory
 
 prefer_huge_pages()
+os.environ.update(OMP_NUM_THREADS="1", TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
 
 import torch  # noqa: E402
 import transformers  # noqa: E402
+from contenders import Transformers, Truemesh, dtype_on, save_random_model  # noqa: E402
 
-from truemesh.data.batch import NO_TARGET, Batch  # noqa: E402
 from truemesh.models.config import read_config  # noqa: E402
-from truemesh.models.registry import PRESETS, build_model  # noqa: E402
-from truemesh.parallel.process import set_up_process  # noqa: E402
+from truemesh.models.family import text_of  # noqa: E402
+from truemesh.models.registry import PRESETS  # noqa: E402
+from truemesh.parallel.launch import launch  # noqa: E402
+from truemesh.parallel.process import current_device, gather_objects  # noqa: E402
 from truemesh.spmd import Mesh  # noqa: E402
-from truemesh.state.initialise import initialise  # noqa: E402
-from truemesh.train.recipe_file import read_recipe  # noqa: E402
-from truemesh.train.step import Trainer  # noqa: E402
+from truemesh.train.hardware import matmul_peak  # noqa: E402
 
-WARM_UP_ROUNDS = 2
-
-
-def make_steps(config, tokens, compiled):
-    """A step function for each side. Each returns its loss."""
-    device = tokens.device
-    dtype = "bfloat16" if device.type == "cuda" else "float32"
-    keys = {"train.compile": "blocks" if compiled else "none", "train.dtype": dtype, "optim.schedule": "constant"}
-    recipe = read_recipe(None, {**keys, "optim.groups": [{"match": "*", "weight_decay": 0.1}]})
-    mesh = Mesh(device=device)
-    trainer = Trainer(build_model(config, mesh), mesh, recipe)
-    initialise(trainer.shards, seed=0)
-    positions = torch.arange(tokens.shape[1], device=device).expand_as(tokens).contiguous()
-    targets = torch.nn.functional.pad(tokens[:, 1:], (0, 1), value=NO_TARGET)
-    batch = Batch(tokens, targets, positions, positions.clone())
-
-    peer = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config)).to(device).train()
-    peer.load_state_dict({name: shard.tensor for name, shard in trainer.shards.items()}, strict=False)
-    optim = recipe.optim
-    optimizer = torch.optim.AdamW(peer.parameters(), optim.lr, tuple(optim.betas), optim.eps, 0.1, fused=True)
-    forward = torch.compile(peer) if compiled else peer
-
-    def ours(number):
-        return trainer.step(number, [batch]).loss.item()
-
-    def theirs(number):
-        optimizer.zero_grad()
-        with torch.autocast(device.type, torch.bfloat16, enabled=dtype == "bfloat16"):
-            loss = forward(input_ids=tokens, labels=tokens, use_cache=False).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(peer.parameters(), optim.clip, foreach=True)
-        optimizer.step()
-        return loss.item()
-
-    return ours, theirs
+SMALL = ["llama", "qwen3-moe", "qwen3.5-text", "qwen3.5-moe-text", "deepseek-v3", "gpt-oss"]
+DEFAULTS = {
+    "cpu": {"models": [f"{name}-small" for name in SMALL], "vocab_size": 8192, "seq_len": 512, "rounds": 12},
+    "cuda": {"models": ["qwen3-1.7b", "qwen3-30b-a3b/2", "qwen3.5-2b"], "seq_len": 4096, "rounds": 20},
+}
+SIDES = Truemesh, Transformers
+WARM_UP, TRIALS = 2, 3
+# A mode that is this much slower than another of its side in the trials takes no part in the rounds.
+CLEARLY_SLOWER = {"cpu": 1.15, "cuda": 1.0}
 
 
-def time_in_turns(steps, rounds):
-    seconds = {step: [] for step in steps}
-    for number in range(1, WARM_UP_ROUNDS + rounds + 1):
-        losses = []
-        for step in steps if number % 2 else steps[::-1]:
-            started = time.perf_counter()
-            losses.append(step(number))
-            seconds[step].append(time.perf_counter() - started)
-        if number <= WARM_UP_ROUNDS and abs(losses[0] - losses[1]) > 1e-2:
-            raise SystemExit(f"The two sides do not compute the same step: their losses are {losses}.")
-    return [times[WARM_UP_ROUNDS:] for times in seconds.values()]
+def in_turns(contenders, rounds, before_each=lambda: None):
+    """Each one's seconds in each round. None stands for one that runs on another rank alone."""
+    seconds = {contender: [] for contender in contenders if contender}
+    for number in range(rounds):
+        for contender in contenders[:: 1 if number % 2 else -1]:
+            before_each()
+            if contender:
+                seconds[contender].append(timed(contender))
+    return seconds
+
+
+def timed(contender):
+    started = time.perf_counter()
+    contender.step()
+    seconds = time.perf_counter() - started
+    contender.drop_gradients()
+    return seconds
+
+
+def warmed_up(contender, losses):
+    """Stops unless its first steps have the same losses as everyone else's."""
+    for number in range(WARM_UP):
+        loss = contender.step()
+        if abs(loss - losses.setdefault(number, loss)) > (0.05 if torch.cuda.is_available() else 1e-3):
+            raise SystemExit(f"{contender.name} ({contender.mode}) has loss {loss}, and others {losses[number]}.")
+    contender.drop_gradients()
+    return contender
+
+
+def fast_modes(side, config, folder, mesh, tokens, losses):
+    kept = {}
+    for mode in side.modes(config):
+        kept[warmed_up(side(folder, mesh, tokens, mode), losses)] = float("inf")
+        for _ in range(TRIALS):
+            kept = {contender: min(best, timed(contender)) for contender, best in kept.items()}
+        limit = min(kept.values()) * CLEARLY_SLOWER[mesh.device.type]
+        kept = {contender: best for contender, best in kept.items() if best <= limit}
+        gc.collect()
+    return list(kept)
+
+
+def peak_bytes(contender, device):
+    """What it holds between steps, and the most that a step adds: in tensors on a GPU, and resident on a CPU."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        timed(contender)
+        return contender.bytes_between_steps() + torch.cuda.max_memory_allocated() - before
+    release_free_memory()
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before = high_water_mark()
+    timed(contender)
+    return contender.bytes_between_steps() + high_water_mark() - before
+
+
+def high_water_mark():
+    return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def ratio(slower, faster):
+    low, median, high = statistics.quantiles([a / b for a, b in zip(slower, faster, strict=True)], n=4)
+    return f"{median:.2f} ({low:.2f}-{high:.2f})"
+
+
+def report(name, pair, seconds, memory, tokens, peak, ending=""):
+    ranks, flops = pair[0].trainer.mesh.size, pair[0].trainer.flops_per_token * tokens.numel()
+    line = f"{name:23}{ranks:6}"
+    for contender, size in zip(pair, memory, strict=True):
+        median = statistics.median(seconds[contender])
+        line += f"   {contender.mode:12}{tokens.numel() / median:8,.0f}{flops / median / peak / ranks:6.0%}"
+        line += f"{size / 2**30:6.2f}"
+    print(f"{line}   {ratio(seconds[pair[1]], seconds[pair[0]])}   {ending}", flush=True)
+
+
+def on_one_rank(name, config, folder, device, tokens, rounds, losses):
+    """Returns truemesh in its best mode, each side's best mode, and the matmul peak."""
+    sides = [fast_modes(side, config, folder, Mesh(device=device), tokens, losses) for side in SIDES]
+    peaks = []
+    seconds = in_turns([*sides[0], *sides[1]], rounds, lambda: peaks.append(matmul_peak(device, dtype_on(device))))
+    pair = [min(side, key=lambda each: statistics.median(seconds[each])) for side in sides]
+    peak = statistics.median(peaks)
+    report(name, pair, seconds, [peak_bytes(each, device) for each in pair], tokens, peak)
+    return pair[0], [each.mode for each in pair], peak
+
+
+def compare(name, config, folder, options):
+    device, losses = current_device(options.device), {}
+    mesh = Mesh.connect(dp_shard=options.ranks, device=device)
+    tokens = torch.randint(config["vocab_size"], (options.rows, options.seq_len), generator=torch.manual_seed(0))
+    alone, modes, peak = None, None, None
+    if mesh.rank == 0:
+        alone, modes, peak = on_one_rank(name, config, folder, device, tokens, options.rounds, losses)
+    if mesh.size == 1:
+        return
+    modes, losses = gather_objects((modes, losses))[0]
+    own = tokens.chunk(mesh.size)[mesh.rank]
+    pair = [warmed_up(side(folder, mesh, own, mode), losses) for side, mode in zip(SIDES, modes, strict=True)]
+    seconds = in_turns([alone, *pair], options.rounds, before_each=partial(gather_objects, None))
+    memory = [max(gather_objects(peak_bytes(each, device))) for each in pair]
+    if alone:
+        report(name, pair, seconds, memory, tokens, peak, ratio(seconds[alone], seconds[pair[0]]))
+
+
+def config_of(model, vocab_size):
+    """Of a preset's text model. `PRESET/N` has only N layers."""
+    name, _, layers = model.partition("/")
+    config = dict(text_of(read_config(PRESETS[name], name)))
+    if layers:
+        config["num_hidden_layers"] = int(layers)
+        config |= {key: config[key][: int(layers)] for key in ("layer_types", "mlp_layer_types") if config.get(key)}
+    return config | ({"vocab_size": vocab_size} if vocab_size else {})
 
 
 def main():
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument(
-        "--models", nargs="+", choices=PRESETS, default=["llama-small", "qwen3-small"], metavar="PRESET"
-    )
-    parser.add_argument("--modes", nargs="+", choices=["eager", "compiled"], default=["eager", "compiled"])
-    parser.add_argument("--vocab-size", type=int, default=8192)
-    parser.add_argument("--rows", type=int, default=2)
-    parser.add_argument("--seq-len", type=int, default=512)
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--models", nargs="+", metavar="PRESET[/LAYERS]")
+    parser.add_argument("--ranks", type=int, choices=[1, 2], default=1 if torch.cuda.device_count() == 1 else 2)
+    for flag in ("--vocab-size", "--rows", "--seq-len", "--rounds"):
+        parser.add_argument(flag, type=int)
+    parser.set_defaults(device=device, rows=2, **DEFAULTS[device])
     options = parser.parse_args()
+    if unknown := [model for model in options.models if model.partition("/")[0] not in PRESETS]:
+        parser.error(f"{unknown[0]} is not one of {', '.join(PRESETS)}")
+    if options.rows % options.ranks or options.rounds < 2:
+        parser.error("--rows must divide between the ranks, and a spread takes two --rounds")
 
-    device = set_up_process("cuda" if torch.cuda.is_available() else "cpu", 0, 1)
-    threads = torch.get_num_threads()
-    print(f"torch {torch.__version__}, transformers {transformers.__version__}, {device}, {threads} threads")
-    print(f"{'model':14}{'mode':10}{'truemesh tok/s':>16}{'transformers tok/s':>20}  median ratio (quartiles)")
-    tokens = torch.randint(options.vocab_size, (options.rows, options.seq_len), generator=torch.manual_seed(0))
-    for name in options.models:
-        config = read_config({**PRESETS[name], "vocab_size": options.vocab_size}, name)
-        for mode in options.modes:
-            torch.compiler.reset()
-            ours, theirs = time_in_turns(make_steps(config, tokens.to(device), mode == "compiled"), options.rounds)
-            low, median, high = statistics.quantiles([t / o for o, t in zip(ours, theirs, strict=True)], n=4)
-            rates = [tokens.numel() / statistics.median(times) for times in (ours, theirs)]
-            print(
-                f"{name:14}{mode:10}{rates[0]:16,.0f}{rates[1]:20,.0f}  {median:.2f} ({low:.2f}-{high:.2f})", flush=True
-            )
+    where = torch.cuda.get_device_name() if device == "cuda" else "CPU"
+    print(f"torch {torch.__version__}, transformers {transformers.__version__}, {where}, ", end="")
+    print(f"{options.rows} rows of {options.seq_len} tokens. Ratios are medians, with their quartiles.")
+    sides = "".join(f"   {side.name:12}{'tokens/s':>8}{'peak':>6}{'GiB':>6}" for side in SIDES)
+    print(f"{'model':23}{'ranks':>6}{sides}   {'ratio':16}   two ranks / one", flush=True)
+    for model in options.models:
+        config = config_of(model, options.vocab_size)
+        with tempfile.TemporaryDirectory() as folder:
+            save_random_model(config, folder)
+            launch(partial(compare, model, config, Path(folder), options), options.ranks, device)
+        torch.compiler.reset()
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from truemesh.data.corpus import open_corpus
 from truemesh.data.packing import assign_rows
 from truemesh.data.rows import Rows
 from truemesh.data.tokenizer import Tokenizer
-from truemesh.kernels.tiles import DOCUMENT_STRIDE
+from truemesh.kernels.places import DOCUMENT_STRIDE
 
 
 def numbered(folder, lengths):

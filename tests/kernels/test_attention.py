@@ -4,9 +4,11 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from truemesh.kernels import tiles, varlen
+from truemesh.data.batch import Batch
+from truemesh.kernels import tiled, tiles, varlen
 from truemesh.kernels.attention import attend, attention
-from truemesh.kernels.tiles import DOCUMENT_STRIDE, Sight, plan_tiles
+from truemesh.kernels.places import DOCUMENT_STRIDE
+from truemesh.kernels.tiles import Sight, plan_stretches, plan_tiles
 from truemesh.spmd import compat
 
 
@@ -34,17 +36,24 @@ def compare(places, first_query, window, tolerance, **kind):
     torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
 
 
+def use_small_tiles(patch):
+    for name, size in {"_BLOCK": 5, "_FEW_KEYS": 7, "_SMALL_BLOCK": 2}.items():
+        patch.setattr(tiles, name, size)
+    patch.setattr(tiled, "plan_tiles", plan_tiles.__wrapped__)
+
+
 @st.composite
 def packed_rows(draw, length=12):
     cuts = draw(st.lists(st.sets(st.integers(1, length - 1), max_size=4), min_size=1, max_size=3))
-    return [torch.tensor([0, *sorted(row), length]).diff().tolist() for row in cuts]
+    # Equal rows are done together.
+    return [torch.tensor([0, *sorted(row), length]).diff().tolist() for row in cuts] * draw(st.integers(1, 2))
 
 
 @given(packed_rows(), st.sampled_from([0, 0, 5]), st.none() | st.integers(1, 12), st.booleans())
 def test_matches_attention_with_a_full_mask(rows, first_query, window, flash):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(compat, "HAS_CPU_FLASH", flash)
-        patch.setattr(tiles, "_BLOCK", 5)
+        use_small_tiles(patch)
         compare(places_of(rows), first_query, window, 1e-12, dtype=torch.float64)
 
 
@@ -75,7 +84,7 @@ def test_without_causality_a_query_sees_all_of_its_document(rows, first_query, f
     expected = with_a_full_mask(q, k, v, queries // DOCUMENT_STRIDE * DOCUMENT_STRIDE + 99, places, None)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(compat, "HAS_CPU_FLASH", flash)
-        patch.setattr(tiles, "_BLOCK", 5)
+        use_small_tiles(patch)
         got, grad = attend(q, k, v, queries, places, causal=False), torch.randn_like(expected)
         results = [(out, *torch.autograd.grad(out, (q, k, v), grad)) for out in (got, expected)]
     torch.testing.assert_close(*results, rtol=1e-12, atol=1e-12)
@@ -124,14 +133,27 @@ def test_a_kernel_that_masks_from_the_other_corner_is_not_used(monkeypatch, capf
 
 
 def test_nothing_between_documents_is_computed():
-    places = places_of([[100, 900], [500, 500]])
-    plan = plan_tiles(Sight(places, places), whole_documents=True)
-    assert [(tile.queries, tile.keys, tile.count) for tile in plan] == [(100, 100, 1), (900, 900, 1), (500, 500, 2)]
+    places = places_of([[50, 1950], [1000, 1000]])
+    plan = plan_tiles(Sight.of(places, places), flash=True)
+    shapes = [(tile.queries.length, tile.keys.length, tile.count) for tile in plan]
+    assert shapes == [(50, 50, 1), (1950, 1950, 1), (1000, 1000, 2)]
 
 
-def test_a_window_bounds_the_work():
-    places = places_of([[10_000]])
-    assert max(tile.keys for tile in plan_tiles(Sight(places, places, 64), whole_documents=True)) < 400
+@pytest.mark.parametrize(("length", "window", "scores"), [(512, None, 0.57 * 512**2), (10_000, 64, 128 * 10_000)])
+def test_masked_blocks_are_skipped(length, window, scores):
+    places = places_of([[length]])
+    plan = plan_tiles(Sight.of(places, places, window), flash=True)
+    assert sum(tile.queries.length * tile.keys.length for tile in plan) < scores
+
+
+def test_planning_reads_nothing_back_from_the_device():
+    """The meta device has no values to read."""
+    places, device = places_of([[2, 4], [6]]), torch.device("meta")
+    sent = Batch(*[places] * 4).to(device).places
+    plans = [plan_stretches(Sight.of(sent, sent), device) for _ in range(2)]
+    assert plans[0] is plans[1] and plans[0].longest == (6, 6)
+    with pytest.raises(NotImplementedError):
+        Sight.of(sent[:, 1:], sent)
 
 
 def test_the_op_is_registered_soundly():

@@ -8,7 +8,7 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_d
 from tests.kernels.test_attention import packed_rows, places_of
 from truemesh.kernels import delta_chunks
 from truemesh.kernels import delta_rule as module
-from truemesh.kernels.convolution import convolve
+from truemesh.kernels.convolution import _in_plain_ops, convolution
 from truemesh.kernels.delta_rule import delta_rule
 
 
@@ -50,8 +50,8 @@ def test_the_state_restarts_at_each_document(rows):
     torch.testing.assert_close(got, with_gradients(each_document_alone(theirs, rows, *inputs), inputs))
 
 
-@given(packed_rows(), st.sampled_from([1, 4, 15]))
-def test_the_convolution_restarts_at_each_document(rows, taps):
+@given(packed_rows(), st.sampled_from([1, 4, 15]), st.sampled_from([convolution, _in_plain_ops]))
+def test_the_convolution_restarts_at_each_document(rows, taps, convolve):
     torch.manual_seed(0)
     inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((len(rows), 12, 3), (3, taps))]
 
@@ -73,7 +73,7 @@ def test_no_state_is_kept_for_the_backward():
 def test_the_ops_are_registered_soundly():
     places = places_of([[2, 4], [6]])
     convolved = (torch.randn(2, 6, 3, requires_grad=True), torch.randn(3, 4, requires_grad=True), places)
-    for op, arguments in ((delta_rule, (*operands(places), places, "torch")), (convolve, convolved)):
+    for op, arguments in ((delta_rule, (*operands(places), places, "torch")), (convolution, convolved)):
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from truemesh.kernels.tiles import DOCUMENT_STRIDE
+from truemesh.kernels.places import DOCUMENT_STRIDE, leave_on_host, send
 
 NO_TARGET = -100
 # The number of the document that a row's padding makes. No row has so many documents.
@@ -76,7 +76,11 @@ class Batch(NamedTuple):
         return _mapped(self, function)
 
     def to(self, device: torch.device) -> "Batch":
-        return self.map(lambda tensor: tensor.to(device, non_blocking=True))
+        sent = self.map(lambda tensor: send(tensor, device))
+        leave_on_host(self.places, sent.places)
+        if self.images and sent.images:
+            leave_on_host(self.images.patches.places, sent.images.patches.places)
+        return sent
 
 
 def zigzag(ranks: int) -> list[int]:

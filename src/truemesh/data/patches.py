@@ -8,7 +8,7 @@ import torch
 
 from truemesh.data.batch import Images, Patches
 from truemesh.data.images import ImageFormat
-from truemesh.kernels.tiles import DOCUMENT_STRIDE
+from truemesh.kernels.places import DOCUMENT_STRIDE
 
 
 class Placed(NamedTuple):

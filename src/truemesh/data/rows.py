@@ -16,7 +16,7 @@ from truemesh.data.images import ImageFormat
 from truemesh.data.packing import assign_rows, cut_documents
 from truemesh.data.patches import Placed, lay_out_images
 from truemesh.errors import InputError, RunError
-from truemesh.kernels.tiles import DOCUMENT_STRIDE
+from truemesh.kernels.places import DOCUMENT_STRIDE
 
 
 @dataclass(frozen=True)

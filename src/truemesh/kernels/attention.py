@@ -30,7 +30,7 @@ def attend(
 ) -> Tensor:
     """Operands are [rows, tokens, heads, width]; `k` and `v` may have fewer heads, each serving adjacent query heads.
 
-    The places are [rows, tokens] (see `tiles`). With a `window`, a query sees that many keys, its own included.
+    The places are [rows, tokens] (see `places`). With a `window`, a query sees that many keys, its own included.
     `sinks` has a score for each head, which takes part in the softmax and has no value. `kernel` stands in for
     `attention`.
     """
@@ -56,7 +56,7 @@ def attention(
     """The output, and the logsumexp of each query's scores."""
     forward = varlen.forward if _has_gpu_flash(q, k, v) else tiled.forward
     queries, keys, values = _flat(q, k, v)
-    results = forward(queries, keys, values, Sight(query_places, key_places, window, causal), scale)
+    results = forward(queries, keys, values, Sight.of(query_places, key_places, window, causal), scale)
     out, lse = (t.unflatten(0, q.shape[:2]) for t in results)
     if sinks is None:
         return out, lse
@@ -81,7 +81,7 @@ def attention_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     backward = varlen.backward if _has_gpu_flash(q, k, v) else tiled.backward
     grad, queries, keys, values, out, lse = _flat(grad, q, k, v, out, lse)
-    sight = Sight(query_places, key_places, window, causal)
+    sight = Sight.of(query_places, key_places, window, causal)
     dq, dk, dv = backward(grad, queries, keys, values, out, lse, sight, scale)
     return dq.view(q.shape), dk.to(k.dtype).view(k.shape), dv.to(v.dtype).view(v.shape)
 

@@ -4,16 +4,30 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from truemesh.kernels.places import DOCUMENT_STRIDE
 from truemesh.kernels.precision import sum_dtype
-from truemesh.kernels.tiles import DOCUMENT_STRIDE
 from truemesh.spmd import register_signature
 
 
-@torch.library.custom_op("truemesh::convolve", mutates_args=())
 def convolve(x: Tensor, weight: Tensor, places: Tensor) -> Tensor:
     """`x` is [rows, tokens, channels]. `weight` is [channels, taps], and its last tap is the token's own."""
+    return (_in_plain_ops if torch.compiler.is_compiling() else convolution)(x, weight, places)
+
+
+def _in_plain_ops(x: Tensor, weight: Tensor, places: Tensor) -> Tensor:
+    """For the compiler, which fuses them into one pass."""
+    taps = _taps(weight)
+    out = x * taps[0]
+    for back, reaches in _steps_back(places, len(taps)):
+        out = out + F.pad(x[:, :-back] * reaches, (0, 0, back, 0)) * taps[back]
+    return out.to(x.dtype)
+
+
+@torch.library.custom_op("truemesh::convolve", mutates_args=())
+def convolution(x: Tensor, weight: Tensor, places: Tensor) -> Tensor:
     taps = _taps(weight)
     out = x * taps[0]
     for back, reaches in _steps_back(places, len(taps)):
@@ -33,7 +47,7 @@ def convolve_backward(grad: Tensor, x: Tensor, weight: Tensor, places: Tensor) -
     return dx.to(x.dtype).contiguous(), dtaps.flip(0).T.to(weight.dtype).contiguous()
 
 
-@convolve.register_fake
+@convolution.register_fake
 def _(x: Tensor, weight: Tensor, places: Tensor) -> Tensor:
     return x.new_empty(x.shape)
 
@@ -47,8 +61,12 @@ def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs)
 
 
-convolve.register_autograd(lambda ctx, grad: (*convolve_backward(grad, *ctx.saved_tensors), None), setup_context=_save)
-register_signature(convolve, "b T c, c K, b T -> b T c", backward=convolve_backward)
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return *convolve_backward(grad, *ctx.saved_tensors), None
+
+
+convolution.register_autograd(_backward, setup_context=_save)
+register_signature(convolution, "b T c, c K, b T -> b T c", backward=convolve_backward)
 
 
 def _taps(weight: Tensor) -> Tensor:

@@ -10,10 +10,13 @@ Within a chunk that starts from the state S, token i writes k_i u_i into the sta
 A decay across the start of a document is zero, so chunks need not line up with documents.
 """
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from truemesh.kernels.places import is_first
 from truemesh.kernels.precision import sum_dtype
 
 _CHUNK = 64
@@ -22,30 +25,32 @@ _CHUNK = 64
 class _Chunks:
     """Tensors are [chunks, rows * heads, tokens of a chunk, ...]."""
 
-    def __init__(self, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, starts: Tensor) -> None:
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, places: Tensor) -> None:
         self.rows, self.tokens, heads = decay.shape
-        self.dtype, self.size = sum_dtype(v.dtype), min(_CHUNK, self.tokens)
+        # Work within a chunk grows with its size, and work on the states falls with it.
+        self.dtype, self.size = sum_dtype(v.dtype), min(_CHUNK, max(32, k.shape[-1] // 2), self.tokens)
         self.q, self.k, self.v = map(self.cut, (q, k, v))
-        self.beta, total = self.cut(beta.unsqueeze(-1)), self.cut(decay.unsqueeze(-1)).cumsum(2)
-        document = self.cut(starts[..., None, None].expand(-1, -1, heads, 1)).cumsum(2)
-        later = torch.ones(self.size, self.size, dtype=torch.bool, device=v.device).triu(1)
-        self.pair = (total - total.mT).masked_fill_((document != document.mT) | later, -torch.inf).exp_()
-        self.entering, self.leaving = total.exp() * (document == 0), self.pair[:, :, -1:].mT
-        self.kept = self.entering[:, :, -1:]
+        # In powers of two: on a CPU, exp is many times slower where its result is zero, and exp2 is not.
+        self.beta, total = self.cut(beta.unsqueeze(-1)), self.cut(decay.unsqueeze(-1)).cumsum(2) / math.log(2)
+        document = self.cut(is_first(places)[..., None, None]).cumsum(2).unsqueeze(2)
+        apart = torch.ones(self.size, self.size, dtype=torch.bool, device=v.device).triu(1) | (document != document.mT)
+        self.pair = total - total.mT
+        self.pair.unflatten(1, (-1, heads)).add_(torch.where(apart, -torch.inf, 0))
+        self.pair.exp2_()
+        self.entering = (total.exp2().unflatten(1, (-1, heads)) * (document == 0)).flatten(1, 2)
+        self.leaving, self.kept = self.pair[:, :, -1:].mT, self.entering[:, :, -1:]
 
         self.key_pairs = (self.k @ self.k.mT).mul_(self.pair)
         self.scores = (self.q @ self.k.mT).mul_(self.pair)
-        identity = torch.eye(self.size, dtype=self.dtype, device=v.device)
-        self.inverse = torch.linalg.solve_triangular(
-            self.key_pairs * self.beta, identity, upper=False, unitriangular=True
-        )
-        solver = self.inverse * self.beta.mT
-        self.reads, self.written = (solver * self.entering.mT) @ self.k, solver @ self.v
-        self.leaving_keys = self.k * self.leaving
+        self.inverse = _inverse(self.key_pairs * self.beta)
+        self.leaving_keys, self.reading = self.k * self.leaving, -self.beta * self.entering
 
-        self.states = self.zero_states(first=0)
+        self.states, self.written = self.zero_states(first=0), torch.empty_like(self.v)
         for index, state in enumerate(self.states):
-            self.written[index].baddbmm_(self.reads[index], state, alpha=-1)
+            error = self.v[index] * self.beta[index]
+            if index:
+                error.addcmul_(self.k[index] @ state, self.reading[index])
+            torch.bmm(self.inverse[index], error, out=self.written[index])
             if index + 1 < len(self.states):
                 following = torch.mul(state, self.kept[index], out=self.states[index + 1])
                 following.baddbmm_(self.leaving_keys[index].mT, self.written[index])
@@ -66,27 +71,28 @@ class _Chunks:
         return x.unflatten(1, (self.rows, -1)).permute(1, 0, 3, 2, 4).flatten(1, 2)[:, : self.tokens]
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, starts: Tensor) -> Tensor:
-    c = _Chunks(q, k, v, decay, beta, starts)
+def forward(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, places: Tensor) -> Tensor:
+    c = _Chunks(q, k, v, decay, beta, places)
     return c.join(_add_product((c.q @ c.states).mul_(c.entering), c.scores, c.written))
 
 
-def backward(grad: Tensor, *inputs: Tensor, starts: Tensor) -> list[Tensor]:
+def backward(grad: Tensor, *inputs: Tensor, places: Tensor) -> list[Tensor]:
     """The gradients of the forward's first five arguments."""
     q, k, v, decay, beta = inputs
-    c = _Chunks(q, k, v, decay, beta, starts)
+    c = _Chunks(q, k, v, decay, beta, places)
     grad = c.cut(grad)
-    dwritten, entering_queries = c.scores.mT @ grad, c.q * c.entering
+    dwritten, derror = c.scores.mT @ grad, torch.empty_like(grad)
     # Of the state that each chunk leaves.
     dstates = c.zero_states(first=-1)
     for index in reversed(range(len(dstates))):
-        dwritten[index].baddbmm_(c.leaving_keys[index], dstates[index])
+        if index + 1 < len(dstates):
+            dwritten[index].baddbmm_(c.leaving_keys[index], dstates[index])
+        torch.bmm(c.inverse[index].mT, dwritten[index], out=derror[index])
         if index:
             earlier = torch.mul(dstates[index], c.kept[index], out=dstates[index - 1])
-            earlier.baddbmm_(entering_queries[index].mT, grad[index])
-            earlier.baddbmm_(c.reads[index].mT, dwritten[index], alpha=-1)
+            earlier.baddbmm_(c.q[index].mT, grad[index] * c.entering[index])
+            earlier.baddbmm_(c.k[index].mT, derror[index] * c.reading[index])
 
-    derror = c.inverse.mT @ dwritten
     dscores, dsystem = grad @ c.written.mT, (derror @ c.written.mT).tril_(-1).neg_()
     dq = (grad @ c.states.mT).mul_(c.entering)
     by_reading, by_leaving = (derror @ c.states.mT).mul_(c.entering), (c.written @ dstates.mT).mul_(c.leaving)
@@ -105,6 +111,12 @@ def backward(grad: Tensor, *inputs: Tensor, starts: Tensor) -> list[Tensor]:
     dq = _add_product(dq, dscores, c.k)
     ddecay = dtotal.flip(2).cumsum(2).flip(2)
     return [c.join(dq), c.join(dk), c.join(derror.mul_(c.beta)), c.join(ddecay).squeeze(-1), c.join(dbeta).squeeze(-1)]
+
+
+def _inverse(system: Tensor) -> Tensor:
+    """Of one plus what `system` has strictly below its diagonal."""
+    identity = torch.eye(system.shape[-1], dtype=system.dtype, device=system.device)
+    return torch.linalg.solve_triangular(system, identity, upper=False, unitriangular=True)
 
 
 def _dot(first: Tensor, second: Tensor) -> Tensor:

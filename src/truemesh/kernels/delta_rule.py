@@ -18,8 +18,9 @@ from torch import Tensor
 
 from truemesh.console import warn
 from truemesh.kernels import delta_chunks
+from truemesh.kernels.places import DOCUMENT_STRIDE, is_first, on_host
 from truemesh.kernels.precision import sum_dtype
-from truemesh.kernels.tiles import DOCUMENT_STRIDE
+from truemesh.kernels.tiles import document_bounds
 from truemesh.spmd import compat, register_signature
 
 
@@ -30,7 +31,7 @@ def delta_rule(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, pla
     `decay` and `beta` are [rows, tokens, heads]. `kernels` is a value of the recipe's `train.kernels`.
     """
     forward, (q, k) = _differentiable(v, kernels) or delta_chunks.forward, _for_each_head(q, k, v)
-    return forward(q, k, v, decay, beta, _starts(places)).to(v.dtype).contiguous()
+    return forward(q, k, v, decay, beta, places).to(v.dtype).contiguous()
 
 
 @torch.library.custom_op("truemesh::delta_rule_backward", mutates_args=())
@@ -39,9 +40,9 @@ def delta_rule_backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     inputs = [*_for_each_head(q, k, v), v, decay, beta]
     if forward := _differentiable(v, kernels):
-        grads = _by_autograd(forward, grad, inputs, _starts(places))
+        grads = _by_autograd(forward, grad, inputs, places)
     else:
-        grads = delta_chunks.backward(grad, *inputs, starts=_starts(places))
+        grads = delta_chunks.backward(grad, *inputs, places=places)
     if q.shape[2] != v.shape[2]:
         grads[:2] = (each.unflatten(2, (q.shape[2], -1)).sum(3) for each in grads[:2])
     dq, dk, dv, ddecay, dbeta = (
@@ -73,10 +74,6 @@ delta_rule.register_autograd(_backward, setup_context=_save)
 register_signature(delta_rule, "b T h K, b T h K, b T h V, b T h, b T h, b T -> b T h V", backward=delta_rule_backward)
 
 
-def _starts(places: Tensor) -> Tensor:
-    return places % DOCUMENT_STRIDE == 0
-
-
 def _for_each_head(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
     return [t if t.shape[2] == v.shape[2] else t.repeat_interleave(v.shape[2] // t.shape[2], 2) for t in (q, k)]
 
@@ -88,9 +85,9 @@ def _differentiable(v: Tensor, kernels: str) -> Callable[..., Tensor] | None:
     return _fused if kernels == "auto" and _suits_fused(v) and _fused_works(v.device, v.dtype) else None
 
 
-def _recurrent(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, starts: Tensor) -> Tensor:
+def _recurrent(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, places: Tensor) -> Tensor:
     q, k, v, decay, beta = (t.to(sum_dtype(v.dtype)) for t in (q, k, v, decay, beta))
-    kept = decay.exp() * ~starts.unsqueeze(-1)
+    kept = decay.exp() * ~is_first(places).unsqueeze(-1)
     state, outs = v.new_zeros(len(v), v.shape[2], k.shape[3], v.shape[3]), []
     for query, key, value, keep, rate in zip(*(t.unbind(1) for t in (q, k, v, kept, beta)), strict=True):
         state = state * keep[..., None, None]
@@ -121,10 +118,11 @@ def _fused_works(device: torch.device, dtype: torch.dtype) -> bool:
     draw = torch.Generator().manual_seed(0)
     q, k, v, grad = F.normalize(torch.randn(4, 1, 200, 2, 128, generator=draw), dim=-1).to(device, dtype)
     decay, beta = torch.rand(2, 1, 200, 2, generator=draw).to(device)
-    inputs, starts = [q, k, v, -decay / 10, beta.to(dtype)], (torch.arange(200, device=device) % 130 == 0)[None]
+    inputs, index = [q, k, v, -decay / 10, beta.to(dtype)], torch.arange(200, device=device)[None]
+    places = index // 130 * DOCUMENT_STRIDE + index % 130
     try:
         pairs = zip(
-            _by_autograd(_fused, grad, inputs, starts), delta_chunks.backward(grad, *inputs, starts=starts), strict=True
+            _by_autograd(_fused, grad, inputs, places), delta_chunks.backward(grad, *inputs, places=places), strict=True
         )
         fault = (
             "" if all((got - right).norm() < 0.05 * right.norm() for got, right in pairs) else "gives wrong gradients"
@@ -136,14 +134,14 @@ def _fused_works(device: torch.device, dtype: torch.dtype) -> bool:
     return not fault
 
 
-def _by_autograd(forward: Callable[..., Tensor], grad: Tensor, inputs: list[Tensor], starts: Tensor) -> list[Tensor]:
+def _by_autograd(forward: Callable[..., Tensor], grad: Tensor, inputs: list[Tensor], places: Tensor) -> list[Tensor]:
     with compat.autograd_inside_an_op():
         inputs = [t.detach().requires_grad_() for t in inputs]
-        out = forward(*inputs, starts)
+        out = forward(*inputs, places)
         return list(torch.autograd.grad(out, inputs, grad.to(out.dtype)))
 
 
-def _fused(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, starts: Tensor) -> Tensor:
-    bounds = torch.cat([starts.flatten(), starts.new_ones(1)]).nonzero().flatten()
+def _fused(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, places: Tensor) -> Tensor:
+    bounds = document_bounds(on_host(places), places.device)
     joined = (t.flatten(0, 1).unsqueeze(0) for t in (q, k, v, decay, beta))
     return _fused_kernel()(*joined, scale=1.0, cu_seqlens=bounds)[0].view(v.shape)

@@ -1,9 +1,11 @@
 """Which keys each query sees, as rectangles that skip everything between documents.
 
-A token's *place* is `document * DOCUMENT_STRIDE + position`. A query sees the keys of its row and document; if
-causal, only those whose place is not above its own. The keys' places must ascend within a row.
+A query sees the keys of its row and document; if causal, only those whose place is not above its own. The keys' places
+must ascend within a row.
 """
 
+import functools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,65 +13,99 @@ import numpy as np
 import torch
 from torch import Tensor
 
-DOCUMENT_STRIDE = 1 << 24
-_ROW_STRIDE = 1 << 48
+from truemesh.kernels.places import DOCUMENT_STRIDE, HostPlaces, on_host, send
+
 # Bounds the queries of a tile that needs a mask or a score matrix, so that neither grows with the square of a row.
 _BLOCK = 256
+# The CPU's flash kernel skips nothing within 512 keys. With fewer keys than this, small tiles that do are faster.
+_FEW_KEYS = 768
+_SMALL_BLOCK = 64
+# A plan is used again by each layer, and by the backward after a pipeline's other micro-batches.
+_kept = functools.lru_cache(maxsize=64)
 
 
 class Sight(NamedTuple):
     """All that decides which keys a query sees."""
 
-    query_places: Tensor
-    key_places: Tensor
+    queries: HostPlaces
+    keys: HostPlaces
     window: int | None = None
     causal: bool = True
+
+    @classmethod
+    def of(cls, query_places: Tensor, key_places: Tensor, window: int | None = None, causal: bool = True) -> "Sight":
+        return cls(on_host(query_places), on_host(key_places), window, causal)
+
+
+class Span(NamedTuple):
+    """Tokens of the flattened rows. The same span of the next rectangle is `step` further on."""
+
+    start: int
+    length: int
+    step: int
+
+    def of(self, x: Tensor, count: int) -> Tensor:
+        """[tokens, heads, ...] -> [count, heads, length, ...]"""
+        return x[self.start :].unfold(0, self.length, self.step)[:count].movedim(-1, 2)
 
 
 @dataclass(frozen=True)
 class Tile:
-    """`count` equal rectangles, one after another in the flattened rows. Each holds all the keys of its queries."""
+    """`count` equal rectangles, of documents that follow each other. Each holds all the keys of its queries."""
 
-    query_start: int
-    queries: int
-    key_start: int
-    keys: int
+    queries: Span
+    keys: Span
     count: int = 1
 
     def of_queries(self, x: Tensor) -> Tensor:
-        """[tokens, heads, ...] -> [count, heads, queries, ...]"""
-        return _cut(x, self.query_start, self.queries, self.count)
+        return self.queries.of(x, self.count)
 
     def of_keys(self, x: Tensor) -> Tensor:
-        return _cut(x, self.key_start, self.keys, self.count)
+        return self.keys.of(x, self.count)
 
     def is_plain_causal(self, window: int | None) -> bool:
-        return self.queries == self.keys and (window is None or window >= self.keys)
+        return self.queries.length == self.keys.length and (window is None or window >= self.keys.length)
 
     def mask(self, window: int | None, like: Tensor) -> Tensor:
         """What to add to the scores. The last query and the last key are the same token."""
-        query = torch.arange(self.keys - self.queries, self.keys, device=like.device)
-        distance = query[:, None] - torch.arange(self.keys, device=like.device)
-        hidden = (distance < 0) | (distance >= (window or self.keys))
-        return like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+        queries, keys = self.queries.length, self.keys.length
+        hidden = like.new_full((queries, keys), -torch.inf)
+        later = hidden.triu(keys - queries + 1)
+        return later if window is None else later.add_(hidden.tril_(keys - queries - window))
 
 
-def plan_tiles(sight: Sight, whole_documents: bool) -> list[Tile]:
-    """Cover every query once. `whole_documents` is for kernels that do attention without a score matrix."""
-    query_places, key_places, window, causal = sight
-    tiles: list[Tile] = []
-    for start, length, own, first, end in _runs(query_places, key_places).T.tolist():
-        tile = Tile(start, length, first, (own + length if causal else end) - first)
-        if not (whole_documents and (not causal or tile.is_plain_causal(window))):
-            for offset in range(0, length, _BLOCK):
-                block = min(_BLOCK, length - offset)
-                oldest = first if window is None else max(first, own + offset - window + 1)
-                tiles.append(Tile(start + offset, block, oldest, (own + offset + block if causal else end) - oldest))
-        elif tiles and _continues(tiles[-1], tile):
-            tiles[-1] = replace(tiles[-1], count=tiles[-1].count + 1)
+@_kept
+def plan_tiles(sight: Sight, flash: bool) -> tuple[Tile, ...]:
+    """Cover every query once. `flash` is for a kernel that does attention without a score matrix."""
+    runs: list[tuple[Tile, int]] = []
+    for start, length, own, first, end in _runs(sight).T.tolist():
+        keys = Span(first, (own + length if sight.causal else end) - first, end - first)
+        tile = Tile(Span(start, length, length), keys)
+        if runs and _continues(runs[-1][0], tile):
+            runs[-1] = replace(runs[-1][0], count=runs[-1][0].count + 1), runs[-1][1]
         else:
-            tiles.append(tile)
-    return tiles
+            runs.append((tile, own))
+    return tuple(part for tile, own in runs for part in _parts(tile, own, sight, flash))
+
+
+def _continues(previous: Tile, tile: Tile) -> bool:
+    following = previous.keys._replace(start=previous.keys.start + previous.count * previous.keys.step)
+    return previous.queries.length == tile.queries.length and following == tile.keys
+
+
+def _parts(tile: Tile, own: int, sight: Sight, flash: bool) -> Iterator[Tile]:
+    """`own` is the first query's key."""
+    queries, keys, window = tile.queries, tile.keys, sight.window
+    small = flash and sight.causal and min(keys.length, window or keys.length) < _FEW_KEYS
+    if flash and not small and (not sight.causal or tile.is_plain_causal(window)):
+        yield tile
+        return
+    size = _SMALL_BLOCK if small else _BLOCK
+    for offset in range(0, queries.length, size):
+        block = min(size, queries.length - offset)
+        oldest = keys.start if window is None else max(keys.start, own + offset - window + 1)
+        end = own + offset + block if sight.causal else keys.start + keys.length
+        yield Tile(Span(queries.start + offset, block, queries.step), Span(oldest, end - oldest, keys.step), tile.count)
 
 
 class Stretches(NamedTuple):
@@ -83,39 +119,32 @@ class Stretches(NamedTuple):
     longest: tuple[int, int]
 
 
-def plan_stretches(sight: Sight) -> Stretches:
+@_kept
+def plan_stretches(sight: Sight, device: torch.device) -> Stretches:
     """For a kernel that does all of a batch's documents in one call."""
-    query_places, key_places, window, causal = sight
-    _, lengths, own, first, end = _runs(query_places, key_places)
-    if causal:
-        first, end = first if window is None else np.maximum(first, own - window + 1), own + lengths
+    _, lengths, own, first, end = _runs(sight)
+    if sight.causal:
+        first, end = first if sight.window is None else np.maximum(first, own - sight.window + 1), own + lengths
     bounds = np.pad(np.cumsum([lengths, end - first], 1), ((0, 0), (1, 0)))
-    keys, device = None, key_places.device
-    if bounds[1, -1] != key_places.numel() or (first != bounds[1, :-1]).any():
-        keys = torch.from_numpy(np.arange(bounds[1, -1]) + np.repeat(first - bounds[1, :-1], end - first)).to(device)
-    query_bounds, key_bounds = torch.from_numpy(bounds).int().to(device)
+    keys = None
+    if bounds[1, -1] != np.prod(sight.keys.shape) or (first != bounds[1, :-1]).any():
+        keys = send(torch.from_numpy(np.arange(bounds[1, -1]) + np.repeat(first - bounds[1, :-1], end - first)), device)
+    query_bounds, key_bounds = send(torch.from_numpy(bounds).int(), device)
     # Told of single queries, the kernel would take a path for generation.
     return Stretches(query_bounds, key_bounds, keys, (max(2, int(lengths.max())), max(2, int((end - first).max()))))
 
 
-def _runs(query_places: Tensor, key_places: Tensor) -> np.ndarray:
+@_kept
+def document_bounds(places: HostPlaces, device: torch.device) -> Tensor:
+    """Of whole rows: where each document starts, and then where the last ends."""
+    flat = places.flattened()
+    return send(torch.from_numpy(np.append(np.flatnonzero(flat % DOCUMENT_STRIDE == 0), len(flat))), device)
+
+
+def _runs(sight: Sight) -> np.ndarray:
     """Of each run of queries: its start, its length, its first query's key, and its document's first key and end."""
-    queries, keys = _flatten(query_places), _flatten(key_places)
+    queries, keys = sight.queries.flattened(), sight.keys.flattened()
     starts = np.flatnonzero(np.diff(queries, prepend=-2) != 1)
     documents = queries[starts] // DOCUMENT_STRIDE * DOCUMENT_STRIDE
     among_keys = np.searchsorted(keys, [queries[starts], documents, documents + DOCUMENT_STRIDE])
     return np.stack([starts, np.diff(starts, append=len(queries)), *among_keys])
-
-
-def _continues(previous: Tile, tile: Tile) -> bool:
-    same_shape = (previous.queries, previous.keys) == (tile.queries, tile.keys)
-    return same_shape and previous.key_start + previous.count * previous.keys == tile.key_start
-
-
-def _flatten(places: Tensor) -> np.ndarray:
-    rows = places.cpu().numpy()
-    return (rows + np.arange(len(rows))[:, None] * _ROW_STRIDE).ravel()
-
-
-def _cut(x: Tensor, start: int, length: int, count: int) -> Tensor:
-    return x[start : start + count * length].unflatten(0, (count, length)).transpose(1, 2)

@@ -1,14 +1,24 @@
-"""Keeping a CPU rank's resident memory near the size of its tensors."""
+"""How a CPU rank gets its memory from the system, and gives it back."""
 
 import ctypes
 import os
 from pathlib import Path
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def prefer_huge_pages() -> None:
     """Call before torch is imported. Large tensors then cost fewer page faults, and fragment the heap less."""
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+def keep_free_memory() -> None:
+    """Or glibc hands the top of its heap back whenever activations are freed, and each step faults it in again."""
+    if tune := getattr(ctypes.CDLL(None), "mallopt", None):
+        tune(_M_TRIM_THRESHOLD, 2**31 - 1)
+        # Setting either stops glibc from raising this one by itself, to the same limit.
+        tune(_M_MMAP_THRESHOLD, 2**25)
 
 
 def release_free_memory() -> None:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from truemesh.parallel.memory import keep_free_memory
+
 
 def set_up_process(device_type: str, local_rank: int, local_ranks: int) -> torch.device:
     threads = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
@@ -15,6 +17,8 @@ def set_up_process(device_type: str, local_rank: int, local_ranks: int) -> torch
     torch.set_num_threads(max(1, int(threads) if threads.isdecimal() else cores // local_ranks))
     if device_type == "cuda":
         torch.cuda.set_device(local_rank)
+    else:
+        keep_free_memory()
     return current_device(device_type)
 
 

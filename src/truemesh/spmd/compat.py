@@ -173,6 +173,29 @@ def autograd_inside_an_op() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def replacing_mm(
+    suits: Callable[[Tensor, Tensor, Tensor | None], bool], multiply: Callable[[Tensor, Tensor, Tensor], None]
+) -> Iterator[None]:
+    """Just above the device's kernel, so that autograd, dispatch modes and the compiler still see torch's own op."""
+    key = torch._C.DispatchKey.BackendSelect
+
+    def mm(keys: Any, left: Tensor, right: Tensor, *, out: Tensor | None = None) -> Tensor:
+        if suits(left, right, out):
+            out = left.new_empty(len(left), right.shape[1]) if out is None else out
+            multiply(left, right, out)
+            return out
+        below = keys & torch._C._dispatch_keyset_full_after(key)
+        if out is None:
+            return _aten.mm.default.redispatch(below, left, right)
+        return _aten.mm.out.redispatch(below, left, right, out=out)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for name in ("mm", "mm.out"):
+            library.impl(name, mm, key.name, with_keyset=True)
+        yield
+
+
 def wants_gradient(ctx: Any, index: int) -> bool:
     """Whether this pass will use a tensor argument's gradient. A split backward makes two, each for some arguments."""
     if not ctx.needs_input_grad[index]:

@@ -7,6 +7,8 @@ import time
 
 import torch
 
+from truemesh.kernels.blas import fastest_matmul
+
 
 def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
     """FLOP/s, the denominator of MFU: the maker's figure for a known GPU in bfloat16, else a measured one."""
@@ -18,10 +20,11 @@ def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
     size = 4096 if device.type == "cuda" else 768
     square = torch.ones(size, size, dtype=dtype, device=device)
     best = float("inf")
-    for _ in range(5):
-        started = time.perf_counter()
-        (square @ square)[0, 0].item()
-        best = min(best, time.perf_counter() - started)
+    with fastest_matmul(device, dtype):
+        for _ in range(5):
+            started = time.perf_counter()
+            (square @ square)[0, 0].item()
+            best = min(best, time.perf_counter() - started)
     return 2 * size**3 / best
 
 

@@ -2,12 +2,15 @@
 
 import math
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 
 from truemesh.console import note
+from truemesh.data.batch import Batch
 from truemesh.errors import RunError, SharedRunError
 from truemesh.files import sync
 from truemesh.parallel.memory import release_free_memory
@@ -16,6 +19,7 @@ from truemesh.spmd.compat import compiled_graph_count
 from truemesh.state.checkpoint import save_checkpoint
 from truemesh.state.contents import State
 from truemesh.train.job import Job
+from truemesh.train.prefetch import prefetched
 from truemesh.train.profiling import profiled
 from truemesh.train.progress import TrainingProgress, counting
 from truemesh.train.schedule import lr_scale
@@ -44,12 +48,15 @@ def run_steps(job: Job, trainer: Trainer, last: int, shown: bool = True) -> None
     recipe, run, mesh = job.recipe, job.run, trainer.mesh
     job.fill(trainer.state)
     steps = range(job.checkpoint.step + 1 if job.checkpoint else 1, last + 1)
-    with TrainingProgress(trainer, steps, job.rows.seq_len, shown and mesh.rank == 0) as progress:
+    with (
+        TrainingProgress(trainer, steps, job.rows.seq_len, shown and mesh.rank == 0) as progress,
+        prefetched(partial(job.micro_batches, mesh=mesh), last, mesh.device) as batches_of,
+    ):
         for step in steps:
             # For a model with dropout: each rank draws its own numbers, and a resumed run draws the same again.
             torch.manual_seed(hash((recipe.train.seed, step, mesh.rank)))
             with profiled(run.traces, step, mesh) if shown and step in recipe.train.profile else nullcontext():
-                line = _timed_step(job, trainer, step)
+                line = _timed_step(trainer, step, batches_of)
             if not math.isfinite(line["loss"] + line["grad_norm"]):
                 raise SharedRunError(
                     f"Step {step} has loss {line['loss']} and gradient norm {line['grad_norm']}, which is not finite. "
@@ -62,9 +69,9 @@ def run_steps(job: Job, trainer: Trainer, last: int, shown: bool = True) -> None
                 _save(job, trainer, step)
 
 
-def _timed_step(job: Job, trainer: Trainer, step: int) -> dict[str, Any]:
-    recipe, started = job.recipe, time.perf_counter()
-    result = trainer.step(step, job.micro_batches(step, trainer.mesh))
+def _timed_step(trainer: Trainer, step: int, batches_of: Callable[[int], list[Batch]]) -> dict[str, Any]:
+    recipe, started = trainer.recipe, time.perf_counter()
+    result = trainer.step(step, batches_of(step))
     return {
         "step": step,
         "loss": result.loss.item(),

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from truemesh.data.batch import NO_TARGET, Batch
+from truemesh.kernels.blas import fastest_matmul
 from truemesh.layers.model import Model
 from truemesh.parallel.blocks import compile_blocks, compile_whole, recompute_blocks
 from truemesh.parallel.graph import GraphOptions
@@ -110,7 +111,8 @@ class Trainer:
             shard.parameter.grad = None
         targets = count_targets(batches, self.mesh)
         run = partial(self._through_pipeline, self.schedule) if self.schedule else self._accumulate
-        loss = redistribute(run(batches, targets.clamp(min=1)), self.mesh.dp_cp, P, I)
+        with fastest_matmul(self.mesh.device, getattr(torch, self.recipe.train.dtype or "float32")):
+            loss = redistribute(run(batches, targets.clamp(min=1)), self.mesh.dp_cp, P, I)
         gradients.sum_over_tp(self.shards.values(), self.mesh)
         return StepResult(loss, self.update(number), targets, self.balancer.finish_step())
 

@@ -1,0 +1,74 @@
+"""Which library multiplies matrices on a CPU.
+
+torch's x86 builds have MKL, which leaves its tuned kernels to Intel's processors. On AMD's, NumPy's OpenBLAS is faster.
+"""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from truemesh.spmd import compat
+
+# Multiplications. A smaller product takes less time than is lost on the way through Python.
+_SMALLEST = 1 << 22
+
+
+@contextmanager
+def fastest_matmul(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """Within this, `torch.mm` may run in OpenBLAS. The choice is never made by timing, so that runs repeat."""
+    # On several threads, the two libraries' pools would wait for each other's cores.
+    if device.type == "cpu" and dtype == torch.float32 and torch.get_num_threads() == 1 and (blas := _better_blas()):
+        with blas.limit(limits=1), np.errstate(all="ignore"), compat.replacing_mm(_suits, _multiply):
+            yield
+    else:
+        yield
+
+
+@functools.cache
+def _better_blas() -> Any:
+    if not (torch.backends.mkl.is_available() and _is_amd()):
+        return None
+    from threadpoolctl import ThreadpoolController
+
+    blas = ThreadpoolController().select(internal_api="openblas")
+    return blas if blas.lib_controllers else None
+
+
+def _is_amd() -> bool:
+    try:
+        with Path("/proc/cpuinfo").open() as file:
+            return "AuthenticAMD" in file.read(200)
+    except OSError:
+        return False
+
+
+def _suits(left: Tensor, right: Tensor, out: Tensor | None) -> bool:
+    """Whatever is unusual or wrong is left to torch."""
+    if not (left.ndim == right.ndim == 2 and left.shape[1] == right.shape[0]):
+        return False
+    if left.numel() * right.shape[1] < _SMALLEST or not (_is_plain(left) and _is_plain(right)):
+        return False
+    return out is None or (_is_plain(out) and out.shape == (len(left), right.shape[1]))
+
+
+def _is_plain(x: Tensor) -> bool:
+    dense = x.is_cpu and x.dtype == torch.float32 and x.layout == torch.strided
+    return dense and min(x.stride()) == 1
+
+
+def _multiply(left: Tensor, right: Tensor, out: Tensor) -> None:
+    np.matmul(_array(left), _array(right), out=_array(out))
+
+
+def _array(x: Tensor) -> np.ndarray:
+    """Not by `x.numpy()`, after which FSDP2 could no longer free the tensor's memory."""
+    layout = {"shape": tuple(x.shape), "strides": tuple(4 * stride for stride in x.stride())}
+    interface = {"data": (x.data_ptr(), False), "typestr": "=f4", "version": 3, **layout}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
