@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 # No more than two at a time, since many tests start ranks of their own.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo test test-slow lint benchmark
+.PHONY: demo test test-slow lint benchmark gpu
 
 demo: $(INSTALLED)
 	$(BIN)/truemesh train
@@ -23,10 +23,17 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 benchmark: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/step.py
+	$(BIN)/python benchmarks/step.py
+	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/audit.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/context.py
+
+gpu: $(INSTALLED)
+	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU")'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[fla]'
+	$(BIN)/pytest -m gpu
+	$(BIN)/python benchmarks/step.py
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "truemesh needs Python 3.11 or newer: make PYTHON=python3.11")'

@@ -1,5 +1,7 @@
 """The two sides of `step.py`: the same whole training step in truemesh and in transformers."""
 
+from contextlib import nullcontext
+
 import torch
 import torch.nn.functional as F
 import transformers
@@ -18,7 +20,7 @@ def dtype_on(device):
 
 
 class Truemesh:
-    """On several ranks, with `dp_shard`."""
+    """`tokens` is this rank's [passes, rows, tokens]. Several ranks shard the weights, and gather them once a step."""
 
     name = "truemesh"
 
@@ -27,17 +29,18 @@ class Truemesh:
         return ["eager", "compiled"]
 
     def __init__(self, folder, mesh, tokens, mode):
-        self.mode, self.number = mode, 0
+        self.mode, self.number, (passes, rows, length) = mode, 0, tokens.shape
         keys = {
             "model.name": str(folder),
             "model.tokenizer": "bytes",
-            "data.seq_len": tokens.shape[1],
+            "data.seq_len": length,
             "mesh.dp_shard": mesh.size,
-            "train.batch": len(tokens) * mesh.size,
-            "train.micro_batch": len(tokens),
+            "train.batch": passes * rows * mesh.size,
+            "train.micro_batch": rows,
+            "train.weights": "graph",
             "train.device": mesh.device.type,
             "train.dtype": str(dtype_on(mesh.device)).removeprefix("torch."),
-            "train.compile": {"eager": "none", "compiled": "blocks"}.get(mode, mode),
+            "train.compile": "blocks" if mode == "compiled" else "none",
             "optim.lr": LR,
             "optim.betas": BETAS,
             "optim.eps": EPS,
@@ -52,12 +55,14 @@ class Truemesh:
         recipe, source, whole = settle(read_recipe(None, keys))
         self.trainer = Trainer(source.build(mesh), mesh, recipe)
         find_pretrained(folder, whole, source.config).load(self.trainer.state.pieces_of_weights())
-        positions = torch.arange(tokens.shape[1]).expand_as(tokens).contiguous()
-        self.batch = Batch(tokens, F.pad(tokens[:, 1:], (0, 1), value=NO_TARGET), positions, positions.clone())
+        positions = torch.arange(length).repeat(rows, 1)
+        targets = F.pad(tokens[..., 1:], (0, 1), value=NO_TARGET)
+        self.batches = [Batch(*pair, positions, positions.clone()) for pair in zip(tokens, targets, strict=True)]
 
     def step(self):
         self.number += 1
-        return self.trainer.step(self.number, [self.batch.to(self.trainer.mesh.device)]).loss.item()
+        batches = [batch.to(self.trainer.mesh.device) for batch in self.batches]
+        return self.trainer.step(self.number, batches).loss.item()
 
     def drop_gradients(self):
         self.trainer.model.zero_grad()
@@ -82,25 +87,28 @@ class Transformers:
         options = {"experts_implementation": "eager"} if mode == "expert loop" else {}
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
         self.model = self.forward = model.to(mesh.device).train()
+        self.without_sums = nullcontext
         if mesh.size > 1:
             self.forward = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+            self.without_sums = self.forward.no_sync
         if mode == "compiled":
             self.forward = torch.compile(self.forward, dynamic=False)
         self.optimizer = torch.optim.AdamW(model.parameters(), LR, tuple(BETAS), EPS, WEIGHT_DECAY, fused=True)
 
     def step(self):
-        device = self.mesh.device
+        device, total = self.mesh.device, 0
         self.drop_gradients()
-        tokens = self.tokens.to(device)
-        with torch.autocast(device.type, torch.bfloat16, enabled=dtype_on(device) == torch.bfloat16):
-            loss = self.forward(input_ids=tokens, labels=tokens, use_cache=False).loss
-        loss.backward()
+        for number, tokens in enumerate(self.tokens.to(device), 1):
+            with self.without_sums() if number < len(self.tokens) else nullcontext():
+                with torch.autocast(device.type, torch.bfloat16, enabled=dtype_on(device) == torch.bfloat16):
+                    loss = self.forward(input_ids=tokens, labels=tokens, use_cache=False).loss / len(self.tokens)
+                loss.backward()
+            total += loss.detach() / self.mesh.size
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), CLIP, foreach=True)
         self.optimizer.step()
-        loss = loss.detach() / self.mesh.size
         if self.mesh.size > 1:
-            torch.distributed.all_reduce(loss)
-        return loss.item()
+            torch.distributed.all_reduce(total)
+        return total.item()
 
     def drop_gradients(self):
         self.optimizer.zero_grad()

@@ -1,12 +1,14 @@
 """Time a whole training step beside transformers', in turns, on one rank and on two. Linux only.
 
 Both sides have the same weights, rows, dtype, clipping, fused AdamW, allocator and denormal settings, and one thread a
-rank. Each counts with the fastest of its modes on one rank, and runs that mode on two. The two ranks share the same
-batch. A ratio above 1 means that truemesh is faster.
+rank. Each counts with its fastest mode on one rank, and runs that mode on two. A ratio above 1 means that truemesh is
+faster. On one rank a step is one pass; on two it is two passes a rank, and is also timed on one rank alone. "Apart" is
+that gain if the two ranks exchange nothing, which is the most that this machine allows.
 """
 
 import argparse
 import gc
+import math
 import os
 import re
 import statistics
@@ -38,9 +40,9 @@ DEFAULTS = {
     "cuda": {"models": ["qwen3-1.7b", "qwen3-30b-a3b/2", "qwen3.5-2b"], "seq_len": 4096, "rounds": 20},
 }
 SIDES = Truemesh, Transformers
-WARM_UP, TRIALS = 2, 3
+WARM_UP, TRIALS = 2, 2
 # A mode that is this much slower than another of its side in the trials takes no part in the rounds.
-CLEARLY_SLOWER = {"cpu": 1.15, "cuda": 1.0}
+CLEARLY_SLOWER = {"cpu": 1.2, "cuda": 1.0}
 
 
 def in_turns(contenders, rounds, before_each=lambda: None):
@@ -75,7 +77,7 @@ def warmed_up(contender, losses):
 def fast_modes(side, config, folder, mesh, tokens, losses):
     kept = {}
     for mode in side.modes(config):
-        kept[warmed_up(side(folder, mesh, tokens, mode), losses)] = float("inf")
+        kept[warmed_up(side(folder, mesh, tokens, mode), losses)] = math.inf
         for _ in range(TRIALS):
             kept = {contender: min(best, timed(contender)) for contender, best in kept.items()}
         limit = min(kept.values()) * CLEARLY_SLOWER[mesh.device.type]
@@ -113,38 +115,42 @@ def report(name, pair, seconds, memory, tokens, peak, ending=""):
     line = f"{name:23}{ranks:6}"
     for contender, size in zip(pair, memory, strict=True):
         median = statistics.median(seconds[contender])
-        line += f"   {contender.mode:12}{tokens.numel() / median:8,.0f}{flops / median / peak / ranks:6.0%}"
+        line += f"   {contender.mode:13}{tokens.numel() / median:8,.0f}{flops / median / peak / ranks:6.0%}"
         line += f"{size / 2**30:6.2f}"
     print(f"{line}   {ratio(seconds[pair[1]], seconds[pair[0]])}   {ending}", flush=True)
 
 
-def on_one_rank(name, config, folder, device, tokens, rounds, losses):
-    """Returns truemesh in its best mode, each side's best mode, and the matmul peak."""
+def on_one_rank(name, config, folder, device, tokens, rounds):
+    """Returns each side's fastest mode, and the matmul peak."""
+    losses, peaks = {}, []
     sides = [fast_modes(side, config, folder, Mesh(device=device), tokens, losses) for side in SIDES]
-    peaks = []
     seconds = in_turns([*sides[0], *sides[1]], rounds, lambda: peaks.append(matmul_peak(device, dtype_on(device))))
     pair = [min(side, key=lambda each: statistics.median(seconds[each])) for side in sides]
-    peak = statistics.median(peaks)
-    report(name, pair, seconds, [peak_bytes(each, device) for each in pair], tokens, peak)
-    return pair[0], [each.mode for each in pair], peak
+    report(name, pair, seconds, [peak_bytes(each, device) for each in pair], tokens, max(peaks))
+    return [each.mode for each in pair], max(peaks)
+
+
+def on_two_ranks(name, folder, mesh, tokens, rounds, modes, peak):
+    own, single, losses = tokens.chunk(mesh.size)[mesh.rank], Mesh(device=mesh.device), {}
+    pair = [warmed_up(side(folder, mesh, own, mode), losses) for side, mode in zip(SIDES, modes, strict=True)]
+    memory = [max(gather_objects(peak_bytes(each, mesh.device))) for each in pair]
+    alone = warmed_up(Truemesh(folder, single, tokens, modes[0]), losses) if mesh.rank == 0 else None
+    apart = warmed_up(Truemesh(folder, single, own, modes[0]), {})
+    seconds = in_turns([apart, alone, *pair], rounds, before_each=partial(gather_objects, None))
+    slower = [max(each) for each in zip(*gather_objects(seconds[apart]), strict=True)]
+    if alone:
+        gains = f"{ratio(seconds[alone], seconds[pair[0]])}   {ratio(seconds[alone], slower)}"
+        report(name, pair, seconds, memory, tokens, peak, gains)
 
 
 def compare(name, config, folder, options):
-    device, losses = current_device(options.device), {}
-    mesh = Mesh.connect(dp_shard=options.ranks, device=device)
-    tokens = torch.randint(config["vocab_size"], (options.rows, options.seq_len), generator=torch.manual_seed(0))
-    alone, modes, peak = None, None, None
-    if mesh.rank == 0:
-        alone, modes, peak = on_one_rank(name, config, folder, device, tokens, options.rounds, losses)
-    if mesh.size == 1:
-        return
-    modes, losses = gather_objects((modes, losses))[0]
-    own = tokens.chunk(mesh.size)[mesh.rank]
-    pair = [warmed_up(side(folder, mesh, own, mode), losses) for side, mode in zip(SIDES, modes, strict=True)]
-    seconds = in_turns([alone, *pair], options.rounds, before_each=partial(gather_objects, None))
-    memory = [max(gather_objects(peak_bytes(each, device))) for each in pair]
-    if alone:
-        report(name, pair, seconds, memory, tokens, peak, ratio(seconds[alone], seconds[pair[0]]))
+    device = current_device(options.device)
+    mesh, shape = Mesh.connect(dp_shard=options.ranks, device=device), (4, options.rows, options.seq_len)
+    tokens = torch.randint(config["vocab_size"], shape, generator=torch.manual_seed(0))
+    found = on_one_rank(name, config, folder, device, tokens[:1], options.rounds) if mesh.rank == 0 else None
+    if mesh.size > 1:
+        gc.collect()
+        on_two_ranks(name, folder, mesh, tokens, max(2, options.rounds // 2), *gather_objects(found)[0])
 
 
 def config_of(model, vocab_size):
@@ -168,14 +174,14 @@ def main():
     options = parser.parse_args()
     if unknown := [model for model in options.models if model.partition("/")[0] not in PRESETS]:
         parser.error(f"{unknown[0]} is not one of {', '.join(PRESETS)}")
-    if options.rows % options.ranks or options.rounds < 2:
-        parser.error("--rows must divide between the ranks, and a spread takes two --rounds")
+    if options.rounds < 2:
+        parser.error("a spread takes two --rounds or more")
 
     where = torch.cuda.get_device_name() if device == "cuda" else "CPU"
     print(f"torch {torch.__version__}, transformers {transformers.__version__}, {where}, ", end="")
-    print(f"{options.rows} rows of {options.seq_len} tokens. Ratios are medians, with their quartiles.")
-    sides = "".join(f"   {side.name:12}{'tokens/s':>8}{'peak':>6}{'GiB':>6}" for side in SIDES)
-    print(f"{'model':23}{'ranks':>6}{sides}   {'ratio':16}   two ranks / one", flush=True)
+    print(f"{options.rows} rows of {options.seq_len} tokens a pass. Ratios are medians, with their quartiles.")
+    sides = "".join(f"   {side.name:13}{'tokens/s':>8}{'peak':>6}{'GiB':>6}" for side in SIDES)
+    print(f"{'model':23}{'ranks':>6}{sides}   {'ratio':16}   {'two ranks / one':16}   apart", flush=True)
     for model in options.models:
         config = config_of(model, options.vocab_size)
         with tempfile.TemporaryDirectory() as folder:

@@ -2,6 +2,7 @@ import functools
 import os
 
 import pytest
+import torch
 from hypothesis import settings
 
 from tests import fixtures
@@ -9,6 +10,12 @@ from truemesh.parallel.launch import warm_up
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    marker = item.get_closest_marker("gpu")
+    if marker and torch.cuda.device_count() < (count := marker.kwargs.get("count", 1)):
+        pytest.skip(f"needs {count} GPU{'s' * (count > 1)}")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -13,11 +13,11 @@ from truemesh.train.recipe_file import read_recipe
 from truemesh.train.step import Trainer
 
 
-def trace(keys):
+def trace(keys, prepare_rank=None):
     """The initial weights, then for each step its loss, gradient norm, clipped gradients and updated weights."""
     with tempfile.TemporaryDirectory() as out, ExitStack() as held:
         job = prepare_training(read_recipe(None, {"out": out, **keys}), held)
-        arrays = launch(partial(_trace_rank, job), job.recipe.mesh.ranks, job.recipe.train.device)
+        arrays = launch(partial(_trace_rank, job, prepare_rank), job.recipe.mesh.ranks, job.recipe.train.device)
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
@@ -29,7 +29,9 @@ def assert_same(got, expected, tolerance):
         )
 
 
-def _trace_rank(job):
+def _trace_rank(job, prepare_rank):
+    if prepare_rank:
+        prepare_rank()
     mesh = job.connect()
     trainer = Trainer(job.source.build(mesh), mesh, job.recipe)
     job.fill(trainer.state)

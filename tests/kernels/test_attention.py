@@ -164,7 +164,7 @@ def test_the_op_is_registered_soundly():
     }
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize(("first_query", "window"), [(0, None), (64, None), (64, 20)])
 def test_the_gpu_flash_kernel(first_query, window):
     compare(places_of([[100, 28], [1, 127]]).cuda(), first_query, window, 5e-2, dtype=torch.bfloat16, device="cuda")

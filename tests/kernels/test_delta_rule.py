@@ -94,7 +94,7 @@ def test_the_fused_kernel_is_called_as_its_manual_says_unless_it_is_wrong(monkey
     assert ("wrong gradients" in capfd.readouterr().err) == (error == 2)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
 def test_on_a_gpu(kernels):
     places = places_of([[100, 28], [1, 127]]).cuda()

@@ -40,7 +40,7 @@ def test_the_op_is_registered_soundly():
     assert set(torch.library.opcheck(grouped_linear, arguments).values()) == {"SUCCESS"}
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize(("inputs", "outputs"), [(64, 128), (1, 13)])
 def test_the_gpu_kernel(inputs, outputs):
     compare([7, 0, 130, 1, 0], inputs, outputs, 1e-1, dtype=torch.bfloat16, device="cuda")

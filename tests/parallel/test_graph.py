@@ -26,7 +26,7 @@ DENSE, SPARSE = ["llama", "qwen3", "qwen3.5-vision"], [*fixtures.MOE, "qwen3.5-m
 def on_ranks(work, keys, out):
     with ExitStack() as held:
         job = prepare_training(read_recipe(None, keys | {"out": str(out)}), held)
-        return launch(partial(_with_trainer, work, job), job.recipe.mesh.ranks, "cpu")
+        return launch(partial(_with_trainer, work, job), job.recipe.mesh.ranks, job.recipe.train.device)
 
 
 def _with_trainer(work, job):

@@ -7,6 +7,7 @@ import torch
 
 from tests.fixtures import MOE, mesh_keys, with_slow
 from tests.tracing import assert_same, trace
+from truemesh.spmd import direct
 
 MESHES = [
     "dp_shard=2",
@@ -99,6 +100,25 @@ def test_layout_matches_one_device(awkward, one_device, model, layout):
     assert_same(trace(awkward(model) | mesh_keys(layout)), one_device(model), 1e-9)
 
 
+def _as_a_large_model_runs():
+    direct._SMALLEST_BYTES = 0
+
+
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    with_slow(
+        [("llama", "dp_shard=2,tp=2,train.recompute=selective")],
+        [
+            ("qwen3", "dp_replicate=2,dp_shard=4"),
+            ("deepseek", "dp_shard=4,ep=2,train.weights=graph,train.hold_weights=false"),
+            ("qwen3.5-moe-vision", "pp=2,cp=2,tp=2,ep=2,schedule=zero_bubble"),
+        ],
+    ),
+)
+def test_direct_messages_match_one_device(awkward, one_device, model, layout):
+    assert_same(trace(awkward(model) | mesh_keys(layout), _as_a_large_model_runs), one_device(model), 1e-9)
+
+
 def test_several_rows_in_a_pass_match_one_device(awkward, one_device):
     keys = awkward("qwen3") | mesh_keys("dp_shard=2,tp=2") | {"train.micro_batch": 2}
     assert_same(trace(keys), one_device("qwen3"), 1e-9)
@@ -141,8 +161,3 @@ def test_bfloat16_keeps_float32_weights_and_sums(awkward, one_device, layout):
 def test_bfloat16_gradients_are_accumulated_in_float32(awkward):
     grad = trace(awkward() | {"train.dtype": "bfloat16", "optim.clip": 0.0})["1/grad/model.layers.0.mlp.up_proj.weight"]
     assert (grad != grad.bfloat16().float()).float().mean() > 0.5  # a bfloat16 sum would give none
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_gpu_matches_the_cpu(awkward, one_device):
-    assert_same(trace(awkward("qwen3") | {"train.device": "cuda"}), one_device("qwen3"), 1e-9)

@@ -1,4 +1,5 @@
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from truemesh.parallel.launch import launch
 from truemesh.parallel.process import gather_objects
-from truemesh.spmd import I, Mesh, P, R, S, maximum, redistribute
+from truemesh.spmd import I, Mesh, P, R, S, direct, maximum, redistribute
 from truemesh.spmd.types import dual
 
 TYPES = [I, R, P, S(0), S(1), S(2)]
@@ -25,7 +26,8 @@ def _assert_is(local, whole, sharding, axis):
         torch.testing.assert_close(local, _local(whole, sharding, axis))
 
 
-def _every_pair():
+def _every_pair(directly):
+    direct._SMALLEST_BYTES = 0 if directly else 1 << 30
     tp = Mesh.connect(tp=3).tp
     value, grad = torch.randn(2, 3, 6, 9, dtype=torch.float64, generator=torch.manual_seed(0))
     for src, dst in itertools.product(TYPES, TYPES):
@@ -41,8 +43,9 @@ def _every_pair():
     return True
 
 
-def test_every_pair_of_types_keeps_the_value_and_the_gradient():
-    assert launch(_every_pair, 3, "cpu")
+@pytest.mark.parametrize("directly", [False, True])
+def test_every_pair_of_types_keeps_the_value_and_the_gradient(directly):
+    assert launch(partial(_every_pair, directly), 3, "cpu")
 
 
 def _members_without_private_api():

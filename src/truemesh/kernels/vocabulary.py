@@ -37,16 +37,29 @@ def lookup_backward(grad: Tensor, tokens: Tensor, ids: Tensor) -> Tensor:
     return torch.ops.aten.embedding_dense_backward(terms, index.squeeze(-1), len(ids), -1, False).to(grad.dtype)
 
 
-@torch.library.custom_op("truemesh::pick", mutates_args=())
 def pick(scores: Tensor, tokens: Tensor, ids: Tensor) -> Tensor:
     """From each row of `scores`, its token's column."""
+    if torch.compiler.is_compiling():  # an op of ours would keep the compiler from fusing the passes over the scores
+        return scores.where(ids == tokens.unsqueeze(-1), 0).sum(-1)
+    return _pick(scores, tokens, ids)
+
+
+def add_at_(scores: Tensor, amounts: Tensor, tokens: Tensor, ids: Tensor) -> None:
+    """In each row of `scores`, add its amount to its token's column."""
+    if torch.compiler.is_compiling():
+        scores.add_(amounts.unsqueeze(-1).where(ids == tokens.unsqueeze(-1), 0))
+    else:
+        _add_at_(scores, amounts, tokens, ids)
+
+
+@torch.library.custom_op("truemesh::pick", mutates_args=())
+def _pick(scores: Tensor, tokens: Tensor, ids: Tensor) -> Tensor:
     index, outside = _locate(tokens, ids)
     return scores.gather(-1, index).masked_fill_(outside, 0).squeeze(-1)
 
 
 @torch.library.custom_op("truemesh::add_at_", mutates_args=("scores",))
-def add_at_(scores: Tensor, amounts: Tensor, tokens: Tensor, ids: Tensor) -> None:
-    """In each row of `scores`, add its amount to its token's column."""
+def _add_at_(scores: Tensor, amounts: Tensor, tokens: Tensor, ids: Tensor) -> None:
     index, outside = _locate(tokens, ids)
     scores.scatter_add_(-1, index, amounts.unsqueeze(-1).masked_fill(outside, 0))
 
@@ -61,7 +74,7 @@ def _(grad: Tensor, tokens: Tensor, ids: Tensor) -> Tensor:
     return grad.new_empty(ids.shape[0], grad.shape[-1])
 
 
-@pick.register_fake
+@_pick.register_fake
 def _(scores: Tensor, tokens: Tensor, ids: Tensor) -> Tensor:
     return scores.new_empty(tokens.shape)
 
@@ -73,5 +86,5 @@ def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
 lookup.register_autograd(lambda ctx, grad: (lookup_backward(grad, *ctx.saved_tensors), None, None), setup_context=_save)
 
 register_signature(lookup, "v e, ..., v -> ... e", linear=[0], backward=lookup_backward)
-register_signature(pick, "t v, t, v -> t", linear=[0])
-register_signature(add_at_, "t v, t, t, v -> t v")
+register_signature(_pick, "t v, t, v -> t", linear=[0])
+register_signature(_add_at_, "t v, t, t, v -> t v")

@@ -9,13 +9,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import truemesh.kernels.attention
 import truemesh.kernels.delta_rule
 import truemesh.kernels.grouped  # noqa: F401  (these register the ops)
 from truemesh.data.batch import Batch
+from truemesh.layers.head import Head
 from truemesh.layers.model import Model, reads_images
 from truemesh.spmd.compat import SUMMING_COLLECTIVES, allow_graphs, mark_varying
 from truemesh.spmd.mesh import TOKENS
@@ -29,6 +30,7 @@ _KEPT = [
     torch.ops.truemesh.attention.default,
     torch.ops.truemesh.delta_rule.default,
     torch.ops.truemesh.grouped_linear.default,
+    torch.ops.truemesh.summed_part.default,
 ]
 _selective = partial(create_selective_checkpoint_contexts, [*_KEPT, *SUMMING_COLLECTIVES])
 
@@ -41,7 +43,7 @@ def recompute_blocks(model: Model, mode: str) -> None:
 
 def compile_blocks(model: Model, backend: str) -> None:
     """Equal blocks share one graph."""
-    for block in model.blocks:
+    for block in [*model.blocks, *filter(_gains_by_compiling, list(model.units.values())[-1:])]:
         compiled = _compiled(block.forward, backend)
         block.forward = partial(_for_any_patches, compiled) if reads_images(block) else compiled
 
@@ -55,6 +57,11 @@ def compile_whole(model: Model, backend: str) -> None:
         return compiled(batch, x)
 
     model.forward = forward  # type: ignore[method-assign]
+
+
+def _gains_by_compiling(loss: nn.Module) -> bool:
+    """On a GPU, the passes over the logits take about as long as their matmuls. On a CPU they are a small part."""
+    return isinstance(loss, Head) and loss.mesh.device.type != "cpu"
 
 
 def _compiled(forward: Callable[..., Tensor], backend: str) -> Callable[..., Tensor]:

@@ -15,7 +15,11 @@ from truemesh.kernels.precision import sum_dtype
 from truemesh.layers.model import Model
 from truemesh.layers.parameter import Declaration, Layer
 from truemesh.parallel.shard import Cut
-from truemesh.spmd import Mesh
+from truemesh.spmd import Mesh, compat, direct
+
+_ALL_GATHER: Any
+_REDUCE_SCATTER: Any
+_ALL_GATHER, _REDUCE_SCATTER = compat.fsdp_collectives()
 
 
 def gathered_apart(model: Model) -> list[nn.Module]:
@@ -49,6 +53,9 @@ def apply_fsdp2(model: Model, mesh: Mesh, dtype: torch.dtype, ignored: set[nn.Pa
         # The loss is already divided by the step's targets, so gradients are summed and not averaged.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
+        if mesh.device.type == "cpu":
+            sharded.set_custom_all_gather(_CpuAllGather())
+            sharded.set_custom_reduce_scatter(_CpuReduceScatter())
         return sharded
 
     gathers = []
@@ -69,6 +76,20 @@ def apply_fsdp2(model: Model, mesh: Mesh, dtype: torch.dtype, ignored: set[nn.Pa
 def _has_own_ranks(layer: nn.Module, mesh: Mesh) -> bool:
     per_expert = isinstance(layer, Layer) and any(entry.per_expert for entry in layer.declarations.values())
     return per_expert and mesh.expert_shard.size != mesh.shard.size
+
+
+class _CpuAllGather(_ALL_GATHER):
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> Any:
+        if not direct.suits(input_tensor, group.size()):
+            return super().__call__(output_tensor, input_tensor, group, async_op)
+        direct.all_gather(output_tensor, input_tensor, group)
+
+
+class _CpuReduceScatter(_REDUCE_SCATTER):
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False) -> Any:
+        if op != torch.distributed.ReduceOp.SUM or not direct.suits(input_tensor, group.size()):
+            return super().__call__(output_tensor, input_tensor, group, op, async_op)
+        direct.reduce_scatter(output_tensor, input_tensor, group)
 
 
 class _ExpertsOf(nn.Module):

@@ -7,7 +7,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from truemesh.spmd import compat
+from truemesh.spmd import compat, direct
 from truemesh.spmd.mesh import Axis, group_of
 from truemesh.spmd.types import I, P, S, Sharding, dual, normalised
 
@@ -63,10 +63,10 @@ def _move(x: Tensor, axis: Axis, src: Sharding, dst: Sharding) -> Tensor:
             length = x.shape[src.dim]
             around = (axis.rank * length, (axis.size - 1 - axis.rank) * length)
             return F.pad(x, (0, 0) * (x.ndim - 1 - src.dim) + around)
-        return _join_slices(compat.all_gather(x, axis.size, group_of(axis)), src.dim, axis.size)
+        return _join_slices(_all_gather(x, axis), src.dim, axis.size)
     if src is P:
         if isinstance(dst, S):
-            return compat.reduce_scatter(_stack_slices(x, dst.dim, axis.size), axis.size, group_of(axis))
+            return _reduce_scatter(_stack_slices(x, dst.dim, axis.size), axis)
         return compat.all_reduce(x, "sum", group_of(axis))
     if isinstance(dst, S):
         length = x.shape[dst.dim] // axis.size
@@ -75,6 +75,19 @@ def _move(x: Tensor, axis: Axis, src: Sharding, dst: Sharding) -> Tensor:
     if dst is P:
         return x.clone() if axis.rank == 0 else torch.zeros_like(x)
     return x.view_as(x)
+
+
+def _all_gather(x: Tensor, axis: Axis) -> Tensor:
+    if not direct.suits(x, axis.size):
+        return compat.all_gather(x, axis.size, group_of(axis))
+    whole = x.new_empty(axis.size * len(x), *x.shape[1:])
+    return direct.all_gather(whole, x.contiguous(), compat.group_named(group_of(axis)))
+
+
+def _reduce_scatter(x: Tensor, axis: Axis) -> Tensor:
+    if not direct.suits(x, axis.size):
+        return compat.reduce_scatter(x, axis.size, group_of(axis))
+    return direct.summed_part(x, group_of(axis))
 
 
 def _stack_slices(x: Tensor, dim: int, count: int) -> Tensor:

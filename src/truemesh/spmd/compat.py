@@ -35,6 +35,13 @@ def all_to_all(x: Tensor, sent: Sequence[int], received: Sequence[int], group: s
     return _c10d.wait_tensor(_c10d.all_to_all_single(x.contiguous(), list(received), list(sent), group))
 
 
+def fsdp_collectives() -> tuple[type, type]:
+    """The classes of FSDP2's own all-gather and reduce-scatter."""
+    from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather, DefaultReduceScatter
+
+    return DefaultAllGather, DefaultReduceScatter
+
+
 def group_named(name: str) -> Any:
     return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
 
