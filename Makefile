@@ -32,8 +32,7 @@ benchmark: $(INSTALLED)
 gpu: $(INSTALLED)
 	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU")'
 	$(BIN)/pip install --constraint constraints.txt --editable '.[fla]'
-	$(BIN)/pytest -m gpu
-	$(BIN)/python benchmarks/step.py
+	$(BIN)/pytest -m gpu; tests=$$?; $(BIN)/python benchmarks/step.py && exit $$tests
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "truemesh needs Python 3.11 or newer: make PYTHON=python3.11")'

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import transformers
 
 from truemesh.data.batch import NO_TARGET, Batch
+from truemesh.kernels.blas import fastest_matmul
 from truemesh.state.pretrained import find_pretrained
 from truemesh.train.job import settle
 from truemesh.train.recipe_file import read_recipe
@@ -73,7 +74,10 @@ class Truemesh:
 
 
 class Transformers:
-    """On several ranks, with DistributedDataParallel."""
+    """On several ranks, with DistributedDataParallel.
+
+    In bfloat16 it has float32 weights for the optimizer, as truemesh has. Autocast would leave its experts in float32.
+    """
 
     name = "transformers"
 
@@ -83,39 +87,61 @@ class Transformers:
         return ["eager", *["expert loop"] * has_experts, "compiled"]
 
     def __init__(self, folder, mesh, tokens, mode):
-        self.mode, self.mesh, self.tokens = mode, mesh, tokens
+        self.mode, self.mesh, self.tokens, dtype = mode, mesh, tokens, dtype_on(mesh.device)
         options = {"experts_implementation": "eager"} if mode == "expert loop" else {}
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options)
         self.model = self.forward = model.to(mesh.device).train()
+        self.masters = {each: each.detach().float() for each in model.parameters() if each.dtype != torch.float32}
+        self.updated = [self.masters.get(each, each) for each in model.parameters()]
+        self.optimizer = torch.optim.AdamW(self.updated, LR, tuple(BETAS), EPS, WEIGHT_DECAY, fused=True)
         self.without_sums = nullcontext
         if mesh.size > 1:
             self.forward = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
             self.without_sums = self.forward.no_sync
         if mode == "compiled":
             self.forward = torch.compile(self.forward, dynamic=False)
-        self.optimizer = torch.optim.AdamW(model.parameters(), LR, tuple(BETAS), EPS, WEIGHT_DECAY, fused=True)
 
     def step(self):
-        device, total = self.mesh.device, 0
-        self.drop_gradients()
-        for number, tokens in enumerate(self.tokens.to(device), 1):
+        total = 0
+        if self.mesh.size > 1:
+            self.model.zero_grad(set_to_none=False)  # they are views of the buckets
+        for number, tokens in enumerate(self.tokens.to(self.mesh.device), 1):
             with self.without_sums() if number < len(self.tokens) else nullcontext():
-                with torch.autocast(device.type, torch.bfloat16, enabled=dtype_on(device) == torch.bfloat16):
-                    loss = self.forward(input_ids=tokens, labels=tokens, use_cache=False).loss / len(self.tokens)
+                loss = self.forward(input_ids=tokens, labels=tokens, use_cache=False).loss / len(self.tokens)
                 loss.backward()
             total += loss.detach() / self.mesh.size
-        torch.nn.utils.clip_grad_norm_(self.model.parameters(), CLIP, foreach=True)
-        self.optimizer.step()
+        self._update()
         if self.mesh.size > 1:
             torch.distributed.all_reduce(total)
         return total.item()
 
+    @torch.no_grad()
+    def _update(self):
+        for weight, master in self.masters.items():
+            master.grad = None if weight.grad is None else weight.grad.float()
+        torch.nn.utils.clip_grad_norm_(self.updated, CLIP, foreach=True)
+        self.optimizer.step()
+        for weight, master in self.masters.items():
+            weight.copy_(master)
+            master.grad = None
+
     def drop_gradients(self):
-        self.optimizer.zero_grad()
+        if self.mesh.size == 1:
+            self.model.zero_grad()
 
     def bytes_between_steps(self):
         """The weights and their two moments, and on several ranks, the buckets of the gradients."""
-        return (3 + (self.mesh.size > 1)) * sum(parameter.nbytes for parameter in self.model.parameters())
+        narrow = sum(each.nbytes for each in self.masters)
+        buckets = sum(each.nbytes for each in self.model.parameters()) * (self.mesh.size > 1)
+        return 3 * sum(each.nbytes for each in self.updated) + narrow + buckets
+
+
+class TransformersInOurBlas(Transformers):
+    """Shows how much of a ratio is the choice of library for matmuls."""
+
+    def step(self):
+        with fastest_matmul(self.mesh.device, dtype_on(self.mesh.device)):
+            return super().step()
 
 
 def save_random_model(config, folder):

@@ -2,18 +2,18 @@
 
 Both sides have the same weights, rows, dtype, clipping, fused AdamW, allocator and denormal settings, and one thread a
 rank. Each counts with its fastest mode on one rank, and runs that mode on two. A ratio above 1 means that truemesh is
-faster. On one rank a step is one pass; on two it is two passes a rank, and is also timed on one rank alone. "Apart" is
-that gain if the two ranks exchange nothing, which is the most that this machine allows.
+faster. Two ranks run two passes each, and that step is also timed on one rank alone. "Apart" is the gain over one rank
+if the two exchange nothing, which is the most that the machine allows.
 """
 
 import argparse
 import gc
-import math
 import os
 import re
 import statistics
 import tempfile
 import time
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
@@ -24,8 +24,9 @@ os.environ.update(OMP_NUM_THREADS="1", TRANSFORMERS_VERBOSITY="error", HF_HUB_DI
 
 import torch  # noqa: E402
 import transformers  # noqa: E402
-from contenders import Transformers, Truemesh, dtype_on, save_random_model  # noqa: E402
+from contenders import Transformers, TransformersInOurBlas, Truemesh, dtype_on, save_random_model  # noqa: E402
 
+from truemesh.kernels.blas import better_blas  # noqa: E402
 from truemesh.models.config import read_config  # noqa: E402
 from truemesh.models.family import text_of  # noqa: E402
 from truemesh.models.registry import PRESETS  # noqa: E402
@@ -36,13 +37,12 @@ from truemesh.train.hardware import matmul_peak  # noqa: E402
 
 SMALL = ["llama", "qwen3-moe", "qwen3.5-text", "qwen3.5-moe-text", "deepseek-v3", "gpt-oss"]
 DEFAULTS = {
-    "cpu": {"models": [f"{name}-small" for name in SMALL], "vocab_size": 8192, "seq_len": 512, "rounds": 12},
-    "cuda": {"models": ["qwen3-1.7b", "qwen3-30b-a3b/2", "qwen3.5-2b"], "seq_len": 4096, "rounds": 20},
+    "cpu": {"models": [f"{name}-small" for name in SMALL], "vocab_size": 8192, "seq_len": 512, "rows": 2, "passes": 1},
+    "cuda": {"models": ["qwen3-1.7b", "qwen3-30b-a3b/2", "qwen3.5-2b/16"], "seq_len": 4096, "rows": 1, "passes": 4},
 }
-SIDES = Truemesh, Transformers
 WARM_UP, TRIALS = 2, 2
 # A mode that is this much slower than another of its side in the trials takes no part in the rounds.
-CLEARLY_SLOWER = {"cpu": 1.2, "cuda": 1.0}
+CLEARLY_SLOWER = 1.25
 
 
 def in_turns(contenders, rounds, before_each=lambda: None):
@@ -75,15 +75,17 @@ def warmed_up(contender, losses):
 
 
 def fast_modes(side, config, folder, mesh, tokens, losses):
-    kept = {}
+    """A GPU times steadily and has no room for several modes, so there only the fastest goes on."""
+    seconds, built = {}, {}
     for mode in side.modes(config):
-        kept[warmed_up(side(folder, mesh, tokens, mode), losses)] = math.inf
-        for _ in range(TRIALS):
-            kept = {contender: min(best, timed(contender)) for contender, best in kept.items()}
-        limit = min(kept.values()) * CLEARLY_SLOWER[mesh.device.type]
-        kept = {contender: best for contender, best in kept.items() if best <= limit}
-        gc.collect()
-    return list(kept)
+        built[mode] = warmed_up(side(folder, mesh, tokens, mode), losses)
+        seconds[mode] = min(timed(built[mode]) for _ in range(TRIALS))
+        if mesh.device.type == "cuda":
+            built.clear()
+            gc.collect()
+    if not built:
+        return [warmed_up(side(folder, mesh, tokens, min(seconds, key=seconds.get)), losses)]
+    return [each for mode, each in built.items() if seconds[mode] < CLEARLY_SLOWER * min(seconds.values())]
 
 
 def peak_bytes(contender, device):
@@ -120,23 +122,24 @@ def report(name, pair, seconds, memory, tokens, peak, ending=""):
     print(f"{line}   {ratio(seconds[pair[1]], seconds[pair[0]])}   {ending}", flush=True)
 
 
-def on_one_rank(name, config, folder, device, tokens, rounds):
+def on_one_rank(name, config, folder, device, tokens, options):
     """Returns each side's fastest mode, and the matmul peak."""
     losses, peaks = {}, []
-    sides = [fast_modes(side, config, folder, Mesh(device=device), tokens, losses) for side in SIDES]
-    seconds = in_turns([*sides[0], *sides[1]], rounds, lambda: peaks.append(matmul_peak(device, dtype_on(device))))
+    sides = [fast_modes(side, config, folder, Mesh(device=device), tokens, losses) for side in options.sides]
+    every = [*sides[0], *sides[1]]
+    seconds = in_turns(every, options.rounds, lambda: peaks.append(matmul_peak(device, dtype_on(device))))
     pair = [min(side, key=lambda each: statistics.median(seconds[each])) for side in sides]
     report(name, pair, seconds, [peak_bytes(each, device) for each in pair], tokens, max(peaks))
     return [each.mode for each in pair], max(peaks)
 
 
-def on_two_ranks(name, folder, mesh, tokens, rounds, modes, peak):
+def on_two_ranks(name, folder, mesh, tokens, options, modes, peak):
     own, single, losses = tokens.chunk(mesh.size)[mesh.rank], Mesh(device=mesh.device), {}
-    pair = [warmed_up(side(folder, mesh, own, mode), losses) for side, mode in zip(SIDES, modes, strict=True)]
+    pair = [warmed_up(side(folder, mesh, own, mode), losses) for side, mode in zip(options.sides, modes, strict=True)]
     memory = [max(gather_objects(peak_bytes(each, mesh.device))) for each in pair]
     alone = warmed_up(Truemesh(folder, single, tokens, modes[0]), losses) if mesh.rank == 0 else None
     apart = warmed_up(Truemesh(folder, single, own, modes[0]), {})
-    seconds = in_turns([apart, alone, *pair], rounds, before_each=partial(gather_objects, None))
+    seconds = in_turns([apart, alone, *pair], max(2, options.rounds // 2), before_each=partial(gather_objects, None))
     slower = [max(each) for each in zip(*gather_objects(seconds[apart]), strict=True)]
     if alone:
         gains = f"{ratio(seconds[alone], seconds[pair[0]])}   {ratio(seconds[alone], slower)}"
@@ -145,12 +148,15 @@ def on_two_ranks(name, folder, mesh, tokens, rounds, modes, peak):
 
 def compare(name, config, folder, options):
     device = current_device(options.device)
-    mesh, shape = Mesh.connect(dp_shard=options.ranks, device=device), (4, options.rows, options.seq_len)
-    tokens = torch.randint(config["vocab_size"], shape, generator=torch.manual_seed(0))
-    found = on_one_rank(name, config, folder, device, tokens[:1], options.rounds) if mesh.rank == 0 else None
+    mesh, shape = Mesh.connect(dp_shard=options.ranks, device=device), (options.rows, options.seq_len)
+
+    def tokens(passes):
+        return torch.randint(config["vocab_size"], (passes, *shape), generator=torch.manual_seed(0))
+
+    found = on_one_rank(name, config, folder, device, tokens(options.passes), options) if mesh.rank == 0 else None
     if mesh.size > 1:
         gc.collect()
-        on_two_ranks(name, folder, mesh, tokens, max(2, options.rounds // 2), *gather_objects(found)[0])
+        on_two_ranks(name, folder, mesh, tokens(4), options, *gather_objects(found)[0])
 
 
 def config_of(model, vocab_size):
@@ -167,26 +173,32 @@ def main():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="+", metavar="PRESET[/LAYERS]")
-    parser.add_argument("--ranks", type=int, choices=[1, 2], default=1 if torch.cuda.device_count() == 1 else 2)
-    for flag in ("--vocab-size", "--rows", "--seq-len", "--rounds"):
+    parser.add_argument("--ranks", type=int, choices=[1, 2], default=1 if device == "cuda" else 2)
+    parser.add_argument("--same-blas", action="store_true", help="lend transformers our choice of matmul library")
+    for flag in ("--vocab-size", "--rows", "--seq-len", "--passes", "--rounds"):
         parser.add_argument(flag, type=int)
-    parser.set_defaults(device=device, rows=2, **DEFAULTS[device])
+    parser.set_defaults(device=device, rounds=12, **DEFAULTS[device])
     options = parser.parse_args()
     if unknown := [model for model in options.models if model.partition("/")[0] not in PRESETS]:
         parser.error(f"{unknown[0]} is not one of {', '.join(PRESETS)}")
     if options.rounds < 2:
         parser.error("a spread takes two --rounds or more")
 
+    options.sides = Truemesh, TransformersInOurBlas if options.same_blas else Transformers
     where = torch.cuda.get_device_name() if device == "cuda" else "CPU"
+    if device == "cpu" and better_blas():
+        where += f" (OpenBLAS for {'both' if options.same_blas else 'truemesh and the peak, MKL for transformers'})"
     print(f"torch {torch.__version__}, transformers {transformers.__version__}, {where}, ", end="")
     print(f"{options.rows} rows of {options.seq_len} tokens a pass. Ratios are medians, with their quartiles.")
-    sides = "".join(f"   {side.name:13}{'tokens/s':>8}{'peak':>6}{'GiB':>6}" for side in SIDES)
+    sides = "".join(f"   {side.name:13}{'tokens/s':>8}{'peak':>6}{'GiB':>6}" for side in options.sides)
     print(f"{'model':23}{'ranks':>6}{sides}   {'ratio':16}   {'two ranks / one':16}   apart", flush=True)
     for model in options.models:
         config = config_of(model, options.vocab_size)
         with tempfile.TemporaryDirectory() as folder:
             save_random_model(config, folder)
-            launch(partial(compare, model, config, Path(folder), options), options.ranks, device)
+            launch(
+                partial(compare, model, config, Path(folder), options), options.ranks, device, None, timedelta(hours=1)
+            )
         torch.compiler.reset()
 
 

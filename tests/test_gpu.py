@@ -6,6 +6,7 @@ import torch
 from tests.fixtures import MOE, mesh_keys
 from tests.parallel.test_graph import on_ranks
 from tests.tracing import assert_same, trace
+from truemesh.kernels.places import DOCUMENT_STRIDE
 from truemesh.parallel import blocks
 
 FAMILIES = ["llama", "qwen3", *MOE, "qwen3.5-moe-vision"]
@@ -33,16 +34,17 @@ def _keys(preset, **train):
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
-    ("preset", "compiled"),
+    ("preset", "compiled", "recompute"),
     [
-        *((preset, "none") for preset in ("llama", "qwen3-moe", "deepseek-v3", "gpt-oss", "qwen3.5-text")),
-        ("qwen3-moe", "blocks"),
-        ("qwen3.5-text", "full"),
+        *((preset, "none", "none") for preset in ("llama", "qwen3-moe", "deepseek-v3", "gpt-oss")),
+        ("qwen3.5-text", "none", "selective"),
+        ("qwen3-moe", "blocks", "full"),
+        ("qwen3.5-text", "full", "none"),
     ],
 )
-def test_the_fast_kernels_in_bfloat16(monkeypatch, capfd, preset, compiled, device):
+def test_the_fast_kernels_in_bfloat16(monkeypatch, capfd, preset, compiled, recompute, device):
     monkeypatch.setattr(blocks, "_gains_by_compiling", lambda loss: True)
-    got = trace(_keys(preset, device=device, dtype="bfloat16", compile=compiled))
+    got = trace(_keys(preset, device=device, dtype="bfloat16", compile=compiled, recompute=recompute))
     assert "here, so" not in (warnings := capfd.readouterr().err) and "on this GPU" not in warnings
     right = trace(_keys(preset, device="cpu", dtype="float32"))
     torch.testing.assert_close(got["1/loss"], right["1/loss"], rtol=2e-3, atol=0)
@@ -54,7 +56,10 @@ def test_the_fast_kernels_in_bfloat16(monkeypatch, capfd, preset, compiled, devi
 
 def _steps_that_may_not_wait(trainer, batches):
     trainer.step(1, batches)  # tries the kernels out
-    on_host = [batch.map(torch.Tensor.cpu) for batch in batches]
+    # Other documents, for which there is no plan yet.
+    index = torch.arange(batches[0].places.shape[1]).expand_as(batches[0].places)
+    places = index // 77 * DOCUMENT_STRIDE + index % 77
+    on_host = [batch.map(torch.Tensor.cpu)._replace(places=places) for batch in batches]
     torch.cuda.set_sync_debug_mode("error")
     try:
         return trainer.step(2, [batch.to(trainer.mesh.device) for batch in on_host]).loss
@@ -63,6 +68,6 @@ def _steps_that_may_not_wait(trainer, batches):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("compiled", ["none", "blocks"])
-def test_the_host_never_waits_in_a_dense_step(tmp_path, compiled):
-    assert on_ranks(_steps_that_may_not_wait, _keys("qwen3", device="cuda", compile=compiled), tmp_path).isfinite()
+@pytest.mark.parametrize(("preset", "compiled"), [("qwen3", "none"), ("qwen3", "blocks"), ("qwen3.5-text", "none")])
+def test_the_host_never_waits_in_a_dense_step(tmp_path, preset, compiled):
+    assert on_ranks(_steps_that_may_not_wait, _keys(preset, device="cuda", compile=compiled), tmp_path).isfinite()

@@ -6,6 +6,7 @@ from threadpoolctl import ThreadpoolController
 
 from truemesh.kernels import blas
 from truemesh.kernels.blas import fastest_matmul
+from truemesh.spmd import compat
 
 CPU = torch.device("cpu")
 LAYOUTS = {
@@ -24,7 +25,7 @@ def products():
     torch.set_num_threads(1)
     with pytest.MonkeyPatch.context() as patch:
         libraries = ThreadpoolController()
-        patch.setattr(blas, "_better_blas", lambda: libraries)
+        patch.setattr(blas, "better_blas", lambda: libraries)
         patch.setattr(blas, "_SMALLEST", 1)
         patch.setattr(blas, "_multiply", lambda *operands: made.append(multiply(*operands)))
         yield made
@@ -59,3 +60,12 @@ def test_errors_and_other_dtypes_are_as_in_torch(products):
         assert (x.double() @ x.double().T).isfinite().all()
         with pytest.raises(RuntimeError, match="cannot be multiplied"):
             x @ x
+
+
+def test_a_varying_size_is_compiled_once(products):
+    before, product = compat.compiled_graph_count(), torch.compile(torch.mm, backend="aot_eager", dynamic=True)
+    with pytest.MonkeyPatch.context() as patch, fastest_matmul(CPU, torch.float32):
+        patch.setattr(blas, "_SMALLEST", 100)
+        for rows in (5, 50):
+            assert (product(torch.ones(rows, 3), torch.ones(3, 4)) == 3).all()
+    assert compat.compiled_graph_count() == before + 1

@@ -1,8 +1,11 @@
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 
 from tests.kernels.test_attention import packed_rows, places_of
@@ -81,16 +84,18 @@ def test_the_ops_are_registered_soundly():
 def test_the_fused_kernel_is_called_as_its_manual_says_unless_it_is_wrong(monkeypatch, capfd, error):
     """With a stand-in for it: one row, the documents' bounds, and no scale of its own."""
 
-    def stand_in(q, k, v, g, beta, scale, cu_seqlens):
-        assert len(q) == 1
+    def stand_in(q, k, v, g, beta, scale, cu_seqlens, cu_seqlens_cpu):
+        assert len(q) == 1 and torch.equal(cu_seqlens, cu_seqlens_cpu)
         return each_document_alone(theirs, [cu_seqlens.diff().tolist()], q * scale * error, k, v, g, beta), None
 
     monkeypatch.setattr(module, "_suits_fused", lambda v: True)
     monkeypatch.setattr(module, "_fused_kernel", lambda: stand_in)
-    monkeypatch.setattr(module, "_fused_works", module._fused_works.__wrapped__)
+    monkeypatch.setattr(module, "_fused_works", functools.cache(module._fused_works.__wrapped__))
     places = places_of([[2, 4], [6]])
     inputs = operands(places)
-    torch.testing.assert_close(*(with_gradients(delta_rule(*inputs, places, k), inputs) for k in ("auto", "reference")))
+    # Its first use, and so its trial, may be within a recomputed block.
+    outs = (checkpoint(delta_rule, *inputs, places, kernels, use_reentrant=False) for kernels in ("auto", "reference"))
+    torch.testing.assert_close(*(with_gradients(out, inputs) for out in outs))
     assert ("wrong gradients" in capfd.readouterr().err) == (error == 2)
 
 

@@ -54,9 +54,9 @@ QUICK = [
     ("qwen3.5-vision", "dp_replicate=2,dp_shard=2,train.recompute=full"),
     ("qwen3.5-vision", "tp=4"),
     ("qwen3.5-moe-vision", "dp_shard=2,tp=2,ep=4,train.recompute=selective"),
-    ("deepseek", f"dp_shard=4,ep=2,train.recompute=full,{COMPILED}"),
 ]
 SLOW = [
+    ("deepseek", f"dp_shard=4,ep=2,train.recompute=full,{COMPILED}"),
     ("nine-heads", f"dp_shard=2,tp=2,train.weights=graph,train.hold_weights=false,{COMPILED}"),
     *itertools.product(["llama", "qwen3"], MESHES),
     ("qwen3.5-moe-vision", f"dp_shard=2,tp=2,train.weights=graph,{COMPILED}"),

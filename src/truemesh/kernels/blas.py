@@ -24,7 +24,7 @@ _SMALLEST = 1 << 22
 def fastest_matmul(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
     """Within this, `torch.mm` may run in OpenBLAS. The choice is never made by timing, so that runs repeat."""
     # On several threads, the two libraries' pools would wait for each other's cores.
-    if device.type == "cpu" and dtype == torch.float32 and torch.get_num_threads() == 1 and (blas := _better_blas()):
+    if device.type == "cpu" and dtype == torch.float32 and torch.get_num_threads() == 1 and (blas := better_blas()):
         with blas.limit(limits=1), np.errstate(all="ignore"), compat.replacing_mm(_suits, _multiply):
             yield
     else:
@@ -32,7 +32,7 @@ def fastest_matmul(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
 
 
 @functools.cache
-def _better_blas() -> Any:
+def better_blas() -> Any:
     if not (torch.backends.mkl.is_available() and _is_amd()):
         return None
     from threadpoolctl import ThreadpoolController
@@ -51,7 +51,8 @@ def _is_amd() -> bool:
 
 def _suits(left: Tensor, right: Tensor, out: Tensor | None) -> bool:
     """Whatever is unusual or wrong is left to torch."""
-    if not (left.ndim == right.ndim == 2 and left.shape[1] == right.shape[0]):
+    # The devices come first: the compiler's fake tensors pass through here, and a look at their sizes would fix them.
+    if not (left.is_cpu and right.is_cpu and left.ndim == right.ndim == 2 and left.shape[1] == right.shape[0]):
         return False
     if left.numel() * right.shape[1] < _SMALLEST or not (_is_plain(left) and _is_plain(right)):
         return False

@@ -9,12 +9,14 @@ Only the inputs are kept for the backward.
 
 import functools
 import importlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from truemesh.console import warn
 from truemesh.kernels import delta_chunks
@@ -135,13 +137,17 @@ def _fused_works(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def _by_autograd(forward: Callable[..., Tensor], grad: Tensor, inputs: list[Tensor], places: Tensor) -> list[Tensor]:
-    with compat.autograd_inside_an_op():
+    # Hooks of its own, or what it saves would go to those of a recomputed block around it.
+    with compat.autograd_inside_an_op(), saved_tensors_hooks(Tensor.detach, lambda saved: saved):
         inputs = [t.detach().requires_grad_() for t in inputs]
         out = forward(*inputs, places)
         return list(torch.autograd.grad(out, inputs, grad.to(out.dtype)))
 
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, places: Tensor) -> Tensor:
-    bounds = document_bounds(on_host(places), places.device)
+    kernel, known = _fused_kernel(), on_host(places)
+    bounds = {"cu_seqlens": document_bounds(known, places.device)}
+    if "cu_seqlens_cpu" in inspect.signature(kernel).parameters:  # without it, the kernel waits to read them back
+        bounds["cu_seqlens_cpu"] = document_bounds(known, torch.device("cpu"))
     joined = (t.flatten(0, 1).unsqueeze(0) for t in (q, k, v, decay, beta))
-    return _fused_kernel()(*joined, scale=1.0, cu_seqlens=bounds)[0].view(v.shape)
+    return kernel(*joined, scale=1.0, **bounds)[0].view(v.shape)
