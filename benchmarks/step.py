@@ -153,7 +153,11 @@ def compare(name, config, folder, options):
     def tokens(passes):
         return torch.randint(config["vocab_size"], (passes, *shape), generator=torch.manual_seed(0))
 
-    found = on_one_rank(name, config, folder, device, tokens(options.passes), options) if mesh.rank == 0 else None
+    found = None
+    if options.modes:
+        found = options.modes, max(matmul_peak(device, dtype_on(device)) for _ in range(40))
+    elif mesh.rank == 0:
+        found = on_one_rank(name, config, folder, device, tokens(options.passes), options)
     if mesh.size > 1:
         gc.collect()
         on_two_ranks(name, folder, mesh, tokens(4), options, *gather_objects(found)[0])
@@ -174,6 +178,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="+", metavar="PRESET[/LAYERS]")
     parser.add_argument("--ranks", type=int, choices=[1, 2], default=1 if device == "cuda" else 2)
+    modes = {"choices": ["eager", "expert loop", "compiled"], "metavar": ("OURS", "THEIRS")}
+    parser.add_argument("--modes", nargs=2, help="run only on two ranks, in these modes", **modes)
     parser.add_argument("--same-blas", action="store_true", help="lend transformers our choice of matmul library")
     for flag in ("--vocab-size", "--rows", "--seq-len", "--passes", "--rounds"):
         parser.add_argument(flag, type=int)
@@ -181,6 +187,8 @@ def main():
     options = parser.parse_args()
     if unknown := [model for model in options.models if model.partition("/")[0] not in PRESETS]:
         parser.error(f"{unknown[0]} is not one of {', '.join(PRESETS)}")
+    if options.modes and options.ranks == 1:
+        parser.error("--modes needs --ranks 2")
     if options.rounds < 2:
         parser.error("a spread takes two --rounds or more")
 
@@ -196,9 +204,8 @@ def main():
         config = config_of(model, options.vocab_size)
         with tempfile.TemporaryDirectory() as folder:
             save_random_model(config, folder)
-            launch(
-                partial(compare, model, config, Path(folder), options), options.ranks, device, None, timedelta(hours=1)
-            )
+            work = partial(compare, model, config, Path(folder), options)
+            launch(work, options.ranks, device, longest_wait=timedelta(hours=1))
         torch.compiler.reset()
 
 

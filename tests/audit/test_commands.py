@@ -84,7 +84,6 @@ def test_a_miniature_keeps_how_the_heads_fall(heads, kv_heads, tp):
     [
         "llama-3.1-405b",
         "deepseek-v3-671b",
-        "qwen3.5-397b-a17b",
         *(pytest.param(name, marks=pytest.mark.slow) for name in PRESETS),
     ],
 )

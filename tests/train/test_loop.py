@@ -1,14 +1,17 @@
 import json
 import tomllib
 
+import pytest
+
 from tests.fixtures import metrics, write_jsonl
 from truemesh.train.recipe import recipe_keys
 from truemesh.train.run_folder import RunFolder
 
 
-def test_the_demo_learns_on_two_ranks(truemesh, tmp_path, monkeypatch):
+@pytest.mark.parametrize("flags", [["--train.steps", "60"], pytest.param([], marks=pytest.mark.slow)])
+def test_the_demo_learns_on_two_ranks(truemesh, tmp_path, monkeypatch, flags):
     monkeypatch.chdir(tmp_path)
-    output = truemesh("train", "--json")
+    output = truemesh("train", "--json", *flags)
     lines = metrics(tmp_path / "runs" / "demo")
     assert json.loads(output.out) == {
         "steps": len(lines),
