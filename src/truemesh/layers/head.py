@@ -13,8 +13,6 @@ from truemesh.layers.parameter import Contract, Initialiser, Layer
 from truemesh.spmd import I, Mesh, P, R, S, maximum, redistribute
 from truemesh.spmd.mesh import TOKENS
 
-_LOGITS_AT_LEAST = 1 << 23
-
 
 class Head(Layer):
     """The last unit: returns the cross-entropy summed over the batch's targets. The vocabulary is split over tp."""
@@ -28,7 +26,7 @@ class Head(Layer):
         self.contract = Contract(mesh.stream, I)
         self.vocab_size, self.width = vocab_size, width
         # Tokens whose logits exist at a time. Each chunk reads the whole weight, so a GPU needs larger ones.
-        self.chunk = max(512 if mesh.device.type == "cpu" else 2048, _LOGITS_AT_LEAST // vocab_size)
+        self.chunk = 512 if mesh.device.type == "cpu" else 2048
         if tied_to is None:
             self.declare("weight", (vocab_size, width), init, S(0))
         else:
@@ -66,6 +64,7 @@ class _ChunkedLoss(torch.autograd.Function):
                 dx.append((dlogits @ weight * scale).view(part.shape))
             if wants_dweight:
                 dweight = _add_product(dweight, dlogits.T, (hidden * scale).to(x.dtype), wide)
+            del dlogits  # before the next chunk's are made
         ctx.dtype = x.dtype
         ctx.save_for_backward(torch.cat(dx, TOKENS + 1).view(x.shape) if wants_dx else None, dweight)
         return torch.stack(losses).sum()
