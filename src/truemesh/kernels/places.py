@@ -1,6 +1,7 @@
 """A token's *place* is `document * DOCUMENT_STRIDE + position`.
 
-Kernels plan their work from the places, on the host. A batch leaves a copy there, so no layer waits for the device.
+Kernels plan their work from the places, on the host. A batch leaves a copy there, so that layers need not wait
+for the device. Places that are gathered over cp have no such copy.
 """
 
 import weakref

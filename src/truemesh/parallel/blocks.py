@@ -60,7 +60,7 @@ def compile_whole(model: Model, backend: str) -> None:
 
 
 def _gains_by_compiling(loss: nn.Module) -> bool:
-    """On a GPU, the passes over the logits take about as long as their matmuls. On a CPU they are a small part."""
+    """A GPU multiplies far faster than it reads memory, so the passes over the logits are worth fusing there."""
     return isinstance(loss, Head) and loss.mesh.device.type != "cpu"
 
 
