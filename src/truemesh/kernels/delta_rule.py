@@ -136,6 +136,11 @@ def _fused_works(device: torch.device, dtype: torch.dtype) -> bool:
     return not fault
 
 
+@functools.cache
+def _parameters_of(kernel: Any) -> list[str]:
+    return list(inspect.signature(kernel).parameters)
+
+
 def _by_autograd(forward: Callable[..., Tensor], grad: Tensor, inputs: list[Tensor], places: Tensor) -> list[Tensor]:
     # Hooks of its own, or what it saves would go to those of a recomputed block around it.
     with compat.autograd_inside_an_op(), saved_tensors_hooks(Tensor.detach, lambda saved: saved):
@@ -147,7 +152,7 @@ def _by_autograd(forward: Callable[..., Tensor], grad: Tensor, inputs: list[Tens
 def _fused(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, places: Tensor) -> Tensor:
     kernel, known = _fused_kernel(), on_host(places)
     bounds = {"cu_seqlens": document_bounds(known, places.device)}
-    if "cu_seqlens_cpu" in inspect.signature(kernel).parameters:  # without it, the kernel waits to read them back
+    if "cu_seqlens_cpu" in _parameters_of(kernel):  # without it, the kernel waits to read them back
         bounds["cu_seqlens_cpu"] = document_bounds(known, torch.device("cpu"))
     joined = (t.flatten(0, 1).unsqueeze(0) for t in (q, k, v, decay, beta))
     return kernel(*joined, scale=1.0, **bounds)[0].view(v.shape)

@@ -1,6 +1,7 @@
 """Every private torch API that truemesh uses. Each is probed by capability, never by version."""
 
 import functools
+import importlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -63,6 +64,18 @@ def allow_graphs(count: int) -> None:
     from torch._dynamo import config
 
     config.recompile_limit = max(config.recompile_limit, count)
+
+
+def saving_less(compiled: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Lets the compiler redo a cheap op, such as an activation, whose result only a matmul of the backward reads."""
+    config: Any = importlib.import_module("torch._functorch.config")
+    name = "ban_recompute_materialized_backward"
+
+    def call(*args: Any) -> Tensor:
+        with config.patch({name: False}):
+            return compiled(*args)
+
+    return call if hasattr(config, name) else compiled
 
 
 # The raw flash kernels return the logsumexp, which lets a custom op call their backward without a second forward.

@@ -1,0 +1,218 @@
+"""What a record of a data file means: text, token ids, a conversation, or a prompt and its completion."""
+
+import ast
+import hashlib
+import json
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from truemesh.data.cache import cached_folder
+from truemesh.data.formats import read_records
+from truemesh.data.json_text import BadText, parse_json
+from truemesh.data.messages import BadRow, Message, fold_keys, parse_messages, spoken
+from truemesh.data.sources import DataFile
+from truemesh.errors import InputError
+from truemesh.files import user_path
+
+_CONVERSATIONS = ("messages", "conversations", "conversation")
+_PROMPTS, _INPUTS, _ANSWERS = ("prompt", "instruction"), ("input", "context"), ("completion", "output", "response")
+_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+# Each of these is a document by itself.
+_WHOLE = ("text", "input_ids", *_CONVERSATIONS)
+_EXTRAS = ("system", "history", "tools", "images", "image", "labels", "attention_mask")
+ROW_KEYS = (*_WHOLE, *_PROMPTS, *_INPUTS, *_ANSWERS, *_EXTRAS, *_MASKS)
+_NAMING = 'Name the columns to read as { path = "...", columns = { text = "body" } }.'
+
+
+@dataclass(frozen=True)
+class Row:
+    """One document as its file gives it: text, token ids or a conversation. With none, it is empty and gets skipped."""
+
+    where: str
+    text: str = ""
+    input_ids: Sequence[int] = ()
+    labels: Sequence[int] | None = None
+    # A message's content is a string, or if it holds an image, parts of the types "text" and "image".
+    messages: Sequence[Message] = ()
+    tools: list[Any] | None = None
+    images: Sequence[Path] = ()
+    # A lone prompt and its completion as they follow each other in plain text, for a model with no chat template.
+    plain: tuple[str, str] | None = None
+
+
+def read_rows(file: DataFile, cache: Path, on_share: Callable[[float], None] = lambda share: None) -> Iterator[Row]:
+    own_names = {key: name.strip().lower() for key, name in file.columns.items()}
+    wanted = {*(own_names.values() or ROW_KEYS)}
+    for number, record in read_records(file.path, file.name, wanted, on_share):
+        where = f"{file.name}:{number}"
+        try:
+            if not isinstance(record, dict):
+                raise BadRow('the row is not a JSON object, such as {"text": "..."}.')
+            value = fold_keys(record, wanted)
+            if missing := [name for name in own_names.values() if name not in value]:
+                raise BadRow(f'the row has no "{missing[0]}". Its keys are {_listed(record)}.')
+            value = {key: value[name] for key, name in own_names.items()} or value
+            if not (value.keys() & _WHOLE or (value.keys() & _PROMPTS and value.keys() & _ANSWERS)):
+                raise BadRow(
+                    f"the row's keys are {_listed(value if own_names else record)}. A row has text, messages, "
+                    f"conversations, prompt and completion, instruction and output, or input_ids. {_NAMING}"
+                )
+            row = _parse_content(value, where)
+            images = _images(value, row, file.path.parent, cache)
+        except BadRow as error:
+            raise InputError(f"{where}: {error}") from None
+        yield replace(row, images=images) if images else row
+
+
+def _parse_content(value: dict[str, Any], where: str) -> Row:
+    # A tokenised export often keeps its other columns; the ids are the most exact of them.
+    if value.get("input_ids") is not None:
+        return _parse_ids(value, where)
+    key, given = _one_of(value, _CONVERSATIONS)
+    chat = _parse_chat(_as_list(given, key), value, where) if key else Row(where)
+    pair = _parse_pair(value, where) if value.keys() & _PROMPTS and value.keys() & _ANSWERS else Row(where)
+    text = _as_text(value, "text")
+    # Data sets often carry the same document in two forms. Two that differ leave no way to tell which is meant.
+    if chat.messages and pair.messages and not _answer(chat).endswith(_answer(pair)):
+        raise BadRow(f'the row has both "{key}" and another completion, so it is not clear which to learn. {_NAMING}')
+    row = chat if chat.messages else pair
+    if row.messages and text.strip() and _answer(row) not in text:
+        raise BadRow(
+            f'the row has both a conversation and another "text", so it is not clear which to learn. {_NAMING}'
+        )
+    return row if row.messages else Row(where, text)
+
+
+def _parse_chat(given: list[Any], value: dict[str, Any], where: str) -> Row:
+    messages, images = parse_messages(given)
+    if messages and not any(message["role"] == "assistant" for message in messages):
+        roles = ", ".join(dict.fromkeys(message["role"] for message in messages))
+        raise BadRow(f'no message has the role "assistant", so there is nothing to learn. It has {roles}.')
+    if not any(map(_is_learnt, messages)):
+        return Row(where)
+    if (system := _as_text(value, "system")) and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
+    tools = _as_list(value["tools"], "tools") if value.get("tools") else None
+    _check_unicode(json.dumps([messages, tools], ensure_ascii=False, default=str))
+    return Row(where, messages=messages, tools=tools or None, images=images)
+
+
+def _parse_pair(value: dict[str, Any], where: str) -> Row:
+    (prompt_key, prompt), (answer_key, answer) = _one_of(value, _PROMPTS), _one_of(value, _ANSWERS)
+    if isinstance(answer, list):
+        answered = answer
+    else:
+        answered = [{"role": "assistant", "content": (answer := _as_text(value, answer_key))}]
+    if isinstance(prompt, list):  # the assistant's turns in it are context
+        asked = [each | {"weight": 0} if each["role"] == "assistant" else each for each in parse_messages(prompt)[0]]
+        row = _parse_chat([*asked, *answered], value, where)
+        return replace(row, images=[*parse_messages(prompt)[1], *row.images]) if row.messages else row
+    parts = [_as_text(value, prompt_key)]
+    if prompt_key != "prompt":
+        parts.append(_as_text(value, _one_of(value, _INPUTS)[0]))
+    prompt = "\n\n".join(part for part in parts if part.strip())
+    history = _as_list(value.get("history") or [], "history")
+    if not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
+        raise BadRow('"history" must be a list of [question, answer] pairs.')
+    asked = [
+        {"role": role, "content": said}
+        for turn in history
+        for role, said in zip(("user", "assistant"), turn, strict=True)
+    ]
+    row = _parse_chat([*asked, {"role": "user", "content": prompt}, *answered], value, where)
+    if len(row.messages) == 2 and isinstance(answer, str):
+        return replace(row, plain=(prompt if prompt_key == "prompt" else f"{prompt}\n\n", answer))
+    return row
+
+
+def _parse_ids(value: dict[str, Any], where: str) -> Row:
+    lists = {key: _as_list(value[key], key) for key in ("input_ids", "labels") if value.get(key) is not None}
+    for key, numbers in lists.items():
+        if not set(map(type, numbers)) <= {int}:
+            raise BadRow(f'"{key}" must be a list of whole numbers.')
+    ids, labels = lists["input_ids"], lists.get("labels")
+    if labels is not None and len(labels) != len(ids):
+        raise BadRow(f"{len(ids)} input_ids but {len(labels)} labels. Give a label for each token.")
+    masks = [key for key in ("attention_mask", *_MASKS) if value.get(key) and 0 in _as_list(value[key], key)]
+    if "attention_mask" in masks:
+        raise BadRow('"attention_mask" marks padding, which would be trained on. Give rows unpadded.')
+    if masks and labels is None:
+        raise BadRow(f'"{masks[0]}" is not read. Give "labels", with -100 for the tokens to leave out.')
+    return Row(where, input_ids=ids, labels=labels)
+
+
+def _images(value: dict[str, Any], row: Row, folder: Path, cache: Path) -> list[Path]:
+    # Rows of text from the web often have an "image" that is only a link.
+    given = value.get("images") or (row.messages and value.get("image")) or list(row.images)
+    if isinstance(given, str) and given.startswith("["):
+        given = _as_list(given, "images")
+    paths = []
+    for image in given if isinstance(given, list) else [given]:
+        # The datasets library keeps an image's bytes in the table, or else its path.
+        content = image.get("bytes") or image.get("path") if isinstance(image, dict) else image
+        if isinstance(content, bytes):
+            paths.append(_unpacked(content, cache))
+        elif isinstance(content, str | Path):
+            paths.append(folder / user_path(content))
+        else:
+            raise BadRow('"images" must be a list of file names.')
+    return paths
+
+
+def _unpacked(image: bytes, cache: Path) -> Path:
+    key = hashlib.sha256(image).hexdigest()
+    return cached_folder(cache / "images", "image", key, lambda to: (to / "image").write_bytes(image)) / "image"
+
+
+def _one_of(value: Mapping[str, Any], keys: Sequence[str]) -> tuple[str, Any]:
+    """The one of these keys that has a value, if any."""
+    found = [(key, value[key]) for key in keys if value.get(key) not in (None, "")]
+    if others := [key for key, each in found if each != found[0][1]]:
+        raise BadRow(f'the row has both "{found[0][0]}" and "{others[0]}", so it is not clear which to read. {_NAMING}')
+    return found[0] if found else ("", None)
+
+
+def _as_text(value: Mapping[str, Any], key: str) -> str:
+    text = value.get(key)
+    if not isinstance(text, str | None):
+        raise BadRow(f'"{key}" must be a string, not {type(text).__name__}.')
+    _check_unicode(text or "")
+    return text or ""
+
+
+def _as_list(given: Any, key: str) -> list[Any]:
+    """A cell of a table holds its list as JSON, or if pandas wrote it, as Python prints it."""
+    if isinstance(given, str):
+        try:
+            given = parse_json(given, 0)
+        except BadText as error:
+            with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+                given = ast.literal_eval(given)
+            if isinstance(given, str):
+                raise BadRow(f'"{key}" must be a list, and is {error.cause.partition(" Each")[0]}') from None
+    if not isinstance(given, list):
+        raise BadRow(f'"{key}" must be a list.')
+    return given
+
+
+def _is_learnt(message: Message) -> bool:
+    says_something = spoken(message).strip() or message.keys() & {"tool_calls", "thinking", "reasoning_content"}
+    return message["role"] == "assistant" and message.get("weight") != 0 and bool(says_something)
+
+
+def _answer(row: Row) -> str:
+    return next(spoken(message) for message in reversed(row.messages) if message["role"] == "assistant").strip()
+
+
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise BadRow("the text is not valid Unicode. Save the file as UTF-8.") from None
+
+
+def _listed(keys: Collection[str]) -> str:
+    return f"{', '.join(keys):.200}" or "none"
