@@ -28,6 +28,7 @@ benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/audit.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/context.py
+	$(BIN)/python benchmarks/data.py
 
 gpu: $(INSTALLED)
 	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU")'

@@ -170,6 +170,8 @@ RECIPE = {
     "train.dtype": "float64",
     "train.device": "cpu",
     "train.check": False,
+    "report.tensorboard": False,
+    "report.picture": False,
     "moe.aux_loss": 0.1,
     "moe.bias_rate": 0.02,
     "optim.lr": 1e-2,

@@ -77,7 +77,7 @@ ROW, MLP, ATTENTION = (
     "layers.attention:Attention.forward",
 )
 LOSS, ACCUMULATE = "layers.head:_cross_entropy", "train.step:Trainer._accumulate"
-ROW_SUM = "redistribute(F.linear(x, self.weight), self.mesh.tp, P, self.mesh.stream)"
+ROW_SUM = "redistribute(self._product(x), self.mesh.tp, P, self.mesh.stream)"
 GATHER = "redistribute(x, self.mesh.tp, self.mesh.stream, R)"
 GATED = "self.activation(self.gate_proj(x)) * self.up_proj(x)"
 EP, MOE, EXPERTS = "dp_shard=2,ep=2", "layers.moe:MoE.forward", "layers.moe:Experts.forward"
@@ -86,7 +86,7 @@ FIRST_ROW = "first = (step - 1) * batch + mesh.dp.rank * count"
 
 FAULTS = {
     # A missing sum
-    "row_output_not_summed": Fault(ROW, ROW_SUM, "F.linear(x, self.weight)", NO_SP, "check", r"joins a pending sum over tp(?s:.*)linear\.py"),
+    "row_output_not_summed": Fault(ROW, ROW_SUM, "self._product(x)", NO_SP, "check", r"joins a pending sum over tp(?s:.*)linear\.py"),
     "embedding_not_summed": Fault("layers.embedding:Embedding.forward", "redistribute(x, self.mesh.tp, P, self.mesh.stream)", "x", NO_SP, "check", r"embed_tokens \(Embedding\) should be I on tp, but is P"),
     "norm_gradient_not_summed": Fault("layers.norm:RMSNorm.__init__", "I if on is I else R", "R if on != mesh.stream else I", TP, "check", r"gradient of model\.norm\.weight should be I on tp, but is P"),
     "qk_norm_gradient_not_summed": Fault("layers.norm:RMSNorm.__init__", "I if on is I else R", "I", NO_SP, "check", r"gradient of .*[qk]_norm\.weight should be I on tp, but is P"),
@@ -111,7 +111,7 @@ FAULTS = {
     "expert_bias_before_the_sum": MoeFault(EXPERTS, "redistribute(self.down_proj_bias, self.mesh.expert_tp, I, P)", "self.down_proj_bias", TP, "check", r"counted once for each rank(?s:.*)mlp\.experts"),
     "same_tokens_sent_by_every_rank": MoeFault(MOE, "mesh.expert_tp, S(TOKENS), R) for t in (own, gates, choices))", "mesh.tp, S(TOKENS), R) for t in (own, gates, choices)); mesh = type('M', (), vars(mesh) | {'expert_tp': mesh.tp, 'stream': mesh.stream})", "tp=2,ep=2", "check", r"an expert would get each token once from each"),
     "summed_twice": Fault(ROW, ROW_SUM, f"redistribute({ROW_SUM}, self.mesh.tp, P, I)", NO_SP, "check", r"should be P on tp, but is I: a sum would count"),
-    "bias_before_the_sum": Fault(ROW, f"y = {ROW_SUM}", f"return {ROW_SUM.replace('weight', 'weight, self.bias')}", NO_SP, "check", r"counted once for each rank(?s:.*)o_proj"),
+    "bias_before_the_sum": Fault(ROW, f"y = {ROW_SUM}", f"return {ROW_SUM.replace('(x)', '(x, self.bias)')}", NO_SP, "check", r"counted once for each rank(?s:.*)o_proj"),
     "copy_counted_in_the_clip_norm": Fault("state.gradients:global_norm", "squares[shard.split_over]", "squares[shard.mesh.shard, shard.mesh.tp]", TP, "check", r"counted once for each rank(?s:.*)gradients\.py"),
     "gather_to_r_before_the_same_work": Fault(ROW, "P, self.mesh.stream)", "P, R).clone()", NO_SP, "check", r"should be I on tp, but is R"),
     # A wrong scale
@@ -175,7 +175,7 @@ FAULTS = {
     "rope_scaling_ignored": Fault("layers.rope:Rope.__init__", 'SCALINGS[settings["rope_type"]]', 'SCALINGS["default"]', TP, "transformers", ""),
     "attention_across_documents": Fault(ATTENTION, "v, batch.places,", "v, batch.positions * 0 + torch.arange(x.shape[1]),", TP, "transformers", ""),
     "experts_sorted_as_strings": MoeFault("models.forms:experts_apart_or_stacked", "{owner}.{e}.down_proj", "{owner}.{sorted(experts, key=str)[e]}.down_proj", EP, "transformers", ""),
-    "routing_bias_not_exported": MoeFault("state.export:_write_weights", "family and not family.has_routing_bias:", "stored := {name: entry for name, entry in stored.items() if ROUTING_BIAS not in name}:", EP, "transformers", ""),
+    "routing_bias_not_exported": MoeFault("state.export:exported_tensors", "family and not family.has_routing_bias:", "stored := {name: entry for name, entry in stored.items() if ROUTING_BIAS not in name}:", EP, "transformers", ""),
 }  # fmt: skip
 
 DELTA_NET, ONE_DOCUMENT = "layers.delta_net:GatedDeltaNet", "batch.places * 0 + torch.arange(batch.places.shape[1])"

@@ -36,7 +36,7 @@ def test_flags(flags, expected):
 def test_a_flag_wins_over_the_file(tmp_path):
     (tmp_path / "r.toml").write_text('[train]\nsteps = 5\nbatch = 4\n[data]\ntrain = "a.txt"', encoding="utf-8-sig")
     recipe = read_recipe(tmp_path / "r.toml", {"train.steps": 7})
-    assert (recipe.train.steps, recipe.train.batch, recipe.data.train) == (7, 4, ["a.txt"])
+    assert (recipe.train.steps, recipe.train.batch, recipe.data.train[0].path) == (7, 4, "a.txt")
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from truemesh.data.corpus import open_corpus
+from truemesh.data.sources import Source
 from truemesh.data.tokenizer import Tokenizer, byte_tokenizer_files
 from truemesh.errors import InputError
 
@@ -35,8 +36,8 @@ def learnt(tmp_path, row, template=None):
         files["chat_template.jinja"] = (template.replace("END", END) + PROMPT * bool(template)).encode()
     (tmp_path / "chat.jsonl").write_text(json.dumps(row))
     tokenizer = Tokenizer(files)
-    targets = open_corpus([str(tmp_path / "chat.jsonl")], tokenizer, 257, tmp_path / "cache").array("targets")
-    text = "".join("\0" if token < 0 else tokenizer._opened.decode([token]) for token in targets.tolist())
+    targets = open_corpus([Source(str(tmp_path / "chat.jsonl"))], tokenizer, 257, tmp_path / "cache").array("targets")
+    text = "".join("\0" if token < 0 else tokenizer.opened.decode([token]) for token in targets.tolist())
     return [part.replace(END, "END") for part in text.split("\0") if part]
 
 
@@ -98,7 +99,10 @@ def test_a_greeting_is_learnt_a_turn_of_no_weight_is_not_and_the_date_is_fixed(t
     ("messages", "template", "cause"),
     [
         ("hello", None, "must be a list"),
-        ([{"from": "human", "value": "hi"}], None, "must be a list"),
+        (["hi"], None, "must be a list"),
+        ([{"role": "asistant", "content": "hi"}], None, "Did you mean assistant"),
+        ([{"role": "assistant", "content": "hi", "weight": 0.5}], None, "0 or 1"),
+        ([{"role": "assistant", "tool_calls": "f()"}], None, "tool call must be an object"),
         (CONVERSATION[:2], None, "nothing to learn"),
         ([{"role": "assistant"}], None, 'no "content"'),
         ([{"role": "assistant", "content": [{"type": "video"}]}], None, "list of parts"),

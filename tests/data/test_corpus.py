@@ -1,10 +1,12 @@
 import json
+import os
 
 import numpy as np
 import pytest
 
-from truemesh.data import cache, readers
+from truemesh.data import cache, formats
 from truemesh.data.corpus import open_corpus
+from truemesh.data.sources import Source, find_files
 from truemesh.data.tokenizer import BYTE_END_OF_TEXT, Tokenizer, byte_tokenizer_files
 from truemesh.errors import InputError
 
@@ -17,7 +19,7 @@ CLEAN = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text i
 def read(tmp_path):
     def corpus_of(content, name="data.jsonl", tokenizer=BYTES):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return open_corpus([str(tmp_path / name)], tokenizer, 257, tmp_path / "cache")
+        return open_corpus([Source(str(tmp_path / name))], tokenizer, 257, tmp_path / "cache")
 
     return corpus_of
 
@@ -40,20 +42,6 @@ def test_ids_are_taken_as_they_are_without_a_tokenizer(read):
     assert documents(corpus, "targets") == [[6, 7, -100], [-100, 9, -100]]
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        CLEAN.encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
-        CLEAN.replace("\n", "\r\n"),
-        CLEAN.replace("\n", "\n \n").strip(),
-    ],
-    ids=["bom", "utf-16", "crlf", "blank lines"],
-)
-def test_the_way_a_file_was_saved_changes_no_token(read, content):
-    assert read(content, "other.JSONL").fingerprint == read(CLEAN).fingerprint
-
-
 def test_empty_rows_are_skipped_and_counted(read, capfd):
     assert read('{"text": ""}\n{"text": null}\n{"input_ids": []}\n' + CLEAN).fingerprint == read(CLEAN).fingerprint
     assert "Skipped 3 empty" in capfd.readouterr().err
@@ -61,7 +49,7 @@ def test_empty_rows_are_skipped_and_counted(read, capfd):
 
 def test_a_text_file_is_one_document_and_a_huge_one_is_cut_between_lines(read, monkeypatch):
     assert documents(read("ab\r\n\r\ncd", "a.txt")) == BYTES.encode(["ab\n\ncd"])
-    monkeypatch.setattr(readers, "MAX_TEXT_DOCUMENT", 6)
+    monkeypatch.setattr(formats, "MAX_TEXT_DOCUMENT", 6)
     assert documents(read("ab\ncd\nef\n0123456789", "b.txt")) == BYTES.encode(["ab\ncd\n", "ef\n", "012345", "6789"])
 
 
@@ -69,7 +57,7 @@ def test_a_text_file_is_one_document_and_a_huge_one_is_cut_between_lines(read, m
     ("line", "cause"),
     [
         (b'{"text": "open', "not valid JSON"),
-        (b"[" * 100_000, "not valid JSON"),
+        (b"[" * 100_000, "limit of 64 levels"),
         (b'["text"]', "not a JSON object"),
         (b'{"body": "x"}', "keys are body"),
         (b'{"text": 5}', "must be a string"),
@@ -105,8 +93,29 @@ def test_data_is_read_once_and_again_when_it_changes(read, tmp_path, monkeypatch
     with monkeypatch.context() as patch:
         patch.setattr(cache, "file_digest", None)
         patch.setattr(Tokenizer, "encode", None)
-        assert open_corpus([str(tmp_path / "data.jsonl")], BYTES, 257, tmp_path / "cache") == first
+        assert open_corpus([Source(str(tmp_path / "data.jsonl"))], BYTES, 257, tmp_path / "cache") == first
     assert read('{"text": "bbb"}').fingerprint != first.fingerprint
+
+
+def test_a_change_that_keeps_the_size_and_the_time_is_seen(read, tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_SETTLED_SECONDS", 0)
+    first, path = read('{"text": "aaa"}'), tmp_path / "data.jsonl"
+    before = path.stat()
+    while path.stat().st_ctime_ns == before.st_ctime_ns:  # within one tick of the clock, the waiting time guards it
+        path.write_text('{"text": "aba"}')
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert open_corpus([Source(str(path))], BYTES, 257, tmp_path / "cache").fingerprint != first.fingerprint
+
+
+def test_a_file_that_changes_while_it_is_read_is_not_cached(read, tmp_path, monkeypatch):
+    def encode(self, texts):
+        (tmp_path / "data.jsonl").write_text('{"text": "new"}')
+        return [[1, 2]]
+
+    monkeypatch.setattr(Tokenizer, "encode", encode)
+    with pytest.raises(InputError, match="changed while"):
+        read('{"text": "old"}')
+    assert not list((tmp_path / "cache").glob("corpus*"))
 
 
 def test_files_folders_and_globs(tmp_path):
@@ -115,22 +124,22 @@ def test_files_folders_and_globs(tmp_path):
         (tmp_path / name).touch()
 
     def found(pattern):
-        return [path.name for path in readers.find_files([str(tmp_path / pattern)])]
+        return [path.name for path in find_files(str(tmp_path / pattern))]
 
     assert found(".") == found("**") == ["a.jsonl", "b.txt", "odd[1].txt", "c.txt"]
     assert found("*.jsonl") == ["a.jsonl"]
     assert found("odd[1].txt") == ["odd[1].txt"]
     with pytest.raises(InputError, match=r"Did you mean .*a\.jsonl"):
         found("a.json")
-    with pytest.raises(InputError, match=r"\.jsonl or \.txt"):
+    with pytest.raises(InputError, match=r"Those are \.jsonl"):
         found("notes.md")
 
 
 def test_files_that_are_not_read_are_reported(read, tmp_path, capfd):
-    (tmp_path / "more.jsonl.gz").touch()
+    (tmp_path / "more.jsonl.xz").touch()
     read(CLEAN)
-    open_corpus([str(tmp_path / "*.jsonl*")], BYTES, 257, tmp_path / "cache")
-    assert "left out: more.jsonl.gz" in capfd.readouterr().err
+    open_corpus([Source(str(tmp_path / "*.jsonl*"))], BYTES, 257, tmp_path / "cache")
+    assert "left out: more.jsonl.xz" in capfd.readouterr().err
 
 
 def test_a_damaged_cache_is_built_again(read):

@@ -4,6 +4,7 @@ import struct
 import zlib
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import torch
 import transformers
@@ -12,7 +13,9 @@ from PIL import Image, ImageOps
 from tests import fixtures
 from truemesh.data.corpus import open_corpus
 from truemesh.data.images import open_image
+from truemesh.data.packing import Packing
 from truemesh.data.rows import Rows
+from truemesh.data.sources import Source
 from truemesh.data.tokenizer import Tokenizer
 from truemesh.errors import InputError
 from truemesh.models.source import find_model
@@ -29,8 +32,10 @@ def source():
 def read(source, tmp_path):
     def rows_of(*rows, seq_len=200, max_pixels=None, files=source.files):
         path = fixtures.write_jsonl(tmp_path / "rows.jsonl", rows)
-        corpus = open_corpus([str(path)], Tokenizer(files), 261, tmp_path / "cache", source.image_format(max_pixels))
-        return Rows.lay_out(corpus, seq_len, pack=True, seed=None)
+        corpus = open_corpus(
+            [Source(str(path))], Tokenizer(files), 261, tmp_path / "cache", source.image_format(max_pixels)
+        )
+        return Rows.of(Packing.of(corpus, seq_len, pack=True, seed=None))
 
     return rows_of
 
@@ -76,7 +81,7 @@ def test_pixels_are_those_of_transformers(source, read, tmp_path, name, mode, op
 def test_every_way_to_place_an_image_gives_the_same_tokens(source, read, tmp_path):
     name = noise(tmp_path / "a.png")
     rows = read(chat("<image>?", images=[name]))
-    tokens, targets = (rows.corpus.array(kind).tolist() for kind in ("tokens", "targets"))
+    tokens, targets = (rows.parts[0].corpus.array(kind).tolist() for kind in ("tokens", "targets"))
     assert tokens[6:10] == [START, IMAGE, IMAGE, END]
     assert len([target for target in targets if target >= 0]) == 2
     text = {"type": "text", "text": "?"}
@@ -87,19 +92,29 @@ def test_every_way_to_place_an_image_gives_the_same_tokens(source, read, tmp_pat
         chat("<|vision_start|><|image_pad|><|vision_end|>?", images=[name]),
         {"input_ids": tokens, "labels": [-100, *targets[:-1]], "images": [name]},
     ):
-        assert read(row).corpus.fingerprint == rows.corpus.fingerprint
+        assert read(row).parts[0].corpus.fingerprint == rows.parts[0].corpus.fingerprint
     strings_only = b"{% for m in messages %}{{ m.role + ': ' + m.content }}<|endoftext|>{% endfor %}"
     files = source.files | {"chat_template.jinja": strings_only}
-    assert read(chat("?", images=[name]), files=files).corpus.fingerprint == rows.corpus.fingerprint
+    assert read(chat("?", images=[name]), files=files).parts[0].corpus.fingerprint == rows.parts[0].corpus.fingerprint
+
+
+def test_an_image_inside_a_table_and_llavas_spelling(read, source, tmp_path):
+    name = noise(tmp_path / "a.png")
+    expected = read(chat("<image>?", images=[name])).parts[0].corpus.fingerprint
+    assert read(chat("<image>?", image=name)).parts[0].corpus.fingerprint == expected
+    row = chat("<image>?", images=[{"bytes": (tmp_path / name).read_bytes(), "path": "gone.png"}])
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "a.parquet")
+    options = Tokenizer(source.files), 261, tmp_path / "cache", source.image_format(None)
+    assert open_corpus([Source(str(tmp_path / "a.parquet"))], *options).fingerprint == expected
 
 
 def test_a_changed_image_is_not_read_from_a_stale_cache(read, tmp_path):
     row = chat("?", images=[noise(tmp_path / "a.png")])
-    first = read(row).corpus
+    first = read(row).parts[0].corpus
     noise(tmp_path / "a.png", seed=1)
-    assert read(row).corpus.fingerprint != first.fingerprint
+    assert read(row).parts[0].corpus.fingerprint != first.fingerprint
     noise(tmp_path / "a.png", (16, 16))
-    assert read(row).corpus.tokens == first.tokens + 2
+    assert read(row).parts[0].corpus.tokens == first.tokens + 2
 
 
 def test_a_document_cut_inside_an_image_keeps_all_of_it(read, tmp_path):

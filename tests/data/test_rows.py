@@ -3,15 +3,18 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.fixtures import write_jsonl
 from truemesh.data.corpus import open_corpus
-from truemesh.data.packing import assign_rows
+from truemesh.data.packing import Packing, assign_rows
 from truemesh.data.rows import Rows
+from truemesh.data.sources import Source
 from truemesh.data.tokenizer import Tokenizer
+from truemesh.errors import InputError
 from truemesh.kernels.places import DOCUMENT_STRIDE
 
 
@@ -19,7 +22,15 @@ def numbered(folder, lengths):
     """A corpus in which every token is another number, from 1."""
     documents = [part.tolist() for part in np.split(np.arange(1, sum(lengths) + 1), np.cumsum(lengths)[:-1])]
     path = write_jsonl(folder / "rows.jsonl", [{"input_ids": ids} for ids in documents])
-    return documents, open_corpus([str(path)], Tokenizer({}), 1 << 20, folder / "cache")
+    return documents, open_corpus([Source(str(path))], Tokenizer({}), 1 << 20, folder / "cache")
+
+
+def laid_out(*arguments, **options):
+    return Rows.of(Packing.of(*arguments, **options))
+
+
+def first_tokens(rows, indices):
+    return rows.batch(indices).tokens[:, 0].tolist()
 
 
 def pieces_in(batch):
@@ -34,7 +45,7 @@ def pieces_in(batch):
 def test_each_epoch_has_every_target_once_and_splits_no_document_that_fits(lengths, seq_len, seed):
     with tempfile.TemporaryDirectory() as folder:
         documents, corpus = numbered(Path(folder), lengths)
-        rows = Rows.lay_out(corpus, seq_len, pack=True, seed=seed)
+        rows = laid_out(corpus, seq_len, pack=True, seed=seed)
         for epoch in (0, 3):
             batch = rows.batch(range(epoch * len(rows), (epoch + 1) * len(rows)), multiple_of=4)
             counted = batch.targets != -100
@@ -47,7 +58,7 @@ def test_each_epoch_has_every_target_once_and_splits_no_document_that_fits(lengt
 
 def test_unpacked_and_unshuffled_rows_are_the_documents_in_order(tmp_path):
     _, corpus = numbered(tmp_path, [2, 6, 3])
-    batch = Rows.lay_out(corpus, 4, pack=False, seed=None).batch([0, 1, 2, 3, None])
+    batch = laid_out(corpus, 4, pack=False, seed=None).batch([0, 1, 2, 3, None])
     assert batch.tokens.tolist() == [[1, 2, 0, 0], [3, 4, 5, 6], [9, 10, 11, 0], [1, 2, 0, 0], [0, 0, 0, 0]]
     assert (batch.targets != -100).sum(1).tolist() == [1, 4, 2, 1, 0]
 
@@ -56,7 +67,7 @@ def test_the_order_depends_on_the_seed_and_the_epoch(tmp_path):
     _, corpus = numbered(tmp_path, [4] * 30)
 
     def order(seed, epoch):
-        return Rows.lay_out(corpus, 4, True, seed).batch(range(30 * epoch, 30 * epoch + 30)).tokens[:, 0].tolist()
+        return laid_out(corpus, 4, True, seed).batch(range(30 * epoch, 30 * epoch + 30)).tokens[:, 0].tolist()
 
     assert order(0, 0) == order(0, 0)
     assert len({tuple(order(*case)) for case in [(0, 0), (0, 1), (1, 0), (None, 0)]}) == 4
@@ -65,3 +76,47 @@ def test_the_order_depends_on_the_seed_and_the_epoch(tmp_path):
 def test_packing_wastes_little():
     lengths = np.random.default_rng(0).lognormal(5.5, 1, 5000).clip(2, 2048).astype(int)
     assert lengths.sum() / ((assign_rows(lengths, 2048).max() + 1) * 2048) > 0.98
+
+
+def corpus_of(folder, name, documents):
+    path = write_jsonl(folder / f"{name}.jsonl", [{"input_ids": ids} for ids in documents])
+    return open_corpus([Source(str(path))], Tokenizer({}), 1 << 20, folder / "cache")
+
+
+def test_a_mixture_keeps_its_shares_at_every_length_and_each_part_has_its_own_epochs(tmp_path):
+    parts = [
+        Packing.of(corpus_of(tmp_path, start, [[start + i, 0] for i in range(count)]), 2, pack=True, seed=1)
+        for start, count in ((1000, 7), (2000, 50), (3000, 3))
+    ]
+    rows = Rows.of(*parts, weights=[5, 2, 1])
+    assert len(rows) == 60
+    # The second stretch lies across the end of the pattern.
+    for start in (0, sum(rows.turns) - 200):
+        tokens = np.array(first_tokens(rows, range(start, start + 400)))
+        for part, share in ((1, 5 / 8), (2, 2 / 8), (3, 1 / 8)):
+            assert np.abs(np.cumsum(tokens // 1000 == part) - share * np.arange(1, 401)).max() < 2
+    own = [token for token in first_tokens(rows, range(400)) if token < 2000]
+    assert sorted(own[:7]) == sorted(own[7:14]) == list(range(1000, 1007))
+    assert own[:7] != own[7:14]
+    assert sorted(first_tokens(Rows.of(*parts), range(60))) == [
+        *range(1000, 1007),
+        *range(2000, 2050),
+        3000,
+        3001,
+        3002,
+    ]
+
+
+def test_held_out_documents_and_their_copies_are_never_trained_on(tmp_path):
+    corpus = corpus_of(tmp_path, "twice", [[i, 0] for i in range(100)] * 2)
+
+    def documents(seed, held):
+        rows = laid_out(corpus, 2, True, seed, hold_out=0.1, held=held)
+        return first_tokens(rows, range(len(rows)))
+
+    held = documents(None, True)
+    assert (len(held), len(set(held))) == (20, 10)
+    for seed in (None, 5):
+        assert sorted(documents(seed, False) + held) == sorted([*range(100)] * 2)
+    with pytest.raises(InputError, match="has only one"):
+        laid_out(corpus_of(tmp_path, "one", [[1, 2]] * 3), 2, True, None, hold_out=0.5)

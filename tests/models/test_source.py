@@ -7,7 +7,9 @@ from safetensors.torch import load_file, save_file
 
 from tests import fixtures
 from tests.tracing import assert_same, trace
+from truemesh.data.tokenizer import byte_tokenizer_files
 from truemesh.errors import InputError
+from truemesh.files import write_files
 from truemesh.models.config import read_config
 from truemesh.models.source import find_model
 
@@ -96,6 +98,38 @@ def test_stored_ties_extra_tensors_and_shards_load_alike(awkward, copy, tmp_path
     assert_same(trace(keys | {"model.name": str(sharded)}), expected, 0)
 
 
+@pytest.mark.parametrize("staleness", ["single file", "other shards", "one left out"])
+def test_a_stale_index_is_seen_through(awkward, tmp_path, staleness):
+    folder = fixtures.save_model(tmp_path, fixtures.CONFIGS["llama"], max_shard_size="10KB")
+    index = json.loads((path := folder / "model.safetensors.index.json").read_text())
+    if staleness == "single file":
+        for shard in folder.glob("*.safetensors"):
+            shard.unlink()
+        shutil.copy(f"{awkward()['model.name']}/model.safetensors", folder)
+    elif staleness == "other shards":
+        index["weight_map"] = dict.fromkeys(index["weight_map"], "model-00001-of-00099.safetensors")
+    else:
+        index["weight_map"] = {key: name for key, name in index["weight_map"].items() if "00002-of" not in name}
+    path.write_text(json.dumps(index))
+    keys = awkward() | {"train.steps": 1}
+    assert_same(trace(keys | {"model.name": str(folder)}), trace(keys), 0)
+
+
+def test_a_tokenizer_needs_no_pad_token_and_its_code_is_not_run(truemesh, tmp_path):
+    files = byte_tokenizer_files() | {"own.py": f"open({str(tmp_path / 'ran')!r}, 'w')".encode()}
+    settings = json.loads(files["tokenizer_config.json"]) | {"auto_map": {"AutoTokenizer": ["own.Own", "own.Own"]}}
+    del settings["pad_token"]
+    folder = fixtures.save_model(tmp_path / "model", fixtures.CONFIGS["llama"] | {"vocab_size": 257})
+    write_files(folder, files | {"tokenizer_config.json": json.dumps(settings).encode()})
+    data = fixtures.write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "?", "completion": text} for text in ("a", "bcd")])
+    keys = {"model.name": str(folder), "data.train": str(data), "data.pack": False, "train.batch": 2, "train.steps": 1}
+    truemesh("train", "--out", tmp_path / "run", keys=keys)
+    assert fixtures.metrics(tmp_path / "run")[0]["tokens"] == 2 + 4
+    for name in (folder, tmp_path / "run"):
+        truemesh("generate", name, "?", "--max-tokens", 1)
+    assert not (tmp_path / "ran").exists()
+
+
 def test_a_config_alone_is_initialised_from_the_seed(awkward, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(fixtures.CONFIGS["qwen3"] | {"initializer_range": 0.5}))
     first, second = (trace(awkward() | {"model.name": str(tmp_path), "train.seed": seed}) for seed in (0, 1))
@@ -109,6 +143,12 @@ def test_a_config_alone_is_initialised_from_the_seed(awkward, tmp_path):
 def test_weights_saved_without_the_head_load(awkward, copy):
     rewrite(copy, lambda t: t.update({key.removeprefix("model."): t.pop(key) for key in list(t)}))
     assert_same(trace(awkward() | {"model.name": str(copy)}), trace(awkward()), 0)
+
+
+def test_a_presets_vocabulary_grows_to_fit_its_tokenizer(tmp_path):
+    write_files(tmp_path, byte_tokenizer_files(vision=True))
+    sizes = [find_model(name, str(tmp_path)).config["vocab_size"] for name in ("llama-tiny", "llama-3.2-1b")]
+    assert sizes == [261, 128_256]
 
 
 def test_another_tokenizer_brings_its_own_special_tokens(copy):

@@ -54,16 +54,6 @@ def test_ranks_listen_on_loopback_and_die_with_a_killed_launcher(awkward, tmp_pa
         wait_until(lambda: not any(map(alive, family)), seconds=10)
 
 
-def test_ctrl_c_ends_the_run_without_a_traceback(awkward, tmp_path):
-    keys = awkward() | {"mesh.dp_shard": 2, "train.steps": 100_000, "out": str(tmp_path)}
-    with started("train", *flags(keys), stderr=subprocess.PIPE, text=True) as launcher:
-        wait_for_step(launcher, tmp_path, 1)
-        os.killpg(launcher.pid, signal.SIGINT)
-        _, errors = launcher.communicate(timeout=30)
-    assert launcher.returncode == 130
-    assert "Traceback" not in errors
-
-
 def _torchrun(keys):
     port = ["--master-addr", "127.0.0.1", "--master-port", str(20_000 + os.getpid() % 10_000)]
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *port, *COMMAND[1:]]

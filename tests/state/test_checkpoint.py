@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from tests.fixtures import CONFIGS, documents, flags, mesh_keys, metrics, save_model, write_jsonl
 from tests.processes import started, wait_for_step
-from truemesh.state import checkpoint
+from truemesh.state import saving
 
 # 40 documents make about 22 rows, so the run crosses many epochs, and it is stopped while the rate decays.
 LONG = {"train.steps": 30, "checkpoint.every": 4}
@@ -116,7 +116,7 @@ def test_a_failed_save_leaves_the_last_checkpoint(truemesh, keys, run, monkeypat
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoint, "commit", disk_full)
+        patch.setattr(saving, "commit", disk_full)
         assert "No space left" in truemesh("train", keys=keys | {"train.steps": 4}, status=1).err
     assert "resumed after step 3" in truemesh("train", keys=keys | {"train.steps": 4}).err
     assert [line["step"] for line in metrics(run)] == [1, 2, 3, 4]
@@ -135,7 +135,9 @@ def test_another_run_in_the_folder_is_refused_and_untouched(truemesh, keys, run,
         ({"model.name": str(other)}, "rms_norm_eps was 1e-06 and is now 0.001"),
         ({"model.name": "qwen3-tiny"}, "another model"),
         ({"model.pretrained": False}, "other weights"),
-        ({"data.train": [str(write_jsonl(tmp_path / "new.jsonl", documents(40, seed=1)))]}, "data.train was"),
+        ({"data.train": [str(write_jsonl(tmp_path / "new.jsonl", documents(40, seed=1)))]}, "new.jsonl is new; "),
+        ({"data.hold_out": 0.5}, "data.hold_out was 0.0 and is now 0.5"),
+        ({"lora.rank": 2}, "lora.rank was 0 and is now 2"),
         ({"train.batch": 4}, "train.batch was 8 and is now 4"),
         ({"train.steps": 2}, "already at step 3"),
     ]:

@@ -20,7 +20,7 @@ from truemesh.models.miniature import miniature
 from truemesh.models.source import ModelSource
 from truemesh.spmd import Mesh
 from truemesh.spmd.mesh import covered_by_ep
-from truemesh.train.recipe import MeshTable, Recipe
+from truemesh.train.recipe import MeshTable, Recipe, SourceTable
 
 _SEQ_LEN = 24
 # Far below any real gradient norm, so that clipping fires.
@@ -57,7 +57,7 @@ def shrink(recipe: Recipe, source: ModelSource, folder: Path) -> tuple[Recipe, M
     files = default_processor_files(config) if "vision_config" in config else source.files
     source, data.max_pixels = replace(source, config=config, files=files, folder=None, small=True), None
     rows = _write_rows(folder, text_of(config)["vocab_size"], 3 * train.batch - 1, source.image_format(None))
-    data.train, data.cache = [str(rows)], str(folder / "cache")
+    data.train, data.hold_out, data.cache = [SourceTable(path=str(rows))], 0.0, str(folder / "cache")
     changes.append("the data and the weights: random")
     return small, source, changes
 

@@ -56,13 +56,13 @@ class StagedTrainer(Trainer):
         self.units = [[name for name in names if name in model.units] for names in units]
         super().__init__(model, mesh, recipe)
 
-    def update(self, number: int) -> Tensor:
+    def update(self, number: int, loss: Tensor) -> Tensor:
         # From here on it matters that each stage has other parameters: together they are slices of one long list.
         for shard in self.shards.values():
             for tensor in (shard.parameter, shard.parameter.grad):
                 if tensor is not None:
                     self.mesh.pp.checker.retype(tensor, self.mesh.pp, I, S(0))
-        return super().update(number)
+        return super().update(number, loss)
 
     def _make_schedule(self) -> Schedule:
         pipeline = make_pipeline(self.model, self.mesh, self.recipe, self.units, _AllStages)

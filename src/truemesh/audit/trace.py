@@ -113,7 +113,7 @@ def _trace(recipe: Recipe, source: ModelSource, rank: int, case: Case, each_kind
         for name, shard in (trainer.shards | copies).items():
             checker.assert_type(shard.parameter, shard.types, name)
         for name, weight in (item for weights in trainer.weights for item in weights.gathered.items()):
-            if weight.sink is not None:
+            if weight.legs:
                 checker.assert_type(weight.sink, weight.sink_types, name)
         for name, buffer in list(model.named_buffers()):
             owner, _, attribute = name.rpartition(".")
@@ -135,13 +135,13 @@ def _watch_gradients(trainer: Trainer, checker: Checker) -> None:
     """Some sums are taken after the backward, where no hook sees them. All must be done when the update starts."""
     update = trainer.update
 
-    def checked_update(number: int) -> Tensor:
+    def checked_update(number: int, loss: Tensor) -> Tensor:
         for name, shard in trainer.shards.items():
             if (grad := shard.parameter.grad) is not None:
                 summed = {axis: I if sharding is R else sharding for axis, sharding in shard.types.items()}
                 site = checker.readings(grad)[0].origin
                 checker.expect(grad, summed, f"The gradient of {name}", tell_i_from_r=False, site=site)
-        return update(number)
+        return update(number, loss)
 
     trainer.update = checked_update  # type: ignore[method-assign]
 

@@ -4,8 +4,6 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-import torch
-
 from truemesh.audit.trace import Trace
 from truemesh.kernels.precision import sum_dtype
 from truemesh.layers.model import Model
@@ -16,6 +14,7 @@ from truemesh.spmd import Axis, Mesh, R
 from truemesh.spmd.mesh import axis_of
 from truemesh.state.gradients import sum_over_tp
 from truemesh.train.balance import Balancer
+from truemesh.train.hardware import dtype_of
 from truemesh.train.recipe import Recipe
 
 # What these send grows with the units that the trace leaves out.
@@ -80,7 +79,7 @@ def _goes_in_each_pass(axis: Axis, recipe: Recipe, passes: int) -> bool:
 
 
 def _of_parameters(part: Model, mesh: Mesh, recipe: Recipe, passes: int) -> Sizes:
-    dtype = getattr(torch, recipe.train.dtype or "float32")
+    dtype = dtype_of(recipe.train)
     narrow, wide = dtype.itemsize, sum_dtype(dtype).itemsize
     # A pipeline stage keeps its weights, and sums their gradients, through the whole step.
     regathered = {parameter for unit in gathered_apart(part) for parameter in unit.parameters() if mesh.pp.size == 1}
@@ -113,7 +112,7 @@ def _of_the_whole(model: Model, part: Model, mesh: Mesh, recipe: Recipe) -> Size
     elsewhere = {
         parameter for name, unit in model.units.items() if name not in part.units for parameter in unit.parameters()
     }
-    wide = sum_dtype(getattr(torch, recipe.train.dtype or "float32")).itemsize
+    wide = sum_dtype(dtype_of(recipe.train)).itemsize
     for name, (declaration, _) in part.declared().items():
         if part.get_parameter(name) in elsewhere:
             sizes["send", mesh.pp, 1, "tied weights, or their gradient"] += (

@@ -135,13 +135,13 @@ class WitnessedTrainer(Trainer):
         see(number, "updated weights", self._weights())
         return result
 
-    def update(self, number: int) -> Tensor:
+    def update(self, number: int, loss: Tensor) -> Tensor:
         # Last parameter first, as the backward meets them.
         grads = {
             name: shard.piece(grad) for name, shard in reversed(self.shards.items()) if (grad := shard.grad) is not None
         }
         self.witness.see(number, "gradient", grads)
-        return super().update(number)
+        return super().update(number, loss)
 
     def _weights(self) -> dict[str, Piece]:
         return {name: shard.piece(shard.tensor) for name, shard in self.shards.items()}

@@ -1,15 +1,20 @@
 """What each command does. torch is imported only once the arguments have been read."""
 
+import json
 import math
+import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from rich.text import Text
+
 from truemesh.cli.flags import recipe_overrides
-from truemesh.console import note
+from truemesh.console import console, note
 from truemesh.errors import InputError
 from truemesh.files import user_path
 from truemesh.parallel import torchrun
@@ -31,7 +36,8 @@ _DEMO = {
 
 class Outcome(NamedTuple):
     result: dict[str, Any]
-    summary: str
+    # What is printed without --json, line by line as it comes.
+    summary: str | Iterable[str | Text]
 
 
 Command = Callable[[Namespace], Outcome]
@@ -40,18 +46,45 @@ Command = Callable[[Namespace], Outcome]
 def train(arguments: Namespace) -> Outcome:
     recipe = _recipe(arguments)
     from truemesh.audit.check import check_before_training
-    from truemesh.train import job, loop
+    from truemesh.train import job, loop, reports
 
-    result = _on_ranks(recipe, partial(job.prepare_training, check=check_before_training), loop.train)
-    loss = "" if result["loss"] is None else f", last loss {result['loss']:.4f}"
-    return Outcome(result, f"Trained {result['steps']} steps{loss}. The run is in {result['out']}.")
+    def prepare(recipe: Recipe, held: ExitStack) -> job.Job:
+        reports.check_reports(recipe)
+        ready = job.prepare_training(recipe, held, check_before_training)
+        held.enter_context(reports.reporting(ready.recipe, ready.run, ready.checkpoint.step if ready.checkpoint else 0))
+        return ready
+
+    result = _on_ranks(recipe, prepare, loop.train)
+    labels = {"loss": "last loss", "validation_loss": "validation loss"}
+    losses = "".join(f", {label} {result[key]:.4f}" for key, label in labels.items() if result.get(key) is not None)
+    return Outcome(result, f"Trained {result['steps']} steps{losses}. The run is in {result['out']}.")
+
+
+def data(arguments: Namespace) -> Outcome:
+    if arguments.samples < 0:
+        raise InputError("--samples must be 0 or more.")
+    recipe = _recipe(arguments, starts_ranks=False)
+    from truemesh.audit.check import settle_for_audit
+    from truemesh.data.tokenizer import Tokenizer
+    from truemesh.train import data, data_report
+
+    with _files_as_input():
+        data.check_sources(recipe.data)
+        recipe, source = settle_for_audit(recipe)
+        corpora = data.training_corpora(recipe, source)
+        if arguments.dump:
+            documents = data_report.dumped(corpora)
+            return Outcome({"dump": list(documents)} if arguments.json else {}, map(json.dumps, documents))
+        rows = data.training_rows(recipe, corpora)
+        found = data_report.figures(recipe, rows, data.validation_rows(recipe, source, corpora))
+    return Outcome(found, data_report.described(recipe, rows, found, Tokenizer(source.files), arguments.samples))
 
 
 def evaluate(arguments: Namespace) -> Outcome:
     recipe = _recipe(arguments)
-    from truemesh.train import job, loop
+    from truemesh.train import evaluation, job
 
-    result = _on_ranks(recipe, job.prepare_evaluation, loop.evaluate)
+    result = _on_ranks(recipe, job.prepare_evaluation, evaluation.evaluate)
     perplexity = math.exp(min(result["loss"], 700))
     return Outcome(result, f"Loss {result['loss']:.4f} (perplexity {perplexity:.4g}) over {result['tokens']:,} tokens.")
 
@@ -100,26 +133,77 @@ def export(arguments: Namespace) -> Outcome:
         raise InputError("--shard-gb must be a positive number.")
     import torch
 
-    from truemesh.state import checkpoint, export
+    from truemesh.state import export
 
     with _files_as_input():
         export.check_destination(dest, arguments.overwrite)
-        if (run / checkpoint.MANIFEST).exists():
-            source = checkpoint.open_checkpoint(run)
-        elif not (newest := checkpoint.newest_checkpoint(RunFolder(run).checkpoints)):
-            raise InputError(f"{run} holds no checkpoint. Name the --out folder of a run that has saved one.")
-        else:
-            source = newest
-        dtype = arguments.dtype and getattr(torch, arguments.dtype)
-        files = export.export(source, dest, dtype, int(arguments.shard_gb * 1e9))
+        source, dtype = _checkpoint_in(run), arguments.dtype and getattr(torch, arguments.dtype)
+        files = export.export(source, dest, dtype, int(arguments.shard_gb * 1e9), arguments.adapter, arguments.model)
     return Outcome({"path": str(dest), "step": source.step, "files": files}, f"Exported step {source.step} to {dest}.")
+
+
+def generate(arguments: Namespace) -> Outcome:
+    if not (arguments.max_tokens > 0 and 0 <= arguments.temperature < math.inf and 0 < arguments.top_p <= 1):
+        raise InputError("--max-tokens must be positive, --temperature 0 or more, and --top-p above 0 and at most 1.")
+    if arguments.prompt is None and arguments.json:
+        raise InputError("--json needs a PROMPT.")
+    from truemesh.train import generation
+
+    with _files_as_input():
+        run = user_path(arguments.run)
+        if run.is_dir() and not (run / "config.json").exists():
+            speaker = generation.from_checkpoint(_checkpoint_in(run), arguments.model)
+        else:
+            speaker = generation.from_name(arguments.run)
+    sampling = generation.Sampling(arguments.max_tokens, arguments.temperature, arguments.top_p, arguments.seed % 2**63)
+    chats = arguments.chat
+    if chats is None:
+        chats = bool(arguments.system or arguments.image) or (
+            speaker.chats is not False and speaker.tokenizer.has_template
+        )
+    history = [{"role": "system", "content": arguments.system}] if arguments.system else []
+
+    def answer(prompt: str) -> tuple[str, int]:
+        history.append({"role": "user", "content": prompt})
+        text, tokens = speaker.reply(history if chats else prompt, arguments.image, sampling)
+        history.append({"role": "assistant", "content": text})
+        return text, tokens
+
+    if arguments.prompt is None:
+        return Outcome({}, (answer(prompt)[0] for prompt in _typed_lines()))
+    text, tokens = answer(arguments.prompt)
+    return Outcome({"text": text, "tokens": tokens}, text)
+
+
+def _typed_lines() -> Iterator[str]:
+    while True:
+        if sys.stdin.isatty():
+            console.print("> ", end="")
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip():
+            yield line.removesuffix("\n")
+
+
+def _checkpoint_in(run: Path) -> Any:
+    """The newest sound one of a run's folder, or the one whose folder it is."""
+    from truemesh.state import checkpoint
+
+    if (run / checkpoint.MANIFEST).exists() or any(run.glob("rank-*.safetensors")):
+        return checkpoint.open_checkpoint(run)
+    if (run / "adapter_config.json").exists():
+        raise InputError(f"{run} holds an exported adapter. Name the run's folder, or an export without --adapter.")
+    if not (newest := checkpoint.newest_checkpoint(RunFolder(run).checkpoints)):
+        raise InputError(f"{run} holds no checkpoint. Name the --out folder of a run that has saved one.")
+    return newest
 
 
 def _recipe(arguments: Namespace, starts_ranks: bool = True) -> Recipe:
     overrides = recipe_overrides(arguments)
     if arguments.recipe is None and not overrides.keys() & {"model.name", "data.train"}:
         has_mesh = torchrun.torchrun_ranks() or any(key.startswith("mesh.") for key in overrides)
-        overrides = _DEMO | ({} if has_mesh else {"mesh.dp_shard": 2}) | overrides
+        demo = {key: value for key, value in _DEMO.items() if key != "train.steps" or "train.epochs" not in overrides}
+        overrides = demo | ({} if has_mesh else {"mesh.dp_shard": 2}) | overrides
     recipe = read_recipe(arguments.recipe, overrides)
     if (
         arguments.recipe

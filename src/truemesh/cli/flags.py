@@ -9,7 +9,7 @@ import typing
 from typing import Any, Literal, NoReturn
 
 from truemesh.errors import InputError
-from truemesh.train.recipe import recipe_keys
+from truemesh.train.recipe import SourceTable, recipe_keys
 
 
 class Parser(argparse.ArgumentParser):
@@ -63,7 +63,7 @@ def _metavar(kind: Any) -> str:
         return "|".join(typing.get_args(kind))
     if typing.get_origin(kind) is list:
         return _metavar(_without_none(typing.get_args(kind)[0]))
-    return {bool: "true|false", int: "N", float: "X", str: "NAME"}.get(kind, "TOML")
+    return {bool: "true|false", int: "N", float: "X", str: "NAME", SourceTable: "SOURCE"}.get(kind, "TOML")
 
 
 def _value(given: Any, kind: Any) -> Any:
@@ -72,6 +72,8 @@ def _value(given: Any, kind: Any) -> Any:
         if len(given) == 1 and isinstance(whole := _literal(given[0]), list):
             return whole
         return [_value(item, _without_none(typing.get_args(kind)[0])) for item in given]
+    if kind is SourceTable:
+        return _literal(given) if given.startswith("{") else given
     if kind is str or typing.get_origin(kind) is Literal:
         return given
     return _literal(given.lower() if kind is bool else given)

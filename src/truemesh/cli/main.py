@@ -5,14 +5,15 @@ import contextlib
 import importlib.metadata
 import json
 import os
+import signal
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from truemesh.cli import commands
 from truemesh.cli.flags import Parser, add_recipe_flags, with_dashes
-from truemesh.console import note
-from truemesh.errors import InputError, RunError
+from truemesh.console import note, show
+from truemesh.errors import InputError, RunError, Stopped
 from truemesh.parallel.torchrun import is_first_process, message_for
 from truemesh.train.recipe_file import nearest_key
 
@@ -35,6 +36,23 @@ or for the model as named if there is none.
 
 example:
   truemesh eval runs/example/recipe.toml --data.validation held.jsonl"""
+
+_DATA = """\
+Show what the model will learn from: counts, lengths, how full the rows are, what is
+skipped or cut, and a sample with its targets marked. It needs no weights.
+
+examples:
+  truemesh data recipe.toml
+  truemesh data recipe.toml --dump | head -1"""
+
+_GENERATE = """\
+Continue a prompt. A run that was trained on conversations takes it as the user's
+message, and so does any other model that has a chat template. With no PROMPT, each
+line of standard input is one, in a single conversation.
+
+examples:
+  truemesh generate runs/example "What is a mesh?"
+  truemesh generate HuggingFaceTB/SmolLM2-135M-Instruct --temperature 0.7"""
 
 _CHECK = """\
 Type-check one whole training step at the recipe's full size, on fake tensors. It needs
@@ -74,12 +92,19 @@ def build_parser() -> Parser:
     for name, command, summary, description in (
         ("train", commands.train, "train a model, or resume a run", _TRAIN),
         ("eval", commands.evaluate, "measure the loss on held-out data", _EVAL),
+        ("data", commands.data, "show what the model will learn from", _DATA),
         ("check", commands.check, "type-check a layout, without devices", _CHECK),
         ("verify", commands.verify, "compare a layout's numbers with one device's", _VERIFY),
     ):
         sub = with_recipe[name] = add_command(name, command, summary, description, "[RECIPE] [--KEY VALUE ...]")
         sub.add_argument("recipe", nargs="?", type=Path, metavar="RECIPE", help="A TOML file. Flags win over its keys.")
         add_recipe_flags(sub)
+    with_recipe["data"].add_argument(
+        "--dump", action="store_true", help="Print each document as a JSON line of input_ids and labels, in file order."
+    )
+    with_recipe["data"].add_argument(
+        "--samples", type=int, default=1, metavar="N", help="Documents to show. Default: 1."
+    )
     with_recipe["check"].add_argument(
         "--explain", action="store_true", help="Show each module's types and each collective."
     )
@@ -101,6 +126,22 @@ def build_parser() -> Parser:
     )
     sub.add_argument("--shard-gb", type=float, default=5.0, metavar="X", help="The size of a weights file. Default: 5.")
     sub.add_argument("--overwrite", action="store_true", help="Replace the model in DEST, and keep its other files.")
+    sub.add_argument("--adapter", action="store_true", help="Write a LoRA run's adapters for peft, and not merged.")
+    sub.add_argument("--model", metavar="NAME", help="A LoRA run's base model, if it has moved.")
+
+    sub = add_command("generate", commands.generate, "continue a prompt", _GENERATE, "RUN [PROMPT] [options]")
+    sub.add_argument("run", metavar="RUN", help="A run's folder, a checkpoint's, a Hugging Face folder or a hub id.")
+    sub.add_argument("prompt", nargs="?", metavar="PROMPT")
+    sub.add_argument("--max-tokens", type=int, default=128, metavar="N", help="The most to write. Default: 128.")
+    sub.add_argument("--temperature", type=float, default=0.0, metavar="X", help="Default: 0, the likeliest token.")
+    sub.add_argument(
+        "--top-p", type=float, default=1.0, metavar="X", help="Draw from this much of the odds. Default: 1."
+    )
+    sub.add_argument("--seed", type=int, default=0, metavar="N", help="Of the draws. Default: 0.")
+    sub.add_argument("--chat", action=argparse.BooleanOptionalAction, help="Whether to use the chat template.")
+    sub.add_argument("--system", metavar="TEXT", help="The system prompt.")
+    sub.add_argument("--image", type=Path, action="append", default=[], metavar="FILE", help="For the first message.")
+    sub.add_argument("--model", metavar="NAME", help="A LoRA run's moved base model, or your own model's function.")
     return parser
 
 
@@ -109,15 +150,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = _parse(sys.argv[1:] if argv is None else argv)
         with _printing_to_stderr():
             outcome = arguments.command(arguments)
+        if is_first_process():
+            show(json.dumps(outcome.result) if arguments.json else outcome.summary)
     except (InputError, RunError) as error:
         if message := message_for(error):
             note(f"error: {message}", style="red")
         return 2 if isinstance(error, InputError) else 1
+    except Stopped as stopped:
+        if is_first_process():
+            note(stopped.args[1])
+        return 128 + stopped.args[0]
     except KeyboardInterrupt:
-        note("Interrupted. The same command goes on from the last checkpoint.")
-        return 130
-    if is_first_process():
-        print(json.dumps(outcome.result) if arguments.json else outcome.summary)
+        note("Interrupted.")
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # its reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 0
     return 0 if outcome.result.get("ok", True) else 1
 
 
@@ -137,6 +185,8 @@ def _printing_to_stderr() -> Iterator[None]:
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = build_parser()
     arguments, extra = parser.parse_known_args([with_dashes(argument) for argument in argv])
+    if len(extra) == 1 and not extra[0].startswith("--") and getattr(arguments, "prompt", "") is None:
+        arguments.prompt = extra.pop()  # argparse passes over an optional positional that follows a flag
     if extra and extra[0].startswith("--") and "recipe" in arguments:
         key = extra[0][2:].partition("=")[0].replace("-", "_")
         raise InputError(f"Unknown key {key}.{nearest_key(key)}")

@@ -14,7 +14,7 @@ import numpy as np
 from truemesh.data.batch import NO_TARGET
 from truemesh.data.cache import mapped
 from truemesh.data.images import ImageFormat, open_image
-from truemesh.data.readers import Row
+from truemesh.data.shapes import Row
 from truemesh.errors import InputError
 from truemesh.files import file_digest
 
@@ -92,6 +92,8 @@ class Album:
 
     def within(self, start: int, stop: int) -> range:
         """The images that have a token between these two of the corpus."""
+        if not len(self):  # an empty file cannot be mapped
+            return range(0)
         table = self._table
         first, end = (bisect.bisect_left(table, bound, key=lambda entry: entry[0]) for bound in (start, stop))
         reaches_in = first > 0 and table[first - 1, 0] + table[first - 1, 1] * table[first - 1, 2] > start

@@ -15,7 +15,7 @@ from truemesh.errors import InputError
 from truemesh.files import commit, file_digest, json_digest, read_json_object, staging_path
 
 # Part of every key: raise it when the same input would give other contents.
-_VERSION = 2
+_VERSION = 3
 _SIZES = "sizes.json"
 # Timestamps are coarse, so a file this young could change again without its timestamps showing it.
 _SETTLED_SECONDS = 2
@@ -53,7 +53,7 @@ def cached_folder(
     return folder
 
 
-@functools.lru_cache(maxsize=16)
+@functools.lru_cache(maxsize=512)
 def mapped(path: Path, dtype: type) -> np.ndarray:
     """Kept open, so that a run outlives the clearing of the cache."""
     return np.memmap(path, dtype=dtype, mode="r")

@@ -14,10 +14,10 @@ from typing import Any
 
 from truemesh.data.batch import NO_TARGET
 from truemesh.data.images import ImageFormat
-from truemesh.data.readers import Row
+from truemesh.data.messages import Message
+from truemesh.data.shapes import Row
 from truemesh.errors import InputError
 
-Message = dict[str, Any]
 Render = Callable[..., str]
 # For the templates that print the date. The real one would change the tokens from day to day, and so stop a resume.
 _TODAY = datetime(2025, 1, 1)
@@ -54,6 +54,14 @@ def encode_chat(row: Row, tokenizer: Any, form: ImageFormat | None) -> tuple[lis
                 after = end_token + 1
         labels[first:after] = ids[first:after]
     return ids, labels
+
+
+def render_prompt(row: Row, tokenizer: Any, form: ImageFormat | None) -> str:
+    """The messages as training spells them, and what asks for an answer."""
+    try:
+        return _render(tokenizer, row.tools, _with_images(row, tokenizer, form) if form else row.messages, prompt=True)
+    except Exception as error:
+        raise InputError(f"The model's chat template refuses the prompt: {error}") from None
 
 
 def _render(tokenizer: Any, tools: Any, messages: Sequence[Message], prompt: bool = False) -> str:

@@ -1,7 +1,9 @@
 """Documents, tokenised once into memory-mapped files."""
 
 import json
+import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,25 +14,33 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 from truemesh.console import console, note, warn
 from truemesh.data.album import Album, AlbumWriter, Document
 from truemesh.data.batch import NO_TARGET
-from truemesh.data.builtin import PYTHON_DOCS, write_python_docs
 from truemesh.data.cache import cached_folder, content_digest, mapped
+from truemesh.data.formats import kind_of
 from truemesh.data.images import ImageFormat
-from truemesh.data.readers import Row, find_files, read_rows
+from truemesh.data.messages import spoken
+from truemesh.data.shapes import Row, read_rows
+from truemesh.data.sources import DataFile, Source
 from truemesh.data.tokenizer import Tokenizer
 from truemesh.errors import InputError
 from truemesh.files import file_digest, json_digest, read_json_object
 
-# `tokens` and `targets` have an entry for each token; `ends` has each document's end in them.
-_DTYPES = {"tokens": np.int32, "targets": np.int32, "ends": np.int64}
+# `tokens` and `targets` have an entry for each token. The others have one for each document: where it ends in those,
+# the label of its first token, which is no target, and a checksum of its tokens.
+_DTYPES = {"tokens": np.int32, "targets": np.int32, "ends": np.int64, "first_labels": np.int32, "checksums": np.uint32}
 # Characters and ids handed to the tokenizer at once: enough to use its threads, and little memory.
 _GROUP_SIZE = 1 << 20
 
 
 @dataclass(frozen=True)
 class Corpus:
+    name: str
     folder: Path
+    # The digest of each file that it was read from, by name.
+    files: dict[str, str]
     documents: int
+    conversations: int
     tokens: int
+    targets: int
     skipped: int
     # Of the tokens themselves, so that it survives moving or re-saving the files.
     fingerprint: str
@@ -40,74 +50,90 @@ class Corpus:
     def array(self, name: str) -> np.ndarray:
         return mapped(self.folder / name, _DTYPES[name])
 
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.array("ends"), prepend=0)
+
+    def document(self, index: int) -> tuple[list[int], list[int]]:
+        """Its token ids, and their labels as transformers has them: not shifted."""
+        start, stop = self.array("ends")[index - 1] if index else 0, self.array("ends")[index]
+        labels = [int(self.array("first_labels")[index]), *self.array("targets")[start : stop - 1].tolist()]
+        return self.array("tokens")[start:stop].tolist(), labels
+
 
 def open_corpus(
-    patterns: Sequence[str], tokenizer: Tokenizer, vocab_size: int, cache: Path, form: ImageFormat | None = None
+    sources: Sequence[Source], tokenizer: Tokenizer, vocab_size: int, cache: Path, form: ImageFormat | None = None
 ) -> Corpus:
     """Tokenise the files, unless the cache already holds these contents under this tokenizer."""
     try:
         cache.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot make the cache folder {cache}: {error.strerror}. Set data.cache.") from None
-    paths = find_files(
-        [str(write_python_docs(cache)) if name == PYTHON_DOCS else name for name in patterns], report_others=True
-    )
-    key = [[(path.suffix.lower(), content_digest(path, cache)) for path in paths], tokenizer.fingerprint, vocab_size]
+    name, files = ", ".join(each.name for each in sources), [file for each in sources for file in each.files(cache)]
+    digests = {file.name: content_digest(file.path, cache) for file in files}
+    key = [
+        [(kind_of(each.path), digests[each.name], each.columns) for each in files],
+        tokenizer.fingerprint,
+        vocab_size,
+    ]
     if form:  # images are named relative to their data file
-        key += [repr(form), [str(path.absolute().parent) for path in paths]]
-    build = partial(_build, paths=paths, tokenizer=tokenizer, vocab_size=vocab_size, form=form)
+        key += [repr(form), [str(file.path.absolute().parent) for file in files]]
+
+    def build(folder: Path) -> None:
+        _write(folder, name, _tokenised(_rows_with_progress(files, cache), tokenizer, form), vocab_size, form)
+        # Or the cache would hold the new contents under the key of the old.
+        if changed := [file.name for file in files if content_digest(file.path, cache) != digests[file.name]]:
+            raise InputError(f"{changed[0]} changed while it was being read. Run the command again.")
+
     folder = cached_folder(cache, "corpus", key, build, lambda built: Album(built).is_current())
-    corpus = Corpus(folder, **read_json_object(folder / "corpus.json"), images=len(Album(folder)), image_format=form)
+    counts = read_json_object(folder / "corpus.json")
+    corpus = Corpus(name, folder, digests, **counts, images=len(Album(folder)), image_format=form)
     if corpus.skipped:
-        warn(f"Skipped {corpus.skipped:,} empty documents in {', '.join(patterns)}.")
+        warn(f"Skipped {corpus.skipped:,} empty document{'s' * (corpus.skipped > 1)} in {name}.")
     return corpus
 
 
-def _build(folder: Path, paths: list[Path], tokenizer: Tokenizer, vocab_size: int, form: ImageFormat | None) -> None:
-    counts = {"documents": 0, "tokens": 0, "skipped": 0}
-    has_target = False
-    with (
-        (folder / "tokens").open("wb") as tokens_file,
-        (folder / "targets").open("wb") as targets_file,
-        (folder / "ends").open("wb") as ends_file,
-        AlbumWriter.into(folder, form) as album,
-    ):
-        for row, document in _tokenised(_rows_with_progress(paths), tokenizer, form):
+def _write(
+    folder: Path, name: str, documents: Iterator[tuple[Row, Document]], vocab_size: int, form: ImageFormat | None
+) -> None:
+    counts = dict.fromkeys(["documents", "conversations", "tokens", "targets", "skipped"], 0)
+    with ExitStack() as stack:
+        outputs = {array: stack.enter_context((folder / array).open("wb")) for array in _DTYPES}
+        album = stack.enter_context(AlbumWriter.into(folder, form))
+        for row, document in documents:
             ids, labels = album.add(row, *document, offset=counts["tokens"])
             if not ids:
                 counts["skipped"] += 1
                 continue
             _check_vocabulary(row, ids, vocab_size)
-            targets = np.array([*(labels or ids)[1:], NO_TARGET], np.int32)
-            has_target = has_target or bool((targets != NO_TARGET).any())
+            tokens = np.array(ids, np.int32)
+            targets = np.append(np.array(labels, np.int32)[1:] if labels else tokens[1:], NO_TARGET)
             counts["documents"] += 1
+            counts["conversations"] += bool(row.messages)
             counts["tokens"] += len(ids)
-            tokens_file.write(np.array(ids, np.int32).tobytes())
-            targets_file.write(targets.tobytes())
-            ends_file.write(np.int64(counts["tokens"]).tobytes())
-    if not has_target:
-        names = ", ".join(map(str, paths[:3]))
-        raise InputError(f"Nothing to predict in {names}: every document is empty, one token long, or labelled -100.")
+            counts["targets"] += int(np.count_nonzero(targets != NO_TARGET))
+            values = tokens, targets, counts["tokens"], (labels or ids)[0], zlib.crc32(tokens.tobytes())
+            for array, value in zip(_DTYPES, values, strict=True):
+                outputs[array].write(np.asarray(value, _DTYPES[array]).tobytes())
+    if not counts["targets"]:
+        raise InputError(f"Nothing to predict in {name}: every document is empty, one token long, or labelled -100.")
     images = [Album(folder).fingerprint, repr(form)] if len(Album(folder)) else []
-    fingerprint = json_digest([*(file_digest(folder / name) for name in _DTYPES), *images])
+    fingerprint = json_digest([*(file_digest(folder / array) for array in ("tokens", "targets", "ends")), *images])
     (folder / "corpus.json").write_text(json.dumps({**counts, "fingerprint": fingerprint}))
 
 
-def _rows_with_progress(paths: list[Path]) -> Iterator[Row]:
-    sizes = [path.stat().st_size for path in paths]
+def _rows_with_progress(files: list[DataFile], cache: Path) -> Iterator[Row]:
+    sizes = [file.path.stat().st_size for file in files]
     columns = ("Tokenising", BarColumn(), DownloadColumn(), TimeRemainingColumn())
     if not console.is_terminal and sum(sizes) > 1e5:
         note(f"Tokenising {sum(sizes) / 1e6:,.1f} MB")
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("", total=sum(sizes))
-        done = 0
 
-        def show(position: int) -> None:
-            progress.update(task, completed=done + position)
+        def show(before: int, size: int, share: float) -> None:
+            progress.update(task, completed=before + share * size)
 
-        for path, size in zip(paths, sizes, strict=True):
-            yield from read_rows(path, show)
-            done += size
+        for file, size, end in zip(files, sizes, np.cumsum(sizes).tolist(), strict=True):
+            yield from read_rows(file, cache, partial(show, end - size, size))
 
 
 def _tokenised(rows: Iterator[Row], tokenizer: Tokenizer, form: ImageFormat | None) -> Iterator[tuple[Row, Document]]:
@@ -131,7 +157,7 @@ def _groups(rows: Iterator[Row]) -> Iterator[list[Row]]:
     size = 0
     for row in rows:
         group.append(row)
-        size += 1 + len(row.text) + len(row.input_ids) + 1000 * len(row.messages)
+        size += 1 + len(row.text) + len(row.input_ids) + sum(100 + len(spoken(each)) for each in row.messages)
         if size >= _GROUP_SIZE:
             yield group
             group, size = [], 0

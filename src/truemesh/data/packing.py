@@ -1,20 +1,95 @@
-"""Placing documents in rows of a fixed length."""
+"""Placing a corpus's documents in rows of a fixed length."""
 
 import bisect
+import functools
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
+
+from truemesh.data.album import Album
+from truemesh.data.batch import NO_TARGET
+from truemesh.data.cache import cached_folder, mapped
+from truemesh.data.corpus import Corpus
+from truemesh.errors import InputError
 
 # Rows that still take documents. More would pack tighter, and stray further from the documents' order.
 _OPEN_ROWS = 64
 
 
-def cut_documents(ends: np.ndarray, seq_len: int, keep_tails: bool) -> np.ndarray:
+@dataclass(frozen=True)
+class Packing:
+    """Holds only paths and numbers, so it is cheap to hand to the ranks."""
+
+    corpus: Corpus
+    folder: Path
+    seq_len: int
+    # None keeps the files' order.
+    seed: int | None
+
+    @classmethod
+    def of(
+        cls, corpus: Corpus, seq_len: int, pack: bool, seed: int | None, hold_out: float = 0.0, held: bool = False
+    ) -> "Packing":
+        """Of the documents that are left when the share `hold_out` is taken away, or with `held`, of that share."""
+
+        def build(folder: Path) -> None:
+            _refuse_images_longer_than(seq_len, corpus)
+            chosen, lengths = held_out(corpus, hold_out) == held, corpus.lengths()
+            pieces = cut_documents((corpus.array("ends") - lengths)[chosen], lengths[chosen], seq_len, keep_tails=pack)
+            if not any((corpus.array("targets")[start : start + size] != NO_TARGET).any() for start, size in pieces):
+                raise InputError(
+                    f"data.hold_out leaves no target on one side in {corpus.name}. Give data.validation in its place."
+                    if pack
+                    else f"No document has a target in its first {seq_len} tokens. Raise data.seq_len."
+                )
+            if seed is not None:
+                pieces = pieces[_permutation(len(pieces), seed, 0)]
+            rows = assign_rows(pieces[:, 1], seq_len) if pack else np.arange(len(pieces))
+            pieces[np.argsort(rows, kind="stable")].astype(np.int64).tofile(folder / "pieces")
+            np.concatenate([[0], np.cumsum(np.bincount(rows))]).astype(np.int64).tofile(folder / "bounds")
+
+        folder = cached_folder(corpus.folder, "rows", [seq_len, pack, seed, hold_out, held], build)
+        return cls(corpus, folder, seq_len, seed)
+
+    def __len__(self) -> int:
+        """Rows in one epoch."""
+        return len(self._bounds) - 1
+
+    @property
+    def pieces(self) -> np.ndarray:
+        """[pieces, 2] of start and length, row after row."""
+        return mapped(self.folder / "pieces", np.int64).reshape(-1, 2)
+
+    def pieces_of(self, index: int) -> list[list[int]]:
+        """Of a row. The indices count on through the epochs."""
+        epoch, row = divmod(index, len(self))
+        if self.seed is not None:
+            row = _permutation(len(self), self.seed, epoch + 1)[row]
+        return self.pieces[self._bounds[row] : self._bounds[row + 1]].tolist()
+
+    @property
+    def _bounds(self) -> np.ndarray:
+        return mapped(self.folder / "bounds", np.int64)
+
+
+def held_out(corpus: Corpus, share: float) -> np.ndarray:
+    """Whether each document is. That goes by its tokens, so its copies go with it, and no seed has a say."""
+    checksums = corpus.array("checksums")
+    if not share:
+        return np.zeros(len(checksums), bool)
+    if len(distinct := np.unique(checksums)) < 2:
+        raise InputError(
+            f"data.hold_out takes whole documents, and {corpus.name} has only one. Give data.validation in its place."
+        )
+    return checksums < distinct[min(max(1, round(share * len(distinct))), len(distinct) - 1)]
+
+
+def cut_documents(starts: np.ndarray, lengths: np.ndarray, seq_len: int, keep_tails: bool) -> np.ndarray:
     """[pieces, 2] of start and length. A document that fits in a row is one piece; a longer one is cut into several."""
-    starts = np.concatenate([[0], ends[:-1]])
-    lengths = ends - starts
     # A document's last token has no target, so alone it would make a piece that teaches nothing.
     counts = np.maximum(1, -(-(lengths - 1) // seq_len)) if keep_tails else np.ones_like(lengths)
-    document = np.repeat(np.arange(len(ends)), counts)
+    document = np.repeat(np.arange(len(starts)), counts)
     offsets = (np.arange(len(document)) - (np.cumsum(counts) - counts)[document]) * seq_len
     return np.stack([starts[document] + offsets, np.minimum(lengths[document] - offsets, seq_len)], axis=1)
 
@@ -36,3 +111,21 @@ def assign_rows(lengths: np.ndarray, seq_len: int) -> np.ndarray:
         if len(open_rows) > _OPEN_ROWS:
             del open_rows[0]
     return rows
+
+
+def _refuse_images_longer_than(seq_len: int, corpus: Corpus) -> None:
+    if corpus.images and (form := corpus.image_format):
+        album = Album(corpus.folder)
+        _, (height, width), path = album.entry(album.largest())
+        if height * width > seq_len:
+            pixels = seq_len // 2 * (form.patch_size * form.merge_size) ** 2
+            raise InputError(
+                f"The image {path} makes {height * width:,} tokens, and a row has {seq_len:,}. Raise data.seq_len, or "
+                f"shrink large images to half a row with --data.max-pixels {pixels}."
+            )
+
+
+@functools.lru_cache(maxsize=64)
+def _permutation(count: int, seed: int, stream: int) -> np.ndarray:
+    # NumPy promises RandomState's numbers for ever, and not Generator's; a resumed run needs the same order.
+    return np.random.RandomState([seed & 0xFFFFFFFF, seed >> 32, stream]).permutation(count)

@@ -3,50 +3,48 @@
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 import torch
 
 from truemesh.data.album import Album
 from truemesh.data.batch import NO_TARGET, PADDING_DOCUMENT, Batch
-from truemesh.data.cache import cached_folder, mapped
 from truemesh.data.corpus import Corpus
 from truemesh.data.images import ImageFormat
-from truemesh.data.packing import assign_rows, cut_documents
+from truemesh.data.packing import Packing
 from truemesh.data.patches import Placed, lay_out_images
 from truemesh.errors import InputError, RunError
 from truemesh.kernels.places import DOCUMENT_STRIDE
 
+# A mixture's pattern repeats after about so many rows. Changing it changes the rows of every run on a mixture.
+_ROUND = 1 << 18
+
 
 @dataclass(frozen=True)
 class Rows:
-    """A corpus laid out in rows. Holds only paths and numbers, so it is cheap to hand to the ranks."""
+    """The parts take turns, evenly spread, and each goes through epochs of its own."""
 
-    corpus: Corpus
-    folder: Path
-    seq_len: int
-    # None keeps the files' order.
-    seed: int | None
+    parts: tuple[Packing, ...]
+    # Each part's turns in a round.
+    turns: tuple[int, ...]
 
     @classmethod
-    def lay_out(cls, corpus: Corpus, seq_len: int, pack: bool, seed: int | None) -> "Rows":
-        def build(folder: Path) -> None:
-            _refuse_images_longer_than(seq_len, corpus)
-            pieces = cut_documents(corpus.array("ends"), seq_len, keep_tails=pack)
-            if not any((corpus.array("targets")[start : start + size] != NO_TARGET).any() for start, size in pieces):
-                raise InputError(f"No document has a target in its first {seq_len} tokens. Raise data.seq_len.")
-            if seed is not None:
-                pieces = pieces[_permutation(len(pieces), seed, 0)]
-            rows = assign_rows(pieces[:, 1], seq_len) if pack else np.arange(len(pieces))
-            pieces[np.argsort(rows, kind="stable")].astype(np.int64).tofile(folder / "pieces")
-            np.concatenate([[0], np.cumsum(np.bincount(rows))]).astype(np.int64).tofile(folder / "bounds")
-
-        return cls(corpus, cached_folder(corpus.folder, "rows", [seq_len, pack, seed], build), seq_len, seed)
+    def of(cls, *parts: Packing, weights: Sequence[float] = ()) -> "Rows":
+        """Without weights, an epoch has each row once."""
+        turns = [max(1, round(_ROUND * (weight / sum(weights)))) for weight in weights] or map(len, parts)
+        return cls(parts, tuple(turns) if len(parts) > 1 else (1,))
 
     def __len__(self) -> int:
-        """Rows in one epoch."""
-        return len(self._array("bounds")) - 1
+        """Rows in one epoch: as many as the parts have together."""
+        return sum(map(len, self.parts))
+
+    @property
+    def seq_len(self) -> int:
+        return self.parts[0].seq_len
+
+    @property
+    def shares(self) -> list[float]:
+        return [turns / sum(self.turns) for turns in self.turns]
 
     def batch(
         self, indices: Sequence[int | None], multiple_of: int = 1, with_images: bool = False, decode: bool = True
@@ -59,9 +57,8 @@ class Rows:
         shape = (len(indices), -(-self.seq_len // multiple_of) * multiple_of)
         tokens, positions, documents = (np.zeros(shape, np.int64) for _ in range(3))
         targets = np.full(shape, NO_TARGET, np.int64)
-        all_tokens, all_targets = self.corpus.array("tokens"), self.corpus.array("targets")
-        for row, pieces in enumerate(self._pieces(indices)):
-            used = 0
+        for row, (corpus, pieces) in enumerate(map(self._pieces, indices)):
+            used, all_tokens, all_targets = 0, corpus.array("tokens"), corpus.array("targets")
             for start, length in pieces:
                 tokens[row, used : used + length] = all_tokens[start : start + length]
                 targets[row, used : used + length] = all_targets[start : start + length]
@@ -70,7 +67,7 @@ class Rows:
             documents[row] = np.repeat([*range(len(pieces)), PADDING_DOCUMENT], lengths)
             positions[row] = np.concatenate([np.arange(length) for length in lengths])
         places = documents * DOCUMENT_STRIDE + positions
-        form = self.corpus.image_format
+        form = self.parts[0].corpus.image_format
         form = form if decode or not form else replace(form, frames=0)
         images = (
             lay_out_images(list(self._images(indices, form)), positions, form, multiple_of)
@@ -80,14 +77,14 @@ class Rows:
         return Batch._make([*map(torch.from_numpy, (tokens, targets, positions, places)), images])
 
     def have_images(self, indices: Sequence[int | None]) -> bool:
-        album = Album(self.corpus.folder)
-        pieces = (piece for row in self._pieces(indices if self.corpus.images else ()) for piece in row)
-        return any(album.within(start, start + length) for start, length in pieces)
+        rows = map(self._pieces, indices if any(part.corpus.images for part in self.parts) else ())
+        return any(
+            Album(corpus.folder).within(start, start + length) for corpus, pieces in rows for start, length in pieces
+        )
 
     def _images(self, indices: Sequence[int | None], form: ImageFormat) -> Iterator[Placed]:
-        album = Album(self.corpus.folder)
-        for row, pieces in enumerate(self._pieces(indices)):
-            used = 0
+        for row, (corpus, pieces) in enumerate(map(self._pieces, indices)):
+            used, album = 0, Album(corpus.folder)
             for start, length in pieces:
                 for first, grid, path in map(album.entry, album.within(start, start + length)):
                     try:
@@ -97,35 +94,16 @@ class Rows:
                     yield Placed(row, used + first - start, (used, used + length), grid, pixels)
                 used += length
 
-    def _pieces(self, indices: Sequence[int | None]) -> list[list[list[int]]]:
-        pieces, bounds = self._array("pieces").reshape(-1, 2), self._array("bounds")
-        count = len(bounds) - 1
-
-        def of_row(index: int) -> list[list[int]]:
-            epoch, row = divmod(index, count)
-            if self.seed is not None:
-                row = _permutation(count, self.seed, epoch + 1)[row]
-            return pieces[bounds[row] : bounds[row + 1]].tolist()
-
-        return [[] if index is None else of_row(index) for index in indices]
-
-    def _array(self, name: str) -> np.ndarray:
-        return mapped(self.folder / name, np.int64)
-
-
-def _refuse_images_longer_than(seq_len: int, corpus: Corpus) -> None:
-    if corpus.images and (form := corpus.image_format):
-        album = Album(corpus.folder)
-        _, (height, width), path = album.entry(album.largest())
-        if height * width > seq_len:
-            pixels = seq_len // 2 * (form.patch_size * form.merge_size) ** 2
-            raise InputError(
-                f"The image {path} makes {height * width:,} tokens, and a row has {seq_len:,}. Raise data.seq_len, or "
-                f"shrink large images to half a row with --data.max-pixels {pixels}."
-            )
+    def _pieces(self, index: int | None) -> tuple[Corpus, list[list[int]]]:
+        if index is None:
+            return self.parts[0].corpus, []
+        rounds, place = divmod(index, sum(self.turns))
+        part, turn = _round(self.turns)[place].tolist()
+        return self.parts[part].corpus, self.parts[part].pieces_of(rounds * self.turns[part] + turn)
 
 
 @functools.lru_cache(maxsize=2)
-def _permutation(count: int, seed: int, stream: int) -> np.ndarray:
-    # NumPy promises RandomState's numbers for ever, and not Generator's; a resumed run needs the same order.
-    return np.random.RandomState([seed & 0xFFFFFFFF, seed >> 32, stream]).permutation(count)
+def _round(turns: tuple[int, ...]) -> np.ndarray:
+    """[rows, 2]: the part that each row comes from, and how many turns that has had before."""
+    parts, own = np.repeat(np.arange(len(turns)), turns), np.concatenate([np.arange(count) for count in turns])
+    return np.stack([parts, own], 1)[np.argsort((own + 0.5) / np.array(turns)[parts], kind="stable")]

@@ -10,9 +10,10 @@ from typing import Any
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 
+from truemesh.data.batch import NO_TARGET
 from truemesh.data.chat import encode_chat
 from truemesh.data.images import ImageFormat
-from truemesh.data.readers import Row
+from truemesh.data.shapes import Row
 from truemesh.errors import InputError
 from truemesh.files import json_digest, write_files
 
@@ -45,19 +46,32 @@ class Tokenizer:
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """Each text's tokens, with whatever the tokenizer puts in front, and one end-of-text token."""
-        rows = self._opened(texts, return_attention_mask=False, verbose=False)["input_ids"]
-        return [ids if ids[-1:] == [self._end_of_text] else [*ids, self._end_of_text] for ids in rows]
+        rows = self.opened(texts, return_attention_mask=False, verbose=False)["input_ids"]
+        return [self._ended(ids) for ids in rows]
 
     def encode_chat(self, row: Row, form: ImageFormat | None) -> tuple[list[int], list[int]]:
-        if not self._opened.chat_template:
+        if self.has_template:
+            return encode_chat(row, self.opened, form)
+        if row.plain is None or row.images:
             raise InputError(
                 f"{row.where} is a conversation, but the model's tokenizer has no chat template. Use the model's "
                 "instruct version, or name that as model.tokenizer."
             )
-        return encode_chat(row, self._opened, form)
+        prompt, completion = row.plain
+        encoded = self.opened(prompt + completion, return_offsets_mapping=True, verbose=False)
+        first = next((index for index, (_, end) in enumerate(encoded["offset_mapping"]) if end > len(prompt)), 0)
+        ids = self._ended(encoded["input_ids"])
+        return ids, [NO_TARGET] * first + ids[first:]
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self.opened.chat_template)
+
+    def _ended(self, ids: list[int]) -> list[int]:
+        return ids if ids[-1:] == [self.end_of_text] else [*ids, self.end_of_text]
 
     @cached_property
-    def _opened(self) -> Any:
+    def opened(self) -> Any:
         with tempfile.TemporaryDirectory() as folder:
             write_files(Path(folder), self.files)
             opened = open_tokenizer(Path(folder))
@@ -68,8 +82,8 @@ class Tokenizer:
         return opened
 
     @cached_property
-    def _end_of_text(self) -> int:
-        token = self._opened.eos_token_id
+    def end_of_text(self) -> int:
+        token = self.opened.eos_token_id
         if token is None:
             config = json.loads(self.files.get("config.json", b"{}"))
             token = config.get("text_config", config).get("eos_token_id")

@@ -3,20 +3,41 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from truemesh.layers.parameter import Contract, Initialiser, Layer, constant, on_stream
+from truemesh.layers.parameter import Contract, Initialiser, Layer, constant, on_stream, uniform
 from truemesh.spmd import Mesh, P, R, S, redistribute
 
 
-class _Linear(Layer):
+class Linear(Layer):
     weight: Tensor
     bias: Tensor | None
+    lora_A: Tensor
+    lora_B: Tensor
+    # 0 without an adapter.
+    lora_scale = 0.0
+
+    def add_adapter(self, rank: int, scale: float) -> None:
+        """Add `scale * B @ A` to the weight. The factor that has the weight's split dimension is split alike.
+
+        The other is then R, so an adapter needs no collective of its own in a pass.
+        """
+        own = self.declarations["weight"]
+        (outputs, inputs), whole = own.shape, R if isinstance(own.tp, S) else own.tp
+        of_a, of_b = (own.tp if own.tp == S(dim) else whole for dim in (1, 0))
+        # As peft draws them.
+        self.declare("lora_A", (rank, inputs), uniform(inputs**-0.5), of_a, own.multiple_of)
+        self.declare("lora_B", (outputs, rank), constant(0), of_b, own.multiple_of)
+        self.lora_scale = scale
+
+    def _product(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        y = F.linear(x, self.weight, bias)
+        return y + F.linear(F.linear(x, self.lora_A) * self.lora_scale, self.lora_B) if self.lora_scale else y
 
     def flops_per_token(self, seq_len: int) -> int:
         outputs, inputs = self.declarations["weight"].shape
         return 2 * outputs * inputs
 
 
-class WholeLinear(_Linear):
+class WholeLinear(Linear):
     """From the stream to the stream, with the whole weight on every tp rank. For narrow outputs."""
 
     def __init__(self, mesh: Mesh, inputs: int, outputs: int, init: Initialiser, bias: bool = False) -> None:
@@ -29,10 +50,10 @@ class WholeLinear(_Linear):
             self.bias = None
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+        return self._product(x, self.bias)
 
 
-class ColumnLinear(_Linear):
+class ColumnLinear(Linear):
     """Takes whole features (R on tp), and returns this rank's slice of the outputs."""
 
     def __init__(
@@ -47,10 +68,10 @@ class ColumnLinear(_Linear):
             self.bias = None
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+        return self._product(x, self.bias)
 
 
-class RowLinear(_Linear):
+class RowLinear(Linear):
     """Takes this rank's slice of the features, sums the products over tp, and returns to the stream."""
 
     def __init__(
@@ -65,7 +86,7 @@ class RowLinear(_Linear):
             self.bias = None
 
     def forward(self, x: Tensor) -> Tensor:
-        y = redistribute(F.linear(x, self.weight), self.mesh.tp, P, self.mesh.stream)
+        y = redistribute(self._product(x), self.mesh.tp, P, self.mesh.stream)
         # After the sum, or each rank would add it.
         bias = self.bias
         return y if bias is None else y + bias

@@ -103,7 +103,13 @@ class Model(nn.Module):
 
     def training_flops_per_token(self, seq_len: int) -> int:
         """Forward and backward, without recomputation: the numerator of MFU. Images are left out."""
-        return 3 * sum(flops_per_token(unit, seq_len) for unit in self.units.values() if not reads_images(unit))
+        layers = (layer for unit in self.units.values() if not reads_images(unit) for layer in unit.modules())
+        # A frozen weight needs no gradient, which is one of its three matmuls.
+        return sum(
+            layer.flops_per_token(seq_len) * (3 - layer.has_frozen_weight())
+            for layer in layers
+            if isinstance(layer, Layer)
+        )
 
     def _holders(self) -> Iterator[tuple[str, nn.Module, str, nn.Parameter]]:
         for prefix, module in self.named_modules():

@@ -98,3 +98,6 @@ class MoE(Layer):
 
     def flops_per_token(self, seq_len: int) -> int:
         return 6 * self.top_k * self.experts.width * self.experts.hidden
+
+    def has_frozen_weight(self) -> bool:
+        return not any(parameter.requires_grad for parameter in self.experts.parameters())

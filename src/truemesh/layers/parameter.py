@@ -19,6 +19,10 @@ def normal(std: float) -> Initialiser:
     return lambda random, shape: random.standard_normal(shape, np.float32) * np.float32(std)
 
 
+def uniform(bound: float) -> Initialiser:
+    return lambda random, shape: random.uniform(-bound, bound, shape).astype(np.float32)
+
+
 def constant(value: float) -> Initialiser:
     return lambda random, shape: np.full(shape, value, np.float32)
 
@@ -113,6 +117,10 @@ class Layer(nn.Module):
     def flops_per_token(self, seq_len: int) -> int:
         """The forward's matmul FLOPs over all ranks, without those of the layers inside this one."""
         return 0
+
+    def has_frozen_weight(self) -> bool:
+        """Of the weight whose FLOPs `flops_per_token` counts, if it counts any."""
+        return "weight" in self.declarations and not self.get_parameter("weight").requires_grad
 
 
 def on_stream(mesh: Mesh) -> Sharding:

@@ -31,7 +31,15 @@ _SIZES = (
     "max_position_embeddings",
 )
 # Keys that do not bear on what the model computes.
-_BOOKKEEPING = {"_name_or_path", "dtype", "is_llama_config", "torch_dtype", "transformers_version", "use_cache"}
+_BOOKKEEPING = {
+    "_name_or_path",
+    "dtype",
+    "is_llama_config",
+    "torch_dtype",
+    "transformers.js_config",
+    "transformers_version",
+    "use_cache",
+}
 
 
 def read_config(raw: Config, origin: str) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import json
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from truemesh.console import console, warn
 from truemesh.data.images import PROCESSOR_FILES, ImageFormat, default_processor_files
@@ -16,11 +16,13 @@ from truemesh.data.tokenizer import (
     byte_tokenizer_files,
     open_tokenizer,
 )
-from truemesh.errors import InputError, did_you_mean
+from truemesh.errors import InputError, did_you_mean, first_line
 from truemesh.files import read_files, read_json_object, user_path
+from truemesh.layers.lora import Lora, add_adapters
 from truemesh.layers.model import Model
 from truemesh.models import custom
 from truemesh.models.config import config_file, read_config
+from truemesh.models.family import text_of
 from truemesh.models.registry import PRESETS, build_model
 from truemesh.spmd import Mesh
 
@@ -38,12 +40,15 @@ class ModelSource:
     folder: Path | None
     # Asks a user's function for its miniature.
     small: bool = False
+    lora: Lora | None = None
 
     def build(self, mesh: Mesh) -> Model:
         """The model for one rank of `mesh`. Its parameters take no memory yet."""
-        if self.config["model_type"] == custom.MODEL_TYPE:
-            return custom.build(self.name, mesh, self.small)
-        return build_model(self.config, mesh)
+        is_custom = self.config["model_type"] == custom.MODEL_TYPE
+        model = custom.build(self.name, mesh, self.small) if is_custom else build_model(self.config, mesh)
+        if self.lora:
+            add_adapters(model, self.lora)
+        return model
 
     def image_format(self, max_pixels: int | None) -> ImageFormat | None:
         return ImageFormat.of(self.config, self.files, max_pixels) if "vision_config" in self.config else None
@@ -69,7 +74,7 @@ class ModelSource:
 def find_model(name: str, tokenizer: str = "") -> ModelSource:
     """`name` is a folder, else a preset, else a hub id; or module:function. `tokenizer` replaces the model's own."""
     if custom.is_function_name(name):
-        files, special_tokens, _ = _other_tokenizer(tokenizer or "bytes", vision=False)
+        files, special_tokens, *_ = _other_tokenizer(tokenizer or "bytes", vision=False)
         config = custom.describe(name, small=False) | special_tokens
         return ModelSource(name, config, {**files, "config.json": json.dumps(config).encode()}, None)
     if name.lower() in PRESETS and not Path(name).is_dir():
@@ -86,7 +91,9 @@ def find_model(name: str, tokenizer: str = "") -> ModelSource:
         files = read_files(folder, _SMALL_FILES)
     if tokenizer:
         is_multimodal = isinstance(raw.get("text_config"), dict)
-        others, special_tokens, vision_tokens = _other_tokenizer(tokenizer, is_multimodal)
+        others, special_tokens, vision_tokens, size = _other_tokenizer(tokenizer, is_multimodal)
+        if folder is None:  # a preset has no weights that would hold it to its vocabulary
+            special_tokens["vocab_size"] = max(size, text_of(raw)["vocab_size"])
         files = others | {name: content for name, content in files.items() if name in PROCESSOR_FILES}
         raw |= (
             {"text_config": raw["text_config"] | special_tokens, **vision_tokens} if is_multimodal else special_tokens
@@ -99,11 +106,19 @@ def find_model(name: str, tokenizer: str = "") -> ModelSource:
     return ModelSource(name, config, {**files, "config.json": config_file(config)}, folder)
 
 
-def _other_tokenizer(name: str, vision: bool) -> tuple[dict[str, bytes], dict[str, int | None], dict[str, int]]:
-    """Its files, and the config keys that must agree with it: for generation to stop, and for images to be found."""
+class _OtherTokenizer(NamedTuple):
+    files: dict[str, bytes]
+    # The config keys that must agree with it: for generation to stop, and for images to be found.
+    special_tokens: dict[str, int | None]
+    vision_tokens: dict[str, int]
+    size: int
+
+
+def _other_tokenizer(name: str, vision: bool) -> _OtherTokenizer:
     if name == "bytes":
         ids = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": BYTE_END_OF_TEXT}
-        return byte_tokenizer_files(vision), ids, {key: BYTE_END_OF_TEXT + 1 + i for i, key in enumerate(VISION_TOKENS)}
+        images = {key: BYTE_END_OF_TEXT + 1 + i for i, key in enumerate(VISION_TOKENS)}
+        return _OtherTokenizer(byte_tokenizer_files(vision), ids, images, BYTE_END_OF_TEXT + 1)
     source = _find_folder(name)
     if not any((source / file).exists() for file in VOCABULARY_FILES):
         raise InputError(f"model.tokenizer is {name}, which has none of {', '.join(VOCABULARY_FILES)}.")
@@ -114,11 +129,8 @@ def _other_tokenizer(name: str, vision: bool) -> tuple[dict[str, bytes], dict[st
     with tempfile.TemporaryDirectory() as folder:
         opened.save_pretrained(folder)
         added = opened.get_added_vocab()
-        return (
-            read_files(Path(folder)),
-            ids,
-            {key: added[token] for key, token in VISION_TOKENS.items() if token in added},
-        )
+        images = {key: added[token] for key, token in VISION_TOKENS.items() if token in added}
+        return _OtherTokenizer(read_files(Path(folder)), ids, images, len(opened))
 
 
 def _find_folder(name: str) -> Path:
@@ -157,8 +169,7 @@ def _hub_file_names(repository: str) -> list[str]:
 
 
 def _hub_error(repository: str, error: Exception) -> InputError:
-    cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
     return InputError(
-        f"{repository} is not a folder here, and the Hugging Face hub did not give it ({cause}). "
+        f"{repository} is not a folder here, and the Hugging Face hub did not give it ({first_line(error)}). "
         "Check the name and the connection; a gated model needs `hf auth login`."
     )

@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,8 @@ from truemesh.spmd import Axis, I, Mesh, P, R, S, compat, redistribute
 from truemesh.spmd.types import Sharding
 
 _NOBODY = Axis("none", 1, 0, ())
+# Elements.
+_SMALL_SHARD = 1 << 17
 # How to make again each gathered weight that is in memory.
 _REGATHER: weakref.WeakKeyDictionary[Any, Callable[[], Tensor]] = weakref.WeakKeyDictionary()
 
@@ -73,22 +75,20 @@ class Gathered:
             self.sink_types[cut.axis] = S(cut.dim)
         # Takes the shard's place during a step, to add up the passes' gradients in float32. It has no memory.
         sink = shard.new_zeros(()).expand(local if options.holds else cut.shape)
-        self.sink = nn.Parameter(sink, shard.requires_grad) if self.legs else None
+        self.sink = nn.Parameter(sink, shard.requires_grad)
         self.frees = cut.axis.size > 1 and not options.holds
         self.of_step: Tensor | None = None
         self.of_pass: Tensor | None = None
 
-    def begin_step(self) -> None:
-        if self.legs and self.sink is not None:
-            self.of_step = self.legs[0].gather(self.shard.detach())
-            self._put_in_layers(self.sink)
+    def begin_step(self, values: Tensor) -> None:
+        self.of_step = values
+        self._put_in_layers(self.sink)
 
-    def end_step(self) -> None:
-        if self.legs and self.sink is not None:
-            self.of_step = None
-            self._put_in_layers(self.shard)
-            if self.sink.grad is not None:
-                self.shard.grad, self.sink.grad = self.legs[0].reduce(self.sink.grad).contiguous(), None
+    def end_step(self) -> Tensor | None:
+        """Returns the sum of the passes' gradients."""
+        self._put_in_layers(self.shard)
+        grad, self.of_step, self.sink.grad = self.sink.grad, None, None
+        return grad
 
     def weight(self) -> Tensor:
         if self.of_pass is not None:
@@ -108,6 +108,39 @@ class Gathered:
         """A split backward looks there for what to take gradients of."""
         for layer, attribute in self.holders:
             layer._parameters[attribute] = parameter
+
+
+def begin_step(weights: Iterable[Gathered]) -> None:
+    for leg, bundle in _bundles(weights):
+        shards = [weight.shard.detach() for weight in bundle]
+        for weight, values in zip(bundle, _together(Leg.gather, leg, shards), strict=True):
+            weight.begin_step(values)
+
+
+def end_step(weights: Iterable[Gathered]) -> None:
+    for leg, bundle in _bundles(weights):
+        grads = {weight: grad for weight in bundle if (grad := weight.end_step()) is not None}
+        for weight, grad in zip(grads, _together(Leg.reduce, leg, list(grads.values())), strict=True):
+            weight.shard.grad = grad.contiguous()
+
+
+def _bundles(weights: Iterable[Gathered]) -> list[tuple[Leg, list[Gathered]]]:
+    """Those that go a leg once a step. Small ones that are alike travel together, since their time is all waiting."""
+    bundles: dict[object, tuple[Leg, list[Gathered]]] = {}
+    for weight in weights:
+        if weight.legs:
+            leg, shard = weight.legs[0], weight.shard
+            is_small = shard.numel() <= _SMALL_SHARD and leg.rows == leg.padded_rows
+            key = (leg, shard.shape, *weight.sink_types.items()) if is_small else weight
+            bundles.setdefault(key, (leg, []))[1].append(weight)
+    return list(bundles.values())
+
+
+def _together(go: Callable[[Leg, Tensor], Tensor], leg: Leg, tensors: list[Tensor]) -> list[Tensor]:
+    if len(tensors) < 2:
+        return [go(leg, tensor) for tensor in tensors]
+    stacked = leg._replace(dim=leg.dim + 1, padded_rows=len(tensors), rows=len(tensors))
+    return [tensor.clone() for tensor in go(stacked, torch.stack(tensors)).unbind()]
 
 
 def apply_graph(

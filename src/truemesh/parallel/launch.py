@@ -20,7 +20,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from truemesh.console import console
-from truemesh.errors import InputError, RunError
+from truemesh.errors import InputError, RunError, Stopped
+from truemesh.parallel.stopping import StopRequest, stop_requests
 
 T = TypeVar("T")
 
@@ -65,7 +66,13 @@ def launch(
     # A GPU driver does not survive a fork.
     context: Any = multiprocessing.get_context("forkserver" if device_type == "cpu" else "spawn")
     processes: dict[Connection, BaseProcess] = {}
-    with tempfile.TemporaryDirectory(prefix="truemesh-") as folder:
+
+    def pass_on_signal() -> None:
+        """A rank that has something to save does so, and any other ends."""
+        for process in processes.values():
+            process.terminate()
+
+    with tempfile.TemporaryDirectory(prefix="truemesh-") as folder, stop_requests(pass_on_signal) as stop:
         try:
             for rank in range(ranks):
                 receiver, sender = context.Pipe(duplex=False)
@@ -83,7 +90,9 @@ def launch(
                 process.start()
                 sender.close()
                 processes[receiver] = process
-            return _supervise(processes, patience)
+            if stop.signal:
+                pass_on_signal()
+            return _supervise(processes, patience, stop)
         finally:
             for process in processes.values():
                 process.kill()
@@ -93,7 +102,7 @@ def launch(
             console.show_cursor()  # a killed rank's progress bar leaves it hidden
 
 
-def _supervise(processes: dict[Connection, BaseProcess], patience: timedelta | None) -> Any:
+def _supervise(processes: dict[Connection, BaseProcess], patience: timedelta | None, stop: StopRequest) -> Any:
     limit = patience.total_seconds() if patience else None
     results: dict[Connection, Any] = {}
     error: Exception | None = None
@@ -108,9 +117,11 @@ def _supervise(processes: dict[Connection, BaseProcess], patience: timedelta | N
             try:
                 report = receiver.recv()
             except (EOFError, OSError):
-                raise _death_of(processes[receiver]) from None
+                raise (Stopped(stop.signal, "Stopped.") if stop.signal else _death_of(processes[receiver])) from None
             results[receiver] = report.result
             error = error or report.error
+    if isinstance(error, Stopped) and stop.signal:
+        raise Stopped(stop.signal, error.args[1])
     if error:
         raise error
     return results[next(iter(processes))]
@@ -135,7 +146,7 @@ def _run_rank(
     environment: dict[str, str],
     launcher: Connection,
 ) -> None:
-    # Ctrl-C reaches every process of the terminal. The launcher alone answers it.
+    # Ctrl-C reaches every process of the terminal. The launcher passes it on as SIGTERM.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     watchdog = threading.Thread(target=_exit_with_launcher, daemon=True)
     watchdog.start()
@@ -153,7 +164,7 @@ def _run_rank(
         )
         result = work()
         report = _Report(result if rank == 0 else None)
-    except (InputError, RunError) as error:
+    except (InputError, RunError, Stopped) as error:
         report = _Report(error=error)
     except BaseException:
         report = _Report(error=RunError(f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}"))

@@ -1,6 +1,5 @@
 """One rank's stages of a pipeline, and the weights that they share with other stages."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -68,19 +67,18 @@ class Pipeline:
             if copy:
                 copy.parameter.grad = None
 
-    def evaluate(self, batches: Sequence[Batch]) -> Tensor:
+    def evaluate(self, batch: Batch) -> Tensor | float:
         """The summed loss on the last stage's rank, and zero on the others."""
-        total, pp = torch.zeros((), dtype=torch.float64, device=self.mesh.device), self.mesh.pp
-        for batch in batches:
-            for index, stage in self.stages.items():
-                x = self.stream_like(batch) if index else None
-                pass_on(None, x, pp, self.ranks[index - 1], pp.rank)
-                y = stage(batch, x)
-                if index + 1 < len(self.ranks):
-                    pass_on(y, None, pp, pp.rank, self.ranks[index + 1])
-                else:
-                    total += y
-        return total
+        x, pp = None, self.mesh.pp
+        for index, stage in self.stages.items():
+            if index and not self.runs(index - 1):
+                pass_on(None, x := self.stream_like(batch), pp, self.ranks[index - 1], pp.rank)
+            x = stage(batch, x)
+            if index + 1 == len(self.ranks):
+                return x
+            if not self.runs(index + 1):
+                pass_on(x, None, pp, pp.rank, self.ranks[index + 1])
+        return 0.0
 
 
 def _untie(model: Model, units: list[list[str]], ranks: list[int]) -> list[Tie]:

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 from truemesh.kernels.precision import sum_dtype
 from truemesh.layers.model import Model
 from truemesh.parallel.fsdp2 import apply_fsdp2, uses_fsdp2
-from truemesh.parallel.graph import GraphOptions, apply_graph
+from truemesh.parallel.graph import GraphOptions, apply_graph, begin_step, end_step
 from truemesh.parallel.shard import Shard
 from truemesh.spmd import Mesh
 
@@ -47,11 +47,18 @@ class Weights:
     @contextmanager
     def step(self) -> Iterator[None]:
         """Around all of a step's passes. After it, the shards' gradients are summed over the data ranks."""
-        for weight in self.gathered.values():
-            weight.begin_step()
+        begin_step(self.gathered.values())
         yield
-        for weight in self.gathered.values():
-            weight.end_step()
+        end_step(self.gathered.values())
+
+    @contextmanager
+    def without_backward(self) -> Iterator[None]:
+        """Around passes between two steps. FSDP2 leaves it to the backward to free some of what it gathers."""
+        with self.step():
+            yield
+        for module in self.model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
 
     def announce_pass(self, is_last: bool) -> None:
         """Lets FSDP2 keep its sum over dp_replicate for a step's last micro-batch."""

@@ -1,9 +1,6 @@
 """A checkpoint folder: sharded tensors, the model's other files, and a manifest that vouches for them all."""
 
-import json
 import re
-import shutil
-from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,19 +8,9 @@ from typing import Any
 
 from truemesh.console import warn
 from truemesh.errors import InputError
-from truemesh.files import (
-    commit,
-    file_digest,
-    json_digest,
-    read_files,
-    read_json_object,
-    set_aside,
-    staging_path,
-    write_files,
-)
-from truemesh.parallel.process import gather_objects
+from truemesh.files import file_digest, json_digest, read_json_object, set_aside
 from truemesh.state.contents import State
-from truemesh.state.pieces import PieceReader, write_pieces
+from truemesh.state.pieces import PieceReader
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -39,46 +26,19 @@ class Checkpoint:
     step: int
     # What the run must still agree with to resume from here.
     identity: dict[str, Any]
+    # The files in model/ that the manifest vouches for.
+    model_names: tuple[str, ...]
+
+    @property
+    def base(self) -> str | None:
+        """Of a LoRA run on a pretrained model: that model, whose weights the checkpoint leaves out."""
+        return self.identity["model"]["base"]
 
     def load(self, state: State) -> None:
         PieceReader(str(self.folder)).fill(state.pieces().items())
 
     def model_files(self) -> dict[str, bytes]:
-        return read_files(self.folder / "model")
-
-
-def save_checkpoint(
-    parent: Path,
-    step: int,
-    state: State,
-    model_files: Mapping[str, bytes],
-    identity: Mapping[str, Any],
-    rank: int,
-) -> None:
-    """Every rank calls this. The folder gets its name in one rename, once all of it is on disk."""
-    folder = parent / f"step-{step:08}"
-    staged = staging_path(folder)
-    if rank == 0:
-        for leftover in parent.glob(staging_path(parent / "step-*").name):
-            shutil.rmtree(leftover)
-        write_files(staged / "model", model_files)
-    gather_objects(None)
-
-    own = state.pieces(first_copies=True)
-    files = write_pieces(own, staged, rank) + [staged / "model" / name for name in model_files if rank == 0]
-    entries = {
-        path.relative_to(staged).as_posix(): {"bytes": path.stat().st_size, "sha256": file_digest(path)}
-        for path in files
-    }
-    listed = {name: entry for of_rank in gather_objects(entries) for name, entry in of_rank.items()}
-    if rank == 0:
-        if unseen := [name for name in listed if not (staged / name).exists()]:
-            raise FileNotFoundError(f"the first rank cannot see {unseen[0]}, so the hosts do not share this folder")
-        manifest = {"format_version": FORMAT_VERSION, "step": step, "identity": identity, "files": listed}
-        (staged / MANIFEST).write_text(json.dumps({**manifest, "sha256": json_digest(manifest)}, indent=1))
-        if folder.exists():  # a damaged one that the run fell back from
-            set_aside(folder, "damaged")
-        commit(staged, folder)
+        return {name: (self.folder / "model" / name).read_bytes() for name in self.model_names}
 
 
 def open_checkpoint(folder: Path) -> Checkpoint:
@@ -102,6 +62,8 @@ def open_checkpoint(folder: Path) -> Checkpoint:
 
     def fault(name: str) -> str | None:
         path, entry = folder / name, manifest["files"][name]
+        if ".." in Path(name).parts or Path(name).is_absolute() or "//" in name:
+            return f"{name} is outside it"
         if not path.is_file():
             return f"{name} is missing"
         if (size := path.stat().st_size) != entry["bytes"]:
@@ -116,14 +78,28 @@ def open_checkpoint(folder: Path) -> Checkpoint:
     ]
     if faults:
         raise damaged(faults[0])
-    return Checkpoint(folder, manifest["step"], manifest["identity"])
+    names = tuple(name.removeprefix("model/") for name in manifest["files"] if name.startswith("model/"))
+    return Checkpoint(folder, manifest["step"], manifest["identity"], names)
+
+
+def saved_steps(parent: Path) -> dict[int, Path]:
+    """Oldest first."""
+    matches = ((re.fullmatch(r"step-(\d+)", path.name), path) for path in parent.glob("step-*"))
+    return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+
+def set_aside_after(parent: Path, step: int) -> None:
+    """The damaged ones that a run fell back from must not count among those that it keeps."""
+    for later, folder in saved_steps(parent).items():
+        if later > step:
+            set_aside(folder, "damaged")
 
 
 def newest_checkpoint(parent: Path) -> Checkpoint | None:
     """The newest sound checkpoint, with a warning for each damaged one that it passes. None if there are none."""
-    steps = {int(match[1]): path for path in parent.glob("step-*") if (match := re.fullmatch(r"step-(\d+)", path.name))}
+    steps = saved_steps(parent)
     faults: list[DamagedCheckpoint] = []
-    for step in sorted(steps, reverse=True):
+    for step in reversed(steps):
         try:
             checkpoint = open_checkpoint(steps[step])
         except DamagedCheckpoint as fault:

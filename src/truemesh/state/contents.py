@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from truemesh.layers.lora import is_adapter
 from truemesh.layers.model import Model
 from truemesh.parallel.shard import Piece, Shard
 from truemesh.spmd import Mesh
@@ -21,6 +22,9 @@ class State:
     def pieces_of_weights(self) -> dict[str, Piece]:
         """This rank's pieces of the parameters and the persistent buffers, under the model's own names."""
         return {key.removeprefix(WEIGHTS): piece for key, piece in replace(self, optimizer=None).pieces().items()}
+
+    def of_adapters(self) -> "State":
+        return replace(self, shards={name: shard for name, shard in self.shards.items() if is_adapter(name)})
 
     def pieces(self, first_copies: bool = False) -> dict[str, Piece]:
         """This rank's. With `first_copies`, not those that an earlier rank has too."""

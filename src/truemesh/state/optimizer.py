@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 from torch.optim.adamw import adamw
 
 from truemesh.parallel.shard import Shard
@@ -31,10 +32,11 @@ class AdamW:
         # As in torch, a parameter without a gradient sits the step out, so each counts its own updates.
         self.updates = {name: torch.zeros(1, device=shard.mesh.device) for name, shard in self.shards.items()}
 
-    def step(self, lr_scale: float) -> None:
+    def step(self, lr_scale: float, is_sound: Tensor) -> None:
+        """Changes nothing unless `is_sound`, which stays on the device so that the host need not wait for it."""
         grads = {name: grad for name, shard in self.shards.items() if (grad := shard.grad) is not None}
         for name in [name for name, grad in grads.items() if not grad.numel()]:
-            self.updates[name] += 1
+            self.updates[name] += is_sound
             del grads[name]
         for group in dict.fromkeys(self.groups[name] for name in grads):
             names = [name for name in grads if self.groups[name] == group]
@@ -47,6 +49,7 @@ class AdamW:
                 [],
                 [self.updates[name] for name in names],
                 fused=True,
+                found_inf=(~is_sound).float(),
                 amsgrad=False,
                 beta1=self.betas[0],
                 beta2=self.betas[1],

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from truemesh.console import warn
 from truemesh.errors import InputError
+from truemesh.layers.lora import is_adapter
 from truemesh.layers.model import Model
 from truemesh.models.family import Config
 from truemesh.models.forms import ROUTING_BIAS, Form, Part, Shape
@@ -34,9 +35,9 @@ class Pretrained:
         return {source.path for parts in self.locations.values() for _, tensor in parts for source in tensor.sources}
 
     def load(self, pieces: Mapping[str, Piece]) -> None:
-        for name, parts in self.locations.items():
-            if name in pieces:  # else it is another stage's
-                _fill(pieces[name], parts)
+        for name, piece in pieces.items():
+            if name in self.locations:
+                _fill(piece, self.locations[name])
 
 
 def find_pretrained(folder: Path, model: Model, config: Config) -> Pretrained:
@@ -44,6 +45,7 @@ def find_pretrained(folder: Path, model: Model, config: Config) -> Pretrained:
     stored, family = stored_tensors(folder), FAMILIES[config["model_type"]]
     unused = {key for key in stored if not key.endswith("rotary_emb.inv_freq")}  # follows from the config
     wanted = {name: (entry.shape, [each[0] for each in holders]) for name, (entry, holders) in model.declared().items()}
+    wanted = {name: each for name, each in wanted.items() if not is_adapter(name)}
     wanted |= {name: (tuple(buffer.shape), [name]) for name, buffer in model.saved_buffers().items()}
     locations, digest = {}, hashlib.sha256()
     for name, (shape, aliases) in wanted.items():

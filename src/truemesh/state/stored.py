@@ -8,6 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from truemesh.console import warn
 from truemesh.errors import InputError
 from truemesh.files import read_json_object
 
@@ -147,18 +148,8 @@ def _fp8_block(folder: Path) -> tuple[int, ...]:
 
 
 def _list_tensors(folder: Path) -> dict[str, Plain]:
-    # transformers too takes the single file over an index.
-    if (folder / SINGLE_FILE).exists():
-        paths = [folder / SINGLE_FILE]
-    elif (folder / INDEX).exists():
-        names = read_json_object(folder / INDEX).get("weight_map")
-        if not isinstance(names, dict):
-            raise InputError(f"{folder / INDEX} has no weight_map.")
-        paths = sorted({folder / Path(str(name)).name for name in names.values()})
-    else:
-        paths = sorted(folder.glob("*.safetensors"))
     tensors: dict[str, Plain] = {}
-    for path in paths:
+    for path in _weight_files(folder):
         try:
             file = safe_open(path, framework="pt")
         except (OSError, SafetensorError) as error:
@@ -171,3 +162,23 @@ def _list_tensors(folder: Path) -> dict[str, Plain]:
             header = file.get_slice(key)
             tensors[key] = Plain(path, key, tuple(header.get_shape()), header.get_dtype())
     return tensors
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """Saving a model over an older one can leave the old index, or the old shards."""
+    shards = sorted(folder.glob("model-*-of-*.safetensors"))
+    if (folder / SINGLE_FILE).exists():  # transformers too takes it over an index
+        if shards:
+            warn(f"{folder} has both {SINGLE_FILE} and {shards[0].name}. Only the first is read.")
+        return [folder / SINGLE_FILE]
+    if not (folder / INDEX).exists():
+        return shards or sorted(folder.glob("*.safetensors"))
+    names = read_json_object(folder / INDEX).get("weight_map")
+    if not isinstance(names, dict):
+        raise InputError(f"{folder / INDEX} has no weight_map.")
+    listed = {folder / Path(str(name)).name for name in names.values()}
+    if shards and not any(path.exists() for path in listed):
+        warn(f"{folder / INDEX} names files that are not there. Reading {shards[0].name} and its fellows.")
+        return shards
+    series = {path.name.partition("-of-")[2] for path in listed}
+    return sorted(listed | {path for path in shards if path.name.partition("-of-")[2] in series})

@@ -22,8 +22,8 @@ class Balancer:
         for router, tally in zip(self.routers, self.tallies, strict=True):
             router.tally, router.aux_weight = tally, (self.moe.aux_loss or 0) / self.terms
 
-    def finish_step(self) -> dict[str, Tensor]:
-        """Move the routing biases, and return the step's metrics."""
+    def finish_step(self, is_sound: Tensor) -> dict[str, Tensor]:
+        """Move the routing biases if the step `is_sound`, and return the step's metrics."""
         if not self.routers:
             return {}
         totals = torch.cat([torch.zeros_like(tally) if tally.grad is None else tally.grad for tally in self.tallies])
@@ -38,7 +38,7 @@ class Balancer:
             surplus = counts * router.experts - counts.sum()
             if self.moe.bias_rate:
                 bias = router.e_score_correction_bias
-                bias -= self.moe.bias_rate * surplus.sign().to(bias.dtype)
+                bias -= self.moe.bias_rate * surplus.sign().to(bias.dtype) * is_sound
             loads.append(counts * router.experts / counts.sum().clamp(min=1))
             aux_losses.append(total[-1])
         load = torch.cat(loads)

@@ -8,6 +8,11 @@ import time
 import torch
 
 from truemesh.kernels.blas import fastest_matmul
+from truemesh.train.recipe import TrainTable
+
+
+def dtype_of(train: TrainTable) -> torch.dtype:
+    return getattr(torch, train.dtype or "float32")
 
 
 def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:

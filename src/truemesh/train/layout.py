@@ -18,7 +18,7 @@ from truemesh.models.family import Config
 from truemesh.parallel.pipeline import stream_width
 from truemesh.parallel.torchrun import torchrun_ranks
 from truemesh.spmd import Mesh
-from truemesh.train.hardware import memory_of_a_rank
+from truemesh.train.hardware import dtype_of, memory_of_a_rank
 from truemesh.train.recipe import MeshTable, MoeTable, Recipe
 
 _DEFAULT_SEQ_LEN = 2048
@@ -30,7 +30,7 @@ def device_type(recipe: Recipe) -> str:
 
 
 def fill_defaults(recipe: Recipe, config: Config, model: Model) -> Recipe:
-    """A copy with no None left in it, whose mesh fits the model and the batch."""
+    """A copy with its defaults filled in, whose mesh fits the model and the batch."""
     recipe = recipe.model_copy(deep=True)
     data, train, mesh = recipe.data, recipe.train, recipe.mesh
     if (ranks := torchrun_ranks()) and not mesh.model_fields_set & mesh.sizes.keys():
@@ -38,6 +38,10 @@ def fill_defaults(recipe: Recipe, config: Config, model: Model) -> Recipe:
     _check_mesh(recipe, config)
     _check_ep(mesh, model.expert_multiple)
     own = model.routers[0].balancing if model.routers else Balancing()
+    if recipe.lora.rank:
+        if recipe.moe.bias_rate and model.routers:
+            raise InputError("moe.bias_rate changes the base model, which LoRA leaves as it is. Set it to 0.")
+        own, recipe.lora.alpha = own._replace(bias_rate=0.0), recipe.lora.alpha or 2.0 * recipe.lora.rank
     recipe.moe = MoeTable(**own._asdict() | recipe.moe.model_dump(exclude_none=True))
 
     recipe.out = recipe.out or str(Path("runs") / Path(recipe.model.name).resolve().name.replace(":", "-"))
@@ -58,8 +62,14 @@ def fill_defaults(recipe: Recipe, config: Config, model: Model) -> Recipe:
         accumulates = train.accumulates(mesh.data_ranks)
         train.hold_weights = train.weights == "graph" and accumulates and _has_room_to_hold(recipe, model)
     if recipe.optim.warmup is None:
-        recipe.optim.warmup = min(100, train.steps // 10)
+        recipe.optim.warmup = default_warmup(train.steps)
+    if train.validate_every is None:
+        train.validate_every = recipe.checkpoint.every
     return recipe
+
+
+def default_warmup(steps: int) -> int:
+    return min(100, steps // 10)
 
 
 def check_machine(recipe: Recipe) -> None:
@@ -109,7 +119,7 @@ def _check_mesh(recipe: Recipe, config: Config) -> None:
 
 def _has_room_to_hold(recipe: Recipe, model: Model) -> bool:
     """Whether a rank's gathered weights and their gradients take under a quarter of its memory."""
-    mesh, dtype = Mesh(**recipe.mesh.layout), getattr(torch, recipe.train.dtype or "float32")
+    mesh, dtype = Mesh(**recipe.mesh.layout), dtype_of(recipe.train)
     count = sum(math.prod(entry.declaration.local_shape(mesh)) for entry in model.declared().values()) / mesh.pp.size
     return count * (dtype.itemsize + sum_dtype(dtype).itemsize) < memory_of_a_rank(device_type(recipe), mesh.size) / 4
 

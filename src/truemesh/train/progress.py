@@ -8,7 +8,6 @@ from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Any
 
-import torch
 from rich.console import Group
 from rich.live import Live
 from rich.progress import track
@@ -16,7 +15,7 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from truemesh.console import console, note
-from truemesh.train.hardware import matmul_peak, peak_memory
+from truemesh.train.hardware import dtype_of, matmul_peak, peak_memory
 from truemesh.train.step import Trainer
 
 _SECONDS_BETWEEN_LINES = 5
@@ -31,7 +30,7 @@ class TrainingProgress:
         mesh, train = trainer.mesh, trainer.recipe.train
         self.steps, self.device, self.shown = steps, mesh.device, shown
         self.tokens = train.batch * seq_len
-        peak = matmul_peak(mesh.device, getattr(torch, train.dtype or "float32")) * mesh.size if shown else math.inf
+        peak = matmul_peak(mesh.device, dtype_of(train)) * mesh.size if shown else math.inf
         self.seconds_at_peak = self.tokens * trainer.flops_per_token / peak
         self.recent: deque[float] = deque(maxlen=20)
         self.last_line = 0.0
@@ -64,3 +63,6 @@ class TrainingProgress:
         if step in (self.steps[0], last) or time.monotonic() - self.last_line >= _SECONDS_BETWEEN_LINES:
             self.last_line = time.monotonic()
             note(status)
+        for key, when in (("initial_validation_loss", "before step"), ("validation_loss", "after step")):
+            if key in line:
+                note(f"validation loss {line[key]:.4f} {when} {step}")

@@ -7,12 +7,13 @@ that `--help` and mistakes in a recipe are answered at once.
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_serializer, model_validator
 
 from truemesh.data.builtin import PYTHON_DOCS
 
 Name = Annotated[str, Field(min_length=1)]
-Paths = Annotated[list[Name], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+_OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
+Patterns = Annotated[list[Name], _OneOrMore]
 
 
 def _key(default: Any, description: str, **limits: Any) -> Any:
@@ -27,12 +28,48 @@ class ModelTable(Table):
     name: Name = _key("llama-tiny", "A Hugging Face folder, else a preset, else a hub id; or my.module:function.")
     pretrained: bool = _key(True, "Load the model's weights if it has any. Otherwise initialise from train.seed.")
     tokenizer: str = _key("", 'A folder, a hub id or "bytes", in place of the model\'s own. Presets use "bytes".')
-    freeze: Paths = _key([], 'Globs over the names of parameters that are not to change, such as "*visual*".')
+    freeze: Patterns = _key([], 'Globs over the names of parameters that are not to change, such as "*visual*".')
+
+
+class LoraTable(Table):
+    rank: int = _key(0, "Train low-rank adapters of this rank, and freeze the model. 0 trains the model itself.", ge=0)
+    alpha: float | None = _key(None, "An adapter's output is scaled by alpha / rank. Default: twice the rank.", gt=0)
+    targets: Patterns = _key(
+        [], 'The projections to adapt, as "q_proj" or as globs. Default: all in the language model\'s blocks.'
+    )
+
+
+class SourceTable(Table):
+    """One entry of a list of data. A string stands for a table with only a path."""
+
+    path: Name = Field(description="A file, a folder, a glob, or a data set of the hub as OWNER/NAME.")
+    weight: float | None = _key(None, "Its share of the rows, relative to the other entries' weights.", gt=0, le=1e18)
+    config: Name | None = _key(None, "Of a data set. Default: its own default.")
+    split: Name | None = _key(None, "Of a data set. Default: train, or for data.validation, validation or else test.")
+    columns: dict[str, Name] | None = _key(None, 'The columns to read, as { text = "body" }.')
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_string(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+    @model_serializer(mode="wrap")
+    def _to_a_string(self, as_table: Any) -> Any:
+        return as_table(self) if self.weight or self.config or self.split or self.columns else self.path
+
+
+Sources = Annotated[list[SourceTable], _OneOrMore]
 
 
 class DataTable(Table):
-    train: Paths = _key([PYTHON_DOCS], "Files (.jsonl, .txt), folders or globs to train on.", min_length=1)
-    validation: Paths = _key([], "Files, folders or globs for `truemesh eval`.")
+    train: Sources = _key(
+        [PYTHON_DOCS],
+        'Files, folders, globs or data sets of the hub. For a mixture, tables: { path = "a.jsonl", weight = 3 }.',
+        min_length=1,
+        validate_default=True,
+    )
+    validation: Sources = _key([], "Data to measure the loss on, in training and by `truemesh eval`.")
+    hold_out: float = _key(0.0, "The share of data.train's documents to validate on, and not train on.", ge=0, lt=1)
     seq_len: int | None = _key(None, "Tokens in a row. Default: 2048, or the model's limit if lower.", ge=2, lt=1 << 24)
     pack: bool = _key(True, "Fill each row with several documents. false: one document a row, padded or cut.")
     shuffle: bool = _key(True, "Shuffle by train.seed, anew in each epoch.")
@@ -42,6 +79,7 @@ class DataTable(Table):
 
 class TrainTable(Table):
     steps: int = _key(1000, "Optimizer steps.", ge=1)
+    epochs: float | None = _key(None, "Passes over the data, in place of train.steps.", gt=0, le=1e9)
     batch: int = _key(8, "Rows in an optimizer step, over all ranks.", ge=1)
     micro_batch: int | None = _key(
         None, "Rows in one forward pass of one data rank. Default: as many as make up to 4096 tokens.", ge=1
@@ -67,6 +105,9 @@ class TrainTable(Table):
     )
     kernels: Literal["auto", "torch", "reference"] = _key(
         "auto", "For the delta rule: the fastest that is installed, PyTorch's in chunks, or one token at a time."
+    )
+    validate_every: int | None = _key(
+        None, "Steps between validations. There is also one at each end of the run. Default: checkpoint.every.", ge=0
     )
     check: bool = _key(True, "Type-check the step before starting more than one rank, as `truemesh check` does.")
     timeout: float = _key(120.0, "Under torchrun: seconds after which a rank that gives no sign of life is lost.", ge=5)
@@ -162,17 +203,27 @@ class MeshTable(Table):
 
 class CheckpointTable(Table):
     every: int = _key(100, "Steps between checkpoints. The last step is always saved; 0 saves only that.", ge=0)
+    keep: int = _key(0, "Delete all but so many of the newest. 0 keeps them all.", ge=0)
+    background: bool = _key(False, "Write while training goes on, from a copy of the state in the host's memory.")
+
+
+class ReportTable(Table):
+    tensorboard: bool = _key(True, "Write the metrics for TensorBoard, into OUT/tensorboard.")
+    picture: bool = _key(True, "Draw the loss curves, as OUT/loss.png.")
+    wandb: str = _key("", "Send the metrics to this project of Weights & Biases, as PROJECT or ENTITY/PROJECT.")
 
 
 class Recipe(Table):
     out: Name | None = _key(None, "The run's folder. A run that is already there is resumed. Default: runs/MODEL.")
     model: ModelTable = Field(default_factory=ModelTable)
+    lora: LoraTable = Field(default_factory=LoraTable)
     data: DataTable = Field(default_factory=DataTable)
     train: TrainTable = Field(default_factory=TrainTable)
     optim: OptimTable = Field(default_factory=OptimTable)
     moe: MoeTable = Field(default_factory=MoeTable)
     mesh: MeshTable = Field(default_factory=MeshTable)
     checkpoint: CheckpointTable = Field(default_factory=CheckpointTable)
+    report: ReportTable = Field(default_factory=ReportTable)
 
 
 def recipe_keys() -> dict[str, Any]:

@@ -10,12 +10,15 @@ import tomli_w
 from pydantic import ValidationError
 
 from truemesh.errors import InputError, did_you_mean
-from truemesh.train.recipe import GroupTable, Recipe, recipe_keys
+from truemesh.train.recipe import GroupTable, Recipe, SourceTable, recipe_keys
 
 
 def read_recipe(path: Path | None, overrides: Mapping[str, Any]) -> Recipe:
     """`overrides` has dotted keys, and wins over the file."""
     tables = _read_toml(path) if path else {}
+    # A length given by a flag replaces the file's, in whichever unit that is.
+    if isinstance(train := tables.get("train"), dict) and overrides.keys() & {"train.steps", "train.epochs"}:
+        tables["train"] = {key: value for key, value in train.items() if key not in ("steps", "epochs")}
     for key, value in overrides.items():
         table, _, name = key.rpartition(".")
         target = tables.setdefault(table, {}) if table else tables
@@ -36,7 +39,8 @@ def recipe_toml(recipe: Recipe) -> str:
 
 def nearest_key(key: str) -> str:
     """Advice for an unknown key. The right name in the wrong table comes before a near spelling."""
-    keys = [*recipe_keys(), *(f"optim.groups.{name}" for name in GroupTable.model_fields)]
+    inner: dict[str, Any] = {"optim.groups": GroupTable, "data.train": SourceTable, "data.validation": SourceTable}
+    keys = [*recipe_keys(), *(f"{outer}.{name}" for outer, table in inner.items() for name in table.model_fields)]
     same_name = [known for known in keys if known.rpartition(".")[2] == key.rpartition(".")[2]]
     if same_name:
         return f" Did you mean {same_name[0]}?"

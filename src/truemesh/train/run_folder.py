@@ -10,7 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from truemesh.console import warn
-from truemesh.errors import InputError
+from truemesh.errors import InputError, RunError
 from truemesh.files import set_aside, write_atomically
 
 RECIPE_HEADER = "# Written by truemesh, with every default filled in.\n"
@@ -66,8 +66,11 @@ class RunFolder:
         return self.recipe.is_file() and self.recipe.read_bytes().startswith(RECIPE_HEADER.encode())
 
     def append_metrics(self, line: Mapping[str, Any]) -> None:
-        with self.metrics.open("a") as file:
-            file.write(json.dumps(line) + "\n")
+        try:
+            with self.metrics.open("a") as file:
+                file.write(json.dumps(line) + "\n")
+        except OSError as error:
+            raise RunError(f"Cannot write {self.metrics}: {error.strerror}. The checkpoints are intact.") from None
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """The whole lines. A kill can leave half of the last one."""

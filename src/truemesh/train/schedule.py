@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from truemesh.errors import InputError
-from truemesh.layers.model import Declared
+from truemesh.layers.model import Declared, Model
 from truemesh.state.optimizer import Group
 from truemesh.train.recipe import OptimTable, Recipe
 
@@ -39,11 +39,14 @@ def frozen_by(patterns: Sequence[str], declared: Mapping[str, Declared]) -> list
     return [name for name, entry in declared.items() if any(_matches(pattern, entry) for pattern in patterns)]
 
 
-def check_patterns(recipe: Recipe, declared: Mapping[str, Declared]) -> None:
+def check_patterns(recipe: Recipe, model: Model) -> None:
+    declared = model.declared()
     patterns = {group.match: "optim.groups" for group in recipe.optim.groups} | dict.fromkeys(
         recipe.model.freeze, "model.freeze"
     )
-    if len(frozen_by(recipe.model.freeze, declared)) == len(declared):
+    if not any(
+        model.get_parameter(name).requires_grad for name in declared.keys() - frozen_by(recipe.model.freeze, declared)
+    ):
         raise InputError("model.freeze matches every parameter, which leaves nothing to train.")
     for pattern, key in patterns.items():
         if not any(_matches(pattern, entry) for entry in declared.values()):

@@ -22,6 +22,7 @@ from truemesh.state import gradients
 from truemesh.state.contents import State
 from truemesh.state.optimizer import AdamW
 from truemesh.train.balance import Balancer
+from truemesh.train.hardware import dtype_of
 from truemesh.train.recipe import Recipe, TrainTable
 from truemesh.train.schedule import assign_groups, frozen_by, lr_scale
 
@@ -66,7 +67,7 @@ def make_pipeline(
 
 def _engine(mesh: Mesh, train: TrainTable) -> Engine:
     options = GraphOptions(bool(train.hold_weights), train.accumulates(mesh.dp.size), train.recompute != "none")
-    return Engine(train.weights, getattr(torch, train.dtype or "float32"), options)
+    return Engine(train.weights, dtype_of(train), options)
 
 
 def _prepare_blocks(model: Model, train: TrainTable) -> None:
@@ -111,18 +112,19 @@ class Trainer:
             shard.parameter.grad = None
         targets = count_targets(batches, self.mesh)
         run = partial(self._through_pipeline, self.schedule) if self.schedule else self._accumulate
-        with fastest_matmul(self.mesh.device, getattr(torch, self.recipe.train.dtype or "float32")):
+        with fastest_matmul(self.mesh.device, dtype_of(self.recipe.train)):
             loss = redistribute(run(batches, targets.clamp(min=1)), self.mesh.dp_cp, P, I)
         gradients.sum_over_tp(self.shards.values(), self.mesh)
-        return StepResult(loss, self.update(number), targets, self.balancer.finish_step())
+        norm = self.update(number, loss)
+        return StepResult(loss, norm, targets, self.balancer.finish_step((loss + norm).isfinite()))
 
-    def update(self, number: int) -> Tensor:
-        """Clip the finished gradients and apply them. Returns their norm before clipping."""
+    def update(self, number: int, loss: Tensor) -> Tensor:
+        """Clip the finished gradients, and apply them if they and the loss are finite. Returns their norm."""
         optim, shards = self.recipe.optim, self.shards.values()
         norm = gradients.global_norm(shards, self.mesh)
         if optim.clip:
             gradients.clip(shards, norm, optim.clip)
-        self.optimizer.step(lr_scale(optim, number, self.recipe.train.steps))
+        self.optimizer.step(lr_scale(optim, number, self.recipe.train.steps), (loss + norm).isfinite())
         return norm
 
     def _accumulate(self, batches: Sequence[Batch], targets: Tensor) -> Tensor:

@@ -1,0 +1,106 @@
+"""From the names in a recipe to data files: paths, folders, globs, and data sets of the Hugging Face hub."""
+
+import glob
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from truemesh.console import console, warn
+from truemesh.data.builtin import PYTHON_DOCS, write_python_docs
+from truemesh.data.cache import cached_folder, content_digest
+from truemesh.data.formats import KINDS, kind_of
+from truemesh.errors import InputError, did_you_mean, first_line
+from truemesh.files import user_path
+
+# What the datasets library keeps beside its tables.
+_NOT_DATA = ("dataset_dict.json", "dataset_info.json", "dataset_infos.json", "state.json")
+
+
+@dataclass(frozen=True)
+class DataFile:
+    path: Path
+    # For messages.
+    name: str
+    # The file's own name for each key of a row. If there are any, no other column is read.
+    columns: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    columns: Mapping[str, str] = field(default_factory=dict)
+    config: str | None = None
+    # Of a data set, the first of these that it has.
+    splits: tuple[str, ...] = ("train",)
+
+    @property
+    def is_data_set(self) -> bool:
+        """OWNER/NAME, unless that looks like a path."""
+        path = Path(self.name)
+        return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.name)) and not (kind_of(path) or path.parent.exists())
+
+    def check(self) -> None:
+        """Finds a mistyped path at once."""
+        if self.name != PYTHON_DOCS and not self.is_data_set:
+            find_files(self.name)
+
+    def files(self, cache: Path) -> list[DataFile]:
+        if self.is_data_set:
+            found = [DataFile(path, f"{self.name}/{path.name}") for path in _fetch(self, cache)]
+        else:
+            paths = [write_python_docs(cache)] if self.name == PYTHON_DOCS else find_files(self.name, report=True)
+            found = [DataFile(path, str(path)) for path in paths]
+        return [replace(file, columns=self.columns) for file in found]
+
+
+def find_files(pattern: str, report: bool = False) -> list[Path]:
+    """What a file name, folder or glob stands for, by name. With `report`, warns of the files that are left out."""
+    path, kinds = user_path(pattern), ", ".join(KINDS)
+    if path.is_file():
+        if not kind_of(path):
+            raise InputError(f"{path} is not a kind of data file that truemesh reads. Those are {kinds}.")
+        return [path]
+    matches = [path] if path.is_dir() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if not matches:
+        siblings = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()
+        raise InputError(f"No data file matches {pattern}.{did_you_mean(str(path), siblings)}")
+    # `**` matches both a folder and the files in it.
+    found = dict.fromkeys(file for match in matches for file in _files_under(match) if file.name not in _NOT_DATA)
+    files = [file for file in found if kind_of(file)]
+    if not files:
+        raise InputError(f"{pattern} holds no data file. Those are {kinds}.")
+    if (others := [file.name for file in found if not kind_of(file)]) and report:
+        warn(f"{len(others)} files in {pattern} are not data files, and are left out: {', '.join(others[:3])}.")
+    return files
+
+
+def _files_under(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    return [file for entry in sorted(path.iterdir()) if entry.name[0] != "." for file in _files_under(entry)]
+
+
+def _fetch(source: Source, cache: Path) -> list[Path]:
+    """The library keeps each split as Arrow files. Since its version 4 it runs no data set's script."""
+    import datasets
+
+    if not console.is_terminal:
+        datasets.disable_progress_bars()
+    try:
+        split = source.splits[0]
+        if len(source.splits) > 1:
+            names = datasets.load_dataset(source.name, source.config)
+            split = next((each for each in source.splits if each in names), split)
+        table = datasets.load_dataset(source.name, source.config, split=split)
+    except Exception as error:  # it passes on those of the hub's client and of each file format
+        raise InputError(
+            f"No data file matches {source.name}, and the Hugging Face hub did not give it as a data set "
+            f"({first_line(error.__cause__ or error)}). Check the name and the connection. To choose a part, write "
+            f'{{ path = "{source.name}", config = "...", split = "..." }}.'
+        ) from None
+    paths = [Path(entry["filename"]) for entry in table.cache_files]
+    if "[" not in split:
+        return paths
+    key = [[content_digest(path, cache) for path in paths], split]
+    return [cached_folder(cache, "slice", key, lambda to: table.to_parquet(to / "rows.parquet")) / "rows.parquet"]

@@ -1,0 +1,99 @@
+"""The weights of a checkpoint, read by one process. A LoRA run's are those of its base model plus its adapters."""
+
+import json
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from truemesh.errors import InputError
+from truemesh.layers.lora import FACTORS, Lora, is_adapter
+from truemesh.layers.model import Model
+from truemesh.models.registry import build_model
+from truemesh.models.source import find_model
+from truemesh.parallel.shard import Piece
+from truemesh.spmd import Mesh
+from truemesh.state.checkpoint import Checkpoint
+from truemesh.state.contents import WEIGHTS
+from truemesh.state.pieces import PieceReader
+from truemesh.state.pretrained import Pretrained, find_pretrained
+
+
+class Entry(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class SavedWeights:
+    """The tensors that are in the checkpoint itself, by the model's names."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint, self.files = checkpoint, checkpoint.model_files()
+        self.config = json.loads(self.files["config.json"])
+        self.lora = (settings := checkpoint.identity["model"]["lora"]) and Lora(**settings)
+        self._reader = PieceReader(str(checkpoint.folder))
+        metadata: dict[str, Any] = self._reader.read_metadata().state_dict_metadata
+        self.entries = {
+            key.removeprefix(WEIGHTS): Entry(tuple(entry.size), entry.properties.dtype)
+            for key, entry in sorted(metadata.items())
+            if key.startswith(WEIGHTS)
+        }
+        self.dtype = next(entry.dtype for entry in self.entries.values() if entry.dtype.is_floating_point)
+
+    def fill(self, pieces: Iterable[tuple[str, Piece]]) -> None:
+        self._reader.fill((WEIGHTS + name, piece) for name, piece in pieces)
+
+    def factors(self) -> dict[str, list[Tensor]]:
+        """A and B of each adapted weight."""
+        held = {
+            name: torch.empty(each.shape, dtype=each.dtype) for name, each in self.entries.items() if is_adapter(name)
+        }
+        self.fill((name, Piece.whole(tensor)) for name, tensor in held.items())
+        layers = dict.fromkeys(name.rpartition(".")[0] for name in held)
+        return {f"{layer}.weight": [held[f"{layer}.{factor}"] for factor in FACTORS] for layer in layers}
+
+
+class MergedWeights(SavedWeights):
+    """A whole model, with no adapters. `base` names a LoRA run's base model, if that has moved."""
+
+    def __init__(self, checkpoint: Checkpoint, base: str | None = None) -> None:
+        super().__init__(checkpoint)
+        self._factors = SavedWeights(checkpoint).factors() if self.lora else {}
+        self._base, self._from_base = None, {}
+        self.entries = {name: entry for name, entry in self.entries.items() if not is_adapter(name)}
+        if checkpoint.base:
+            model = build_model(self.config, Mesh())
+            self._base = self._find_base(base or checkpoint.base, model)
+            self._from_base = {name: Entry(each.shape, self.dtype) for name, (each, _) in model.declared().items()}
+            self.entries = dict(sorted((self.entries | self._from_base).items()))
+
+    def fill(self, pieces: Iterable[tuple[str, Piece]]) -> None:
+        pieces = list(pieces)
+        self._fill_unmerged([(name, piece) for name, piece in pieces if name not in self._factors])
+        for name, piece in pieces:
+            if name in self._factors:
+                # Added in the checkpoint's precision, and rounded once.
+                (down, up), weight = self._factors[name], torch.empty(piece.shape, dtype=self.dtype)
+                self._fill_unmerged([(name, Piece.whole(weight))])
+                piece.values.copy_(weight.addmm_(up, down, alpha=self.lora.alpha / self.lora.rank)[piece.box])
+
+    def _fill_unmerged(self, pieces: list[tuple[str, Piece]]) -> None:
+        if self._base:
+            for name, piece in pieces:
+                if name in self._from_base:
+                    self._base.load({name: piece})
+            pieces = [(name, piece) for name, piece in pieces if name not in self._from_base]
+        super().fill(pieces)
+
+    def _find_base(self, name: str, model: Model) -> Pretrained:
+        try:
+            folder = find_model(name).fetch_weights()
+            base = folder and find_pretrained(folder, model, self.config)
+            if not base or base.fingerprint != self.checkpoint.identity["model"]["weights"]:
+                raise InputError(f"{name} does not have the weights that the run started from.")
+        except InputError as error:
+            raise InputError(
+                f"{error} The checkpoint holds only LoRA adapters: say where their base model is with --model NAME."
+            ) from None
+        return base

@@ -1,0 +1,66 @@
+"""A recipe's data: the rows to train on, and those to validate on."""
+
+from truemesh.data.corpus import Corpus, open_corpus
+from truemesh.data.packing import Packing
+from truemesh.data.rows import Rows
+from truemesh.data.shapes import ROW_KEYS
+from truemesh.data.sources import Source
+from truemesh.data.tokenizer import Tokenizer
+from truemesh.errors import InputError
+from truemesh.files import user_path
+from truemesh.models.family import text_of
+from truemesh.models.source import ModelSource
+from truemesh.train.recipe import DataTable, Recipe, SourceTable
+
+
+def check_sources(data: DataTable, validation_only: bool = False) -> None:
+    """All that can be told without reading any."""
+    if len({entry.weight is None for entry in data.train}) > 1:
+        raise InputError("data.train gives some of its entries a weight. Give each one, or none.")
+    if any(entry.weight for entry in data.validation):
+        raise InputError("data.validation takes no weights: each of its targets counts once.")
+    for entry in data.validation if validation_only else (*data.train, *data.validation):
+        source = _source(entry)
+        source.check()
+        if (entry.config or entry.split) and not source.is_data_set:
+            raise InputError(f"{entry.path} is a path here, and only a data set of the hub has a config or a split.")
+        if unknown := [key for key in source.columns if key not in ROW_KEYS]:
+            raise InputError(
+                f'{entry.path}: "{unknown[0]}" in columns is no key of a row. Write KEY = "COLUMN", where the key is '
+                "text, messages, prompt, completion, system, tools, images, input_ids or labels."
+            )
+
+
+def training_corpora(recipe: Recipe, model: ModelSource) -> list[Corpus]:
+    """One for each entry of a mixture, and otherwise one of them all."""
+    entries = recipe.data.train
+    groups = [[entry] for entry in entries] if entries[0].weight else [entries]
+    return _open([[*map(_source, group)] for group in groups], recipe, model)
+
+
+def training_rows(recipe: Recipe, corpora: list[Corpus]) -> Rows:
+    data, seed = recipe.data, recipe.train.seed if recipe.data.shuffle else None
+    parts = (Packing.of(corpus, data.seq_len or 0, data.pack, seed, data.hold_out) for corpus in corpora)
+    return Rows.of(*parts, weights=[entry.weight for entry in data.train if entry.weight])
+
+
+def validation_rows(recipe: Recipe, model: ModelSource, corpora: list[Corpus] | None = None) -> Rows | None:
+    """Always packed: documents do not see each other, so the loss is the same, and a long one is not cut short."""
+    data, seq_len = recipe.data, recipe.data.seq_len or 0
+    if data.validation:
+        (corpus,) = _open([[_source(entry, ("validation", "test")) for entry in data.validation]], recipe, model)
+        return Rows.of(Packing.of(corpus, seq_len, pack=True, seed=None))
+    if not data.hold_out:
+        return None
+    corpora = corpora or training_corpora(recipe, model)
+    return Rows.of(*(Packing.of(corpus, seq_len, True, None, data.hold_out, held=True) for corpus in corpora))
+
+
+def _source(entry: SourceTable, usual_splits: tuple[str, ...] = ("train",)) -> Source:
+    return Source(entry.path, entry.columns or {}, entry.config, (entry.split,) if entry.split else usual_splits)
+
+
+def _open(groups: list[list[Source]], recipe: Recipe, model: ModelSource) -> list[Corpus]:
+    cache, tokenizer = user_path(recipe.data.cache or ""), Tokenizer(model.files)
+    vocab_size, form = text_of(model.config)["vocab_size"], model.image_format(recipe.data.max_pixels)
+    return [open_corpus(sources, tokenizer, vocab_size, cache, form) for sources in groups]

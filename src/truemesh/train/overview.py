@@ -1,0 +1,58 @@
+"""What `train` says of a job before it starts."""
+
+import math
+
+from truemesh.console import note, warn
+from truemesh.data.packing import Packing
+from truemesh.data.rows import Rows
+from truemesh.layers.model import Model
+from truemesh.models.registry import FAMILIES
+from truemesh.models.source import ModelSource
+from truemesh.train.recipe import Recipe
+from truemesh.train.step import freeze, stage_units
+
+
+def show_overview(
+    recipe: Recipe, source: ModelSource, model: Model, rows: Rows, validation: Rows | None, is_pretrained: bool
+) -> None:
+    freeze(model, recipe)
+    sizes = {name: math.prod(entry.declaration.shape) for name, entry in model.declared().items()}
+    trained = sum(size for name, size in sizes.items() if model.get_parameter(name).requires_grad)
+    start = "pretrained weights" if is_pretrained else f"random weights (seed {recipe.train.seed})"
+    some = f" ({trained:,} are trained)" if trained < sum(sizes.values()) else ""
+    note(f"Model  {source.name}: {sum(sizes.values()):,} parameters{some}, from {start}")
+    for part, share in zip(rows.parts, rows.shares, strict=True):
+        corpus, epochs = part.corpus, share * recipe.train.steps * recipe.train.batch / len(part)
+        held = f"{corpus.tokens:,} tokens" + (f" and {corpus.images:,} images" if corpus.images else "")
+        mixed = f", {share:.1%} of the mixture" if len(rows.parts) > 1 else ""
+        note(f"Data   {corpus.name}: {held}, {len(part):,} rows to train on, {epochs:.2f} epochs{mixed}")
+        _warn_of_long_documents(part, recipe.data.pack)
+    if validation:
+        note(f"Held   {len(validation):,} rows to validate on")
+    note(f"Mesh   {recipe.mesh}, on {recipe.train.device} in {recipe.train.dtype}")
+    if recipe.mesh.pp > 1:
+        stages = (
+            f"{names[0]} to {names[-1]}" if len(names) > 1 else "".join(names) or "none"
+            for names in stage_units(model, recipe)
+        )
+        note(f"Stages {recipe.mesh.schedule}: {' | '.join(stages)}")
+    family = FAMILIES.get(source.config["model_type"])
+    if recipe.moe.bias_rate and model.routers and family and not family.has_routing_bias:
+        warn(f"moe.bias_rate is on, but {family.architecture} has no routing bias: transformers will route without it.")
+
+
+def _warn_of_long_documents(part: Packing, pack: bool) -> None:
+    corpus = part.corpus
+    if not (cut := (corpus.lengths() > part.seq_len).sum()):
+        return
+    if not pack:
+        warn(f"{cut:,} documents are cut at {part.seq_len} tokens. Raise data.seq_len or set data.pack to keep it all.")
+    elif corpus.images:
+        warn(
+            f"{cut:,} documents are split between rows, which may part an image from its text. "
+            "Raise data.seq_len, or lower data.max_pixels."
+        )
+    elif corpus.conversations:
+        warn(
+            f"{cut:,} documents are split between rows, which may part an answer from its question. Raise data.seq_len."
+        )

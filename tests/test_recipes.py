@@ -1,0 +1,45 @@
+"""Each recipe trains with a tiny model in its model's place, and is well typed at its real size."""
+
+import json
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from tests.fixtures import mesh_keys, metrics
+
+ROOT = Path(__file__).parents[1]
+CHATS = str(ROOT / "examples/ferries.jsonl")
+SHORT = {"train.steps": 2, "train.batch": 4, "train.micro_batch": 1, "train.compile": "none", "data.hold_out": 0.02}
+# The tiny model, a preset of the real one's shape, and what else the tiny run needs.
+RECIPES = {
+    "chat": ("llama-tiny", None, {}),
+    "lora": ("llama-tiny", None, {}),
+    "continue": ("qwen3-tiny", "qwen3-8b", {"mesh.dp_shard": 2}),
+    "pretrain": ("llama-tiny", "llama-3.2-1b", {"mesh.dp_shard": 2, "data.train": CHATS}),
+    "experts": ("qwen3-moe-tiny", "qwen3-30b-a3b", mesh_keys("dp_shard=1,ep=2")),
+}
+
+
+def test_every_recipe_is_tested():
+    # tests/train/test_vision.py has the one with pictures.
+    assert {path.stem for path in (ROOT / "recipes").iterdir()} == {*RECIPES, "pictures"}
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_it_trains(truemesh, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("examples", "own", "general", "chats"):
+        (tmp_path / folder).symlink_to(ROOT / "examples")
+    path, (tiny, _, keys) = ROOT / f"recipes/{name}.toml", RECIPES[name]
+    small = {"model.name": tiny, "model.tokenizer": "bytes", "data.seq_len": 64, "train.check": False}
+    truemesh("train", path, keys=SHORT | small | keys)
+    first, last = metrics(tmp_path / tomllib.loads(path.read_text())["out"])
+    assert last["validation_loss"] < first["initial_validation_loss"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name, (_, real, _) in RECIPES.items() if real])
+def test_it_is_well_typed_at_its_real_size(truemesh, name):
+    output = truemesh("check", ROOT / f"recipes/{name}.toml", "--model.name", RECIPES[name][1], "--json")
+    assert json.loads(output.out)["ok"]
