@@ -9,7 +9,10 @@
 # After a node fails, Slurm starts the job again, and the run resumes from its last checkpoint.
 #SBATCH --requeue
 #SBATCH --open-mode=append
+# Time to save before the job's limit.
+#SBATCH --signal=TERM@600
 set -euo pipefail
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=540
 
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 

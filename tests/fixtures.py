@@ -275,6 +275,11 @@ def with_slow(quick, others):
     ]
 
 
+def validation(out):
+    """The loss by step."""
+    return {line["step"]: line["loss"] for line in map(json.loads, (out / "validation.jsonl").read_text().splitlines())}
+
+
 def metrics(out):
     """A run's metrics, without the timings."""
     lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.fixtures import mesh_keys, metrics
+from tests.fixtures import mesh_keys, validation
 
 ROOT = Path(__file__).parents[1]
 CHATS = str(ROOT / "examples/ferries.jsonl")
@@ -34,8 +34,8 @@ def test_it_trains(truemesh, tmp_path, monkeypatch, name):
     path, (tiny, _, keys) = ROOT / f"recipes/{name}.toml", RECIPES[name]
     small = {"model.name": tiny, "model.tokenizer": "bytes", "data.seq_len": 64, "train.check": False}
     truemesh("train", path, keys=SHORT | small | keys)
-    first, last = metrics(tmp_path / tomllib.loads(path.read_text())["out"])
-    assert last["validation_loss"] < first["initial_validation_loss"]
+    first, last = validation(tmp_path / tomllib.loads(path.read_text())["out"]).values()
+    assert last < first
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ import peft
 import psutil
 import pytest
 
-from tests.fixtures import metrics
+from tests.fixtures import metrics, validation
 from tests.processes import wait_for_step, wait_until
 
 ROOT = Path(__file__).parents[1]
@@ -73,5 +73,7 @@ def test_the_walk(tmp_path):
     for name in ("chat", "lora"):
         lines = metrics(tmp_path / "runs" / name)
         assert [line["step"] for line in lines] == list(range(1, 52))
-        assert lines[-1]["validation_loss"] < 0.1 * lines[0]["initial_validation_loss"]
+        losses = validation(tmp_path / "runs" / name)
+        print(name, losses)
+        assert losses[51] < 0.1 * losses[0]
     assert peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "ferry-adapter").peft_config["default"].r == 16

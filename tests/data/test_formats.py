@@ -130,6 +130,9 @@ def test_what_pandas_and_plain_joins_write(tmp_path):
 
     chat = [{"role": "user", "content": "it's"}, {"role": "assistant", "content": "so"}]
     assert same(delimited([{"": 0, "messages": str(chat)}]), "a.csv", [{"messages": chat}])
+    assert same(delimited(ROWS[2:]) * 2, "a.csv", ROWS[2:] * 2)
+    pair = {"prompt": chat[:1], "completion": chat[1:]}
+    assert same(delimited([{key: str(value) for key, value in pair.items()}]), "a.csv", [pair])
     assert same('{"text": NaN}\n{"text": "a"}', "a.jsonl", [{"text": "a"}])
     assert same('id\ttext\n1\t"Hi," she said\n2\tb"\n', "a.tsv", [{"text": '"Hi," she said'}, {"text": 'b"'}])
 
@@ -142,8 +145,15 @@ def test_compressed_text(tmp_path):
 def test_a_folder_that_the_datasets_library_saved(tmp_path, clean):
     import datasets
 
-    datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path / "saved", num_shards=2)
-    assert open_corpus([Source(str(tmp_path / "saved"))], BYTES, 257, tmp_path / "cache").fingerprint == clean
+    splits = {"train": datasets.Dataset.from_list(ROWS), "test": datasets.Dataset.from_list(ROWS[:1])}
+    datasets.DatasetDict(splits).save_to_disk(folder := str(tmp_path / "saved"), num_shards={"train": 2, "test": 1})
+    datasets.load_from_disk(folder).map(lambda row: {"more": 1}).shuffle()
+    assert list(tmp_path.rglob("cache-*"))
+    train, held = (
+        open_corpus([Source(folder, splits=names)], BYTES, 257, tmp_path / "cache")
+        for names in (("train",), ("dev", "test"))
+    )
+    assert (train.fingerprint, held.documents) == (clean, 1)
 
 
 @given(st.lists(st.text(), max_size=6), st.integers(1, 40), st.sampled_from([None, 0, 2]))
@@ -158,12 +168,12 @@ def test_an_array_reads_alike_wherever_it_is_cut(texts, chunk, indent):
 
 
 @given(
-    st.sampled_from([*TEXT_FORMS, *TABLES]), st.sampled_from(list(PACKINGS)), st.floats(0, 0.99), st.binary(max_size=2)
+    st.sampled_from([*TEXT_FORMS, *TABLES]), st.sampled_from(list(PACKINGS)), st.integers(0, 99), st.binary(max_size=2)
 )
 def test_damage_anywhere_gives_no_traceback(name, suffix, share, noise):
     content = (TEXT_FORMS | TABLES)[name](ROWS)
     content = PACKINGS[suffix](content if isinstance(content, bytes) else content.encode())
-    at = int(share * len(content))
+    at = share * len(content) // 100
     with tempfile.TemporaryDirectory() as folder:
         try:
             corpus = corpus_of(Path(folder), content[:at] + (noise and noise + content[at + 1 :]), name + suffix)
@@ -204,6 +214,9 @@ DEEP = '{"text": "a", "x": ' + "[" * 64 + "]" * 64 + "}"
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c', "3: a quoted cell does not end"),
         ("a.csv", b"id;text\n1;a\n2;caf\xe9", "3: .*UTF-8"),
         ("a.csv", "messages\n[oops", '2: "messages" must be a list'),
+        ("a.tsv", 'id\ttext\n1\t"Stay\n2\tb\n3\t5"', "2: the quote here may start"),
+        ("a.tsv", 'id\ttext\n1\t"a"\n2\t"cut sho', "3: a quoted cell does not end"),
+        ("a.tsv", 'id\ttext\n1\t"a ""b"""\n2\t"c" d', "3: a quoted cell does not end"),
         ("a.txt", b"a\nb\n\xff", "3: .*UTF-8"),
         ("a.parquet", table(ROWS)[:-9], "1: the table cannot be read"),
         ("a.parquet", table([{"body": "a"}]), "1: the columns are body"),
@@ -223,3 +236,8 @@ def test_an_endless_row_is_refused_before_all_of_it_is_read(tmp_path, start):
     (path := tmp_path / f"{name}.gz").write_bytes(gzip.compress(start.encode()) + filler * 100 + b"never reached")
     with pytest.raises(InputError, match=":2: the row is longer than the limit of 16,777,216"):
         list(formats.read_records(path, name, {"text"}, lambda share: None))
+
+
+def test_a_table_has_the_same_limit(tmp_path):
+    with pytest.raises(InputError, match=":2: the row is longer than the limit"):
+        corpus_of(tmp_path, table([{"text": "a"}, {"text": "x" * (json_text.MAX_ROW + 1)}]), "a.parquet")

@@ -18,6 +18,7 @@ def shared(*texts):
 
 
 SYSTEM, CALL = {"role": "system", "content": "S"}, {"name": "f", "arguments": {"a": 1}}
+SILENT = {"role": "assistant", "content": "", "weight": 0}
 WITH_A_CALL = [
     *turns("Q"),
     {"role": "assistant", "tool_calls": [{"type": "function", "function": CALL}]},
@@ -38,6 +39,12 @@ SAME = [
             ]
         },
         WITH_A_CALL,
+    ),
+    ({"prompt": "Q", "context": "I", "response": "A"}, turns("Q\n\nI", "A")),
+    ({"messages": turns("Q", "A", "Q2", None)}, [*turns("Q", "A", "Q2"), SILENT]),
+    (
+        {"messages": [*turns("Q", "A", "Q2"), {"role": "assistant", "content": "B", "train": False}]},
+        [*turns("Q", "A", "Q2"), SILENT | {"content": "B"}],
     ),
     ({"Prompt": "Q", "Completion": "A"}, turns("Q", "A")),
     (
@@ -79,8 +86,12 @@ def test_named_columns_are_the_only_ones_read(tmp_path):
 def test_rows_with_no_answer_are_skipped_and_counted(tmp_path):
     rows = [{"prompt": "Q", "completion": answer} for answer in ("", None, "A")]
     rows += [{"messages": messages} for messages in (None, [], turns("Q", None))]
+    rows += [
+        {"prompt": None, "completion": "A"},
+        {"instruction": "Q", "output": "", "text": "Q", "history": [["Q", "A"]]},
+    ]
     corpus = corpus_of(tmp_path, "\n".join(map(json.dumps, rows)))
-    assert (corpus.documents, corpus.skipped) == (1, 5)
+    assert (corpus.documents, corpus.skipped) == (1, 7)
 
 
 @pytest.mark.parametrize(

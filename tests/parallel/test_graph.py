@@ -2,7 +2,7 @@
 
 import ctypes
 import json
-from collections import Counter
+import math
 from contextlib import ExitStack
 from functools import partial
 
@@ -66,10 +66,16 @@ def test_weights_are_freed_after_the_forward(awkward, tmp_path, compiled):
 
 
 def _collectives_of_a_parameter(trainer, batches):
-    with profile(activities=[ProfilerActivity.CPU]) as recorded:
+    """How often each element is summed over the shards and over the replicas."""
+    with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as recorded:
         trainer.step(1, batches)
-    calls = Counter(event.name.removeprefix("_c10d_functional::") for event in recorded.events())
-    return [round(calls[kind] / len(trainer.shards)) for kind in ("reduce_scatter_tensor", "all_reduce")]
+    over_shards, over_replicas = (
+        [math.prod(event.input_shapes[0]) for event in recorded.events() if event.name == f"_c10d_functional::{kind}"]
+        for kind in ("reduce_scatter_tensor", "all_reduce")
+    )
+    own = sum(shard.tensor.numel() for shard in trainer.shards.values())
+    assert len(over_replicas) < len(trainer.shards), "small parameters do not travel together"
+    return [round(sum(over_shards) / own / 2), round(sum(over_replicas) / own)]
 
 
 @pytest.mark.parametrize(("layout", "expected"), [("", [1, 1]), (EACH_PASS, [2, 1])])

@@ -71,6 +71,7 @@ def test_torchrun_gives_the_launchers_bits(truemesh, awkward, tmp_path):
     assert metrics(tmp_path / "joined") == metrics(tmp_path / "own")
 
 
+@pytest.mark.slow
 def test_torchrun_with_too_few_ranks_is_told_once(awkward, tmp_path):
     joined = _torchrun(awkward() | {"out": str(tmp_path), "mesh.dp_shard": 2, "mesh.tp": 2})
     assert joined.returncode != 0

@@ -26,6 +26,7 @@ def rewind(run, step):
             shutil.rmtree(folder)
 
 
+@pytest.mark.slow
 def test_killed_twice_gives_the_same_bits(truemesh, awkward, tmp_path):
     keys = awkward() | LONG | {"mesh.dp_shard": 2, "train.dtype": "float32"}
     whole, broken = tmp_path / "whole", tmp_path / "broken"
@@ -88,6 +89,9 @@ DAMAGE = {
     "missing": lambda folder: next(folder.glob("*.safetensors")).unlink(),
     "stray": lambda folder: shutil.copy(next(folder.glob("*.safetensors")), folder / "copy.safetensors"),
     "manifest": lambda folder: flip_a_byte(folder / "manifest.json"),
+    "version": lambda folder: (path := folder / "manifest.json").write_text(
+        path.read_text().replace('"format_version": 1', '"format_version": 3')
+    ),
     "config": lambda folder: flip_a_byte(folder / "model" / "config.json"),
 }
 
@@ -107,7 +111,7 @@ def test_damage_is_found_and_the_run_falls_back(truemesh, keys, run, damage):
 
 def test_a_newer_format_is_refused(truemesh, keys, run):
     path = run / "checkpoints" / "step-00000003" / "manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2, "sha256": "of another kind"}))
     assert "Upgrade truemesh" in truemesh("train", keys=keys, status=2).err
 
 

@@ -15,7 +15,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.fixtures import flags, mesh_keys, metrics, with_slow
+from tests.fixtures import flags, mesh_keys, metrics, validation, with_slow
 from tests.processes import COMMAND, started, wait_for_step, wait_until
 from truemesh.spmd import Mesh
 from truemesh.state import saving
@@ -92,6 +92,7 @@ def test_ranks_killed_at_seeded_times_end_with_the_same_bits(truemesh, awkward, 
 )
 def test_a_signal_saves_the_step_and_exits(truemesh, awkward, tmp_path, number, to, layout):
     keys = awkward() | mesh_keys(layout) | {"train.steps": 100_000, "optim.schedule": "constant", "checkpoint.every": 0}
+    keys |= {"data.hold_out": 0.5, "train.validate_every": 1}  # so that it is most likely stopped in a validation
     with started("train", "--out", tmp_path / "run", *flags(keys), stderr=subprocess.PIPE, text=True) as launcher:
         wait_for_step(launcher, tmp_path / "run", 2)
         (os.killpg if to == "group" else os.kill)(launcher.pid, number)
@@ -101,7 +102,8 @@ def test_a_signal_saves_the_step_and_exits(truemesh, awkward, tmp_path, number, 
     assert errors.endswith(f"saved step {steps}. The same command goes on from there.\n")
     for out in ("run", "whole"):
         truemesh("train", "--out", tmp_path / out, keys=keys | {"train.steps": steps + 1})
-    assert metrics(tmp_path / "run") == metrics(tmp_path / "whole")
+    assert_same_state(tmp_path / "run", tmp_path / "whole")
+    assert validation(tmp_path / "run") == validation(tmp_path / "whole")
 
 
 @pytest.mark.slow

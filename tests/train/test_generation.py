@@ -87,6 +87,25 @@ def test_it_stops_at_the_end_token_and_draws_by_its_seed(truemesh, trained):
     assert said(truemesh, run, "Q", "--temperature", 9, "--top-p", 1e-6) == "yes"
 
 
+def test_a_base_model_stops_at_the_token_that_ends_its_templates_turns(truemesh, tmp_path):
+    files = byte_tokenizer_files(vision=True)
+    files["chat_template.jinja"] = files["chat_template.jinja"].replace(b"<|endoftext|>", b"<|video_pad|>")
+    write_files(tmp_path / "tokenizer", files)
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "Q", "completion": "yes"}])
+    keys = {"model.name": "llama-tiny", "model.tokenizer": str(tmp_path / "tokenizer"), "data.train": str(data)}
+    keys |= {"data.seq_len": 32, "train.steps": 30, "train.batch": 1, "optim.lr": 3e-3, "out": str(tmp_path / "run")}
+    truemesh("train", keys=keys)
+    truemesh("export", tmp_path / "run", tmp_path / "export")
+    assert said(truemesh, tmp_path / "run", "Q") == "yes"
+    assert opened(tmp_path / "export").generation_config.eos_token_id == [256, 260]
+
+
+def test_a_folder_with_a_tensor_missing_is_refused(truemesh, tmp_path):
+    weights = load_file(path := fixtures.save_model(tmp_path, CONFIGS["llama"]) / "model.safetensors")
+    save_file({name: tensor.clone() for name, tensor in weights.items() if name != "model.norm.weight"}, path)
+    assert "no tensor model.norm.weight" in truemesh("generate", tmp_path, "Q", status=2).err
+
+
 def test_an_image(truemesh, trained, tmp_path):
     run, image = trained({"prompt": "Q", "completion": "A"}, "qwen3.5-vision"), tmp_path / "a.png"
     Image.frombytes("RGB", (12, 8), bytes(i * 37 % 256 for i in range(288))).save(image)

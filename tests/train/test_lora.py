@@ -17,9 +17,9 @@ from tests.tracing import assert_same, trace
 LORA = {"lora.rank": 3, "lora.alpha": 5.0, "lora.targets": ["*"], "moe.bias_rate": 0.0}
 COMPILED = "train.compile=full,train.compiler=aot_eager"
 QUICK = [
-    ("llama", "pp=2,dp_shard=2,tp=2,schedule=zero_bubble"),
-    ("deepseek", "cp=2,tp=2,ep=2,sequence_parallel=false,train.recompute=selective"),
-    ("qwen3.5-moe-vision", "dp_shard=2,tp=2,ep=4,train.weights=graph"),
+    ("llama", "pp=2,dp_shard=2,tp=2,schedule=zero_bubble,train.micro_batch=2"),
+    ("deepseek", "cp=2,tp=2,ep=2,sequence_parallel=false,train.micro_batch=8"),
+    ("qwen3.5-moe-vision", "dp_shard=2,tp=2,ep=4,train.weights=graph,train.micro_batch=4"),
 ]
 SLOW = [*map(as_layout, pairwise()), ("nine-heads", f"dp_shard=2,tp=2,{COMPILED}"), ("gpt-oss", "tp=3")]
 
@@ -69,7 +69,7 @@ def test_both_exports_are_the_trained_model(truemesh, awkward, tmp_path, model, 
         rows = [{key: [min(token, fixtures.IMAGE_TOKEN - 1) for token in row[key]] for key in row} for row in rows]
         texts = {"data.validation": [str(fixtures.write_jsonl(tmp_path / "texts.jsonl", rows))]}
     truemesh("train", keys=keys | texts)
-    before, after = metrics(run)[0]["initial_validation_loss"], metrics(run)[-1]["validation_loss"]
+    before, after = fixtures.validation(run).values()
     assert abs(before - after) > 1e-3
     truemesh("export", run, tmp_path / "merged")
     truemesh("export", run, tmp_path / "adapter", "--adapter")
@@ -113,8 +113,10 @@ def test_checkpoints_hold_only_adapters_and_follow_their_base(truemesh, awkward,
     assert "--model NAME" in truemesh("export", run, tmp_path / "out", status=2).err
     other = fixtures.save_model(tmp_path / "other", fixtures.CONFIGS["llama"])
     weights = load_file(other / "model.safetensors")
-    save_file({name: tensor + 1 for name, tensor in weights.items()}, other / "model.safetensors")
+    weights["model.embed_tokens.weight"][5] += 1
+    save_file({name: tensor.clone() for name, tensor in weights.items()}, other / "model.safetensors")
     assert "does not have the weights" in truemesh("export", run, tmp_path / "out", "--model", other, status=2).err
+    assert "is no folder" in truemesh("export", run, tmp_path / "out", "--model", "this:main", status=2).err
     truemesh("export", run, tmp_path / "out", "--model", moved)
 
     keys["model.name"] = str(moved)

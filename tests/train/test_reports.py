@@ -49,7 +49,8 @@ def test_wandb_gets_one_run_across_a_resume(truemesh, keys, tmp_path, monkeypatc
     finally:
         wandb.teardown()
     assert {(name, project) for name, project, _ in logged} == {((tmp_path / "wandb/id").read_text(), "tests")}
-    assert [line.get("loss") for _, _, line in logged] == [None, *(line["loss"] for line in metrics(tmp_path))]
+    assert [line["loss"] for _, _, line in logged if "loss" in line] == [line["loss"] for line in metrics(tmp_path)]
+    assert [line["step"] for _, _, line in logged if "validation_loss" in line] == [0, 2, 3]
     assert list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
 
 

@@ -1,22 +1,21 @@
 import json
+import signal
 import tomllib
 
 import pytest
 
-from tests.fixtures import mesh_keys, metrics, with_slow
+from tests.fixtures import mesh_keys, metrics, validation, with_slow
+from truemesh.errors import RunError
+from truemesh.train.evaluation import validate
 
 COMPILED = "train.compiler=aot_eager,train.compile"
-
-
-def training_part(run):
-    return [{key: value for key, value in line.items() if "validation" not in key} for line in metrics(run)]
 
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("model", "layout"),
     with_slow(
-        [("llama", "pp=2,dp_shard=2,schedule=dualpipe"), ("deepseek", "dp_shard=2,tp=2,ep=2,train.recompute=full")],
+        [("llama", "pp=2,dp_shard=2,schedule=dualpipe"), ("deepseek", "dp_shard=2,tp=2,ep=2,train.micro_batch=4")],
         [
             *(
                 ("llama", f"pp=2,dp_shard=2,schedule={name}")
@@ -36,16 +35,45 @@ def test_validation_is_evals_loss_and_leaves_the_training_alone(truemesh, awkwar
     before = json.loads(truemesh("eval", "--json", "--out", checked, keys=keys).out)["loss"]
     output = truemesh("train", "--json", "--out", checked, "--train.validate-every", 2, keys=keys | mesh_keys(layout))
     after = json.loads(truemesh("eval", "--json", "--out", checked, keys=keys).out)["loss"]
-    first, second, third = metrics(checked)
-    assert ["validation_loss" in line for line in (first, second, third)] == [False, True, True]
-    assert (first["initial_validation_loss"], third["validation_loss"]) == pytest.approx((before, after), abs=1e-9)
-    assert json.loads(output.out)["validation_loss"] == third["validation_loss"]
+    losses = validation(checked)
+    assert list(losses) == [0, 2, 3]
+    assert (losses[0], losses[3]) == pytest.approx((before, after), abs=1e-9)
+    assert json.loads(output.out)["validation_loss"] == losses[3]
     assert json.loads(output.out)["graphs"] == ("compile" in layout)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("truemesh.train.job.validation_rows", lambda *arguments: None)
         truemesh("train", "--out", plain, keys=keys)
-    assert training_part(checked) == [pytest.approx(line, abs=1e-9) for line in metrics(plain)]
+    assert metrics(checked) == [pytest.approx(line, abs=1e-9) for line in metrics(plain)]
+
+
+@pytest.mark.parametrize(("step", "ending"), with_slow([(3, "crash"), (2, "signal")], [(3, "signal")]))
+def test_a_validation_that_is_cut_short_loses_no_step_and_is_done_on_resuming(
+    truemesh, awkward, tmp_path, step, ending
+):
+    keys = awkward() | {
+        "data.hold_out": 0.2,
+        "train.validate_every": 2,
+        "train.dtype": "bfloat16",
+        "train.weights": "graph",
+        "train.micro_batch": 4,
+    }
+    truemesh("train", "--out", tmp_path / "whole", keys=keys)
+
+    def cut_short(job, trainer, poll):
+        if poll.args == (step,):
+            signal.raise_signal(signal.SIGTERM)
+            if ending == "crash":
+                raise RunError("out of memory")
+        return validate(job, trainer, poll)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("truemesh.train.loop.validate", cut_short)
+        truemesh("train", "--out", tmp_path / "run", keys=keys, status=1 if ending == "crash" else 143)
+    assert step not in validation(tmp_path / "run")
+    assert f"resumed after step {step}" in truemesh("train", "--out", tmp_path / "run", keys=keys).err
+    assert validation(tmp_path / "run") == validation(tmp_path / "whole")
+    assert "held out only 0.2" in truemesh("eval", tmp_path / "run/recipe.toml", "--data.hold-out", 0.5, status=2).err
 
 
 def test_epochs_decide_the_steps_and_a_flag_decides_between_the_two(truemesh, awkward, tmp_path):

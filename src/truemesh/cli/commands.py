@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
@@ -164,6 +165,8 @@ def generate(arguments: Namespace) -> Outcome:
     history = [{"role": "system", "content": arguments.system}] if arguments.system else []
 
     def answer(prompt: str) -> tuple[str, int]:
+        if re.search(r"[\ud800-\udfff]", prompt + (arguments.system or "")):
+            raise InputError("The prompt is not valid UTF-8.")
         history.append({"role": "user", "content": prompt})
         text, tokens = speaker.reply(history if chats else prompt, arguments.image, sampling)
         history.append({"role": "assistant", "content": text})

@@ -4,14 +4,16 @@ Few templates mark those turns, and some render a turn differently once others f
 rendering the whole conversation again with that turn replaced, and seeing what changes.
 """
 
+import bisect
+import itertools
 import json
-import os
 import re
 from collections.abc import Callable, Sequence
 from datetime import datetime
 from functools import cache, partial
 from typing import Any
 
+from truemesh.console import warn
 from truemesh.data.batch import NO_TARGET
 from truemesh.data.images import ImageFormat
 from truemesh.data.messages import Message
@@ -35,6 +37,8 @@ def encode_chat(row: Row, tokenizer: Any, form: ImageFormat | None) -> tuple[lis
         messages = _with_images(row, tokenizer, form) if row.images and form else list(row.messages)
         messages = _with_usable_arguments(messages, render)
         text = render(messages)
+        if row.tools and text == _render(tokenizer, None, messages):
+            _warn_of_unused_tools()
         turns = [
             i for i, message in enumerate(messages) if message["role"] == "assistant" and message.get("weight") != 0
         ]
@@ -44,8 +48,9 @@ def encode_chat(row: Row, tokenizer: Any, form: ImageFormat | None) -> tuple[lis
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     ids, offsets = encoded["input_ids"], encoded["offset_mapping"]
     labels, special = [NO_TARGET] * len(ids), tokenizer.added_tokens_decoder.keys()
+    reached = list(itertools.accumulate((end for _, end in offsets), max))
     for start, stop in spans:
-        first = next((index for index, (_, end) in enumerate(offsets) if end > start), len(ids))
+        first = bisect.bisect_right(reached, start)
         after = next((index for index in range(first, len(ids)) if offsets[index][0] >= stop), len(ids))
         # The end token follows the span, past any white space, unless the span already ends inside it.
         if not (after > first and offsets[after - 1][1] > stop and ids[after - 1] in special):
@@ -54,6 +59,11 @@ def encode_chat(row: Row, tokenizer: Any, form: ImageFormat | None) -> tuple[lis
                 after = end_token + 1
         labels[first:after] = ids[first:after]
     return ids, labels
+
+
+@cache
+def _warn_of_unused_tools() -> None:
+    warn("The model's chat template leaves the rows' \"tools\" out, so the model will not see them.")
 
 
 def render_prompt(row: Row, tokenizer: Any, form: ImageFormat | None) -> str:
@@ -91,7 +101,7 @@ def _span_of_calls(render: Render, messages: list[Message], index: int, text: st
     turn = messages[index]
     calls = _with_arguments(turn, lambda given: _STAND_IN if isinstance(given, str) else {_STAND_IN: _STAND_IN})
     if render([*messages[:index], calls, *messages[index + 1 :]]) == text:
-        raise ValueError("it leaves tool calls out")
+        raise ValueError("it leaves tool calls out. Name a model.tokenizer whose template has them")
     said = {key: _STAND_IN for key, value in turn.items() if key in _SPOKEN and value}
     start, stop = _changed(render, messages, index, calls | said, text)
     history, header = _prompt(render, messages[:index])
@@ -143,7 +153,9 @@ def _with_usable_arguments(messages: list[Message], render: Render) -> list[Mess
 
 
 def _shared(first: str, second: str) -> int:
-    return len(os.path.commonprefix([first, second]))  # noqa: RUF071  (these are no paths)
+    """The length of their common start. By halving, since a long conversation is compared again for each turn."""
+    lengths = range(1, min(len(first), len(second)) + 1)
+    return bisect.bisect_left(lengths, True, key=lambda length: not first.startswith(second[:length]))
 
 
 def _with_images(row: Row, tokenizer: Any, form: ImageFormat) -> list[Message]:

@@ -42,6 +42,8 @@ class Corpus:
     tokens: int
     targets: int
     skipped: int
+    # The special tokens with which the assistant's turns end.
+    turn_ends: list[int]
     # Of the tokens themselves, so that it survives moving or re-saving the files.
     fingerprint: str
     images: int
@@ -79,7 +81,7 @@ def open_corpus(
         key += [repr(form), [str(file.path.absolute().parent) for file in files]]
 
     def build(folder: Path) -> None:
-        _write(folder, name, _tokenised(_rows_with_progress(files, cache), tokenizer, form), vocab_size, form)
+        _write(folder, name, _rows_with_progress(files, cache), tokenizer, vocab_size, form)
         # Or the cache would hold the new contents under the key of the old.
         if changed := [file.name for file in files if content_digest(file.path, cache) != digests[file.name]]:
             raise InputError(f"{changed[0]} changed while it was being read. Run the command again.")
@@ -93,13 +95,14 @@ def open_corpus(
 
 
 def _write(
-    folder: Path, name: str, documents: Iterator[tuple[Row, Document]], vocab_size: int, form: ImageFormat | None
+    folder: Path, name: str, rows: Iterator[Row], tokenizer: Tokenizer, vocab_size: int, form: ImageFormat | None
 ) -> None:
+    last_learnt = set[int]()
     counts = dict.fromkeys(["documents", "conversations", "tokens", "targets", "skipped"], 0)
     with ExitStack() as stack:
         outputs = {array: stack.enter_context((folder / array).open("wb")) for array in _DTYPES}
         album = stack.enter_context(AlbumWriter.into(folder, form))
-        for row, document in documents:
+        for row, document in _tokenised(rows, tokenizer, form):
             ids, labels = album.add(row, *document, offset=counts["tokens"])
             if not ids:
                 counts["skipped"] += 1
@@ -107,6 +110,8 @@ def _write(
             _check_vocabulary(row, ids, vocab_size)
             tokens = np.array(ids, np.int32)
             targets = np.append(np.array(labels, np.int32)[1:] if labels else tokens[1:], NO_TARGET)
+            if row.messages:
+                last_learnt.update(targets[targets != NO_TARGET][-1:].tolist())
             counts["documents"] += 1
             counts["conversations"] += bool(row.messages)
             counts["tokens"] += len(ids)
@@ -118,7 +123,8 @@ def _write(
         raise InputError(f"Nothing to predict in {name}: every document is empty, one token long, or labelled -100.")
     images = [Album(folder).fingerprint, repr(form)] if len(Album(folder)) else []
     fingerprint = json_digest([*(file_digest(folder / array) for array in ("tokens", "targets", "ends")), *images])
-    (folder / "corpus.json").write_text(json.dumps({**counts, "fingerprint": fingerprint}))
+    others = {"turn_ends": tokenizer.special(last_learnt), "fingerprint": fingerprint}
+    (folder / "corpus.json").write_text(json.dumps(counts | others))
 
 
 def _rows_with_progress(files: list[DataFile], cache: Path) -> Iterator[Row]:

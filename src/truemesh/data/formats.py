@@ -38,6 +38,10 @@ _BAD_BYTES = "\udcff"
 codecs.register_error("truemesh.mark", lambda error: (_BAD_BYTES, error.end))
 
 
+class _StrayQuote(BadText):
+    """Text follows a closing quote."""
+
+
 def kind_of(path: Path) -> str | None:
     name = Path(path.name.lower())
     suffix = (name.with_suffix("") if name.suffix in _COMPRESSED else name).suffix
@@ -158,17 +162,35 @@ def _delimited(file: IO[str], wanted: Collection[str]) -> Records:
         file.seek(0)
         return _cells(itertools.islice(_lines(file), number, None), number, header, dialect | more)
 
-    # Tab-separated files are written both with quoting and without.
-    is_unquoted = delimiter == "\t" and len(header) > 1 and not _reads(from_start())
-    is_unquoted = is_unquoted and _reads(from_start(quoting=csv.QUOTE_NONE))
+    is_unquoted = delimiter == "\t" and len(header) > 1 and _is_unquoted(from_start)
     yield from from_start(quoting=csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL)
+
+
+def _is_unquoted(from_start: Callable[..., Records]) -> bool:
+    """Tab-separated files are written both with quoting and without. Raises if it matters and cannot be told."""
+    count, escapes = 0, False
+    try:
+        for _, row in from_start(quoting=csv.QUOTE_NONE):
+            count += 1
+            escapes = escapes or any(cell and cell[0] == '"' and '""' in cell for cell in row.values())
+    except BadText:
+        return False
+    try:
+        if escapes or sum(1 for _ in from_start()) == count:
+            return False
+    except _StrayQuote:
+        return True
+    line = next((number for number, row in from_start() if any("\n" in (cell or "") for cell in row.values())), 1)
+    raise BadText(line, "the quote here may start a cell of several lines, or be part of the text. Save it as CSV.")
 
 
 def _cells(lines: Iterator[str], before: int, header: list[str], dialect: dict[str, Any]) -> Records:
     reader, number = csv.reader(lines, **dialect), before + 1
     try:
         for cells in reader:
-            if len(cells) >= len(header) and not any(cells[len(header) :]):
+            if len(header) > 1 and [cell.removeprefix("\ufeff") for cell in cells] == header:
+                pass  # files joined with `cat` keep their headers
+            elif len(cells) >= len(header) and not any(cells[len(header) :]):
                 yield number, {name: cell or None for name, cell in zip(header, cells, strict=False)}
             elif "".join(cells).strip():
                 raise BadText(
@@ -180,14 +202,8 @@ def _cells(lines: Iterator[str], before: int, header: list[str], dialect: dict[s
     except csv.Error as error:
         if "field limit" in str(error):
             raise too_long(number) from None
-        raise BadText(number, 'a quoted cell does not end where it should. Write a " inside one as "".') from None
-
-
-def _reads(records: Records) -> bool:
-    try:
-        return all(True for _ in records)
-    except BadText:
-        return False
+        kind = _StrayQuote if "expected after" in str(error) else BadText
+        raise kind(number, 'a quoted cell does not end where it should. Write a " inside one as "".') from None
 
 
 def _table(file: IO[bytes], kind: str | None, wanted: Collection[str]) -> Records:
@@ -206,8 +222,11 @@ def _table(file: IO[bytes], kind: str | None, wanted: Collection[str]) -> Record
         if not (chosen := _chosen(names, wanted)):
             raise BadText(1, _no_columns(names))
         for batch in batches:
+            is_large = batch.nbytes > MAX_ROW
             for row in batch.select(chosen).to_pylist():
                 number += 1
+                if is_large and _size(row) > MAX_ROW:
+                    raise too_long(number)
                 yield number, {name: _without_nulls(value) for name, value in row.items()}
     except (pa.ArrowException, OSError, UnicodeError, KeyError) as error:
         raise BadText(number + 1, f"the table cannot be read ({first_line(error)}). Save or copy it again.") from None
@@ -230,6 +249,13 @@ def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(each) for key, each in value.items() if each is not None}
     return [*map(_without_nulls, value)] if isinstance(value, list) and value and type(value[0]) is dict else value
+
+
+def _size(value: Any) -> int:
+    """In characters and numbers. An image's bytes do not count."""
+    if isinstance(value, dict | list):
+        return sum(map(_size, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else 1
 
 
 def _chosen(names: list[str], wanted: Collection[str]) -> list[str]:

@@ -15,7 +15,7 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function_response", "tool_response"), "tool"),
 }
-_KEYS = ("role", "from", "content", "value", "tool_calls", "function_call", "weight")
+_KEYS = ("role", "from", "content", "value", "tool_calls", "function_call", "weight", "train")
 
 
 class BadRow(Exception):
@@ -61,10 +61,11 @@ def _parse_message(given: Any, images: list[Path]) -> Message:
         raise BadRow(f'a message of the {speaker} has no "content".')
     others = {key: value for key, value in given.items() if value is not None and str(key).strip().lower() not in _KEYS}
     message = {"role": _ROLES[speaker], "content": _parse_parts(content, images), **others}
-    if "weight" in own:
-        if own["weight"] not in (0, 1):
-            raise BadRow('a message\'s "weight" must be 0 or 1.')
-        message["weight"] = own["weight"]
+    for key in own.keys() & {"weight", "train"}:
+        if own[key] not in (0, 1):
+            raise BadRow(f'a message\'s "{key}" must be 0 or 1.')
+        if not own[key]:
+            message["weight"] = 0
     return message | {"tool_calls": calls} if calls and (calls := _parse_calls(calls)) else message
 
 

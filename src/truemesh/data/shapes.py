@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import json
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -24,6 +25,7 @@ _MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 _WHOLE = ("text", "input_ids", *_CONVERSATIONS)
 _EXTRAS = ("system", "history", "tools", "images", "image", "labels", "attention_mask")
 ROW_KEYS = (*_WHOLE, *_PROMPTS, *_INPUTS, *_ANSWERS, *_EXTRAS, *_MASKS)
+_KEEPING_LISTS = "JSONL and Parquet keep lists as they are."
 _NAMING = 'Name the columns to read as { path = "...", columns = { text = "body" } }.'
 
 
@@ -73,7 +75,8 @@ def _parse_content(value: dict[str, Any], where: str) -> Row:
         return _parse_ids(value, where)
     key, given = _one_of(value, _CONVERSATIONS)
     chat = _parse_chat(_as_list(given, key), value, where) if key else Row(where)
-    pair = _parse_pair(value, where) if value.keys() & _PROMPTS and value.keys() & _ANSWERS else Row(where)
+    is_asked = value.keys() & _PROMPTS and value.keys() & _ANSWERS and any(map(value.get, _PROMPTS + _INPUTS))
+    pair = _parse_pair(value, where) if is_asked else Row(where)
     text = _as_text(value, "text")
     # Data sets often carry the same document in two forms. Two that differ leave no way to tell which is meant.
     if chat.messages and pair.messages and not _answer(chat).endswith(_answer(pair)):
@@ -83,7 +86,8 @@ def _parse_content(value: dict[str, Any], where: str) -> Row:
         raise BadRow(
             f'the row has both a conversation and another "text", so it is not clear which to learn. {_NAMING}'
         )
-    return row if row.messages else Row(where, text)
+    # The text beside a conversation with no answer is most likely its question alone.
+    return row if row.messages or is_asked or given else Row(where, text)
 
 
 def _parse_chat(given: list[Any], value: dict[str, Any], where: str) -> Row:
@@ -91,28 +95,32 @@ def _parse_chat(given: list[Any], value: dict[str, Any], where: str) -> Row:
     if messages and not any(message["role"] == "assistant" for message in messages):
         roles = ", ".join(dict.fromkeys(message["role"] for message in messages))
         raise BadRow(f'no message has the role "assistant", so there is nothing to learn. It has {roles}.')
-    if not any(map(_is_learnt, messages)):
+    # An empty turn would teach the model to say nothing.
+    messages = [each | {"weight": 0} if each["role"] == "assistant" and _is_empty(each) else each for each in messages]
+    if not any(each["role"] == "assistant" and each.get("weight") != 0 for each in messages):
         return Row(where)
     if (system := _as_text(value, "system")) and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
     tools = _as_list(value["tools"], "tools") if value.get("tools") else None
-    _check_unicode(json.dumps([messages, tools], ensure_ascii=False, default=str))
+    _check_unicode(json.dumps([messages, tools], ensure_ascii=False, default=str, skipkeys=True))
     return Row(where, messages=messages, tools=tools or None, images=images)
 
 
 def _parse_pair(value: dict[str, Any], where: str) -> Row:
     (prompt_key, prompt), (answer_key, answer) = _one_of(value, _PROMPTS), _one_of(value, _ANSWERS)
+    if isinstance(prompt := _as_messages(prompt), list):
+        answer = _as_messages(answer)
     if isinstance(answer, list):
         answered = answer
+    elif not _as_text(value, answer_key).strip():
+        return Row(where)
     else:
-        answered = [{"role": "assistant", "content": (answer := _as_text(value, answer_key))}]
+        answered = [{"role": "assistant", "content": answer}]
     if isinstance(prompt, list):  # the assistant's turns in it are context
         asked = [each | {"weight": 0} if each["role"] == "assistant" else each for each in parse_messages(prompt)[0]]
         row = _parse_chat([*asked, *answered], value, where)
         return replace(row, images=[*parse_messages(prompt)[1], *row.images]) if row.messages else row
-    parts = [_as_text(value, prompt_key)]
-    if prompt_key != "prompt":
-        parts.append(_as_text(value, _one_of(value, _INPUTS)[0]))
+    parts = [_as_text(value, key) for key in (prompt_key, _one_of(value, _INPUTS)[0])]
     prompt = "\n\n".join(part for part in parts if part.strip())
     history = _as_list(value.get("history") or [], "history")
     if not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
@@ -192,15 +200,25 @@ def _as_list(given: Any, key: str) -> list[Any]:
             with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
                 given = ast.literal_eval(given)
             if isinstance(given, str):
-                raise BadRow(f'"{key}" must be a list, and is {error.cause.partition(" Each")[0]}') from None
+                raise BadRow(
+                    f'"{key}" must be a list, and is {error.cause.partition(" Each")[0]} {_KEEPING_LISTS}'
+                ) from None
     if not isinstance(given, list):
         raise BadRow(f'"{key}" must be a list.')
     return given
 
 
-def _is_learnt(message: Message) -> bool:
-    says_something = spoken(message).strip() or message.keys() & {"tool_calls", "thinking", "reasoning_content"}
-    return message["role"] == "assistant" and message.get("weight") != 0 and bool(says_something)
+def _as_messages(cell: Any) -> Any:
+    """The list of messages that a cell spells, or else the cell."""
+    if isinstance(cell, str) and re.match(r"""\[\s*\{.*["'](role|from)["']""", cell, re.DOTALL | re.IGNORECASE):
+        with suppress(BadRow):
+            parse_messages(listed := _as_list(cell, ""))
+            return listed
+    return cell
+
+
+def _is_empty(message: Message) -> bool:
+    return not (spoken(message).strip() or any(map(message.get, ("tool_calls", "thinking", "reasoning_content"))))
 
 
 def _answer(row: Row) -> str:

@@ -13,8 +13,9 @@ from truemesh.data.formats import KINDS, kind_of
 from truemesh.errors import InputError, did_you_mean, first_line
 from truemesh.files import user_path
 
-# What the datasets library keeps beside its tables.
-_NOT_DATA = ("dataset_dict.json", "dataset_info.json", "dataset_infos.json", "state.json")
+# The datasets library marks a folder of splits with the first, and one split with the second.
+_OF_SPLITS, _OF_TABLE = "dataset_dict.json", "state.json"
+_NOT_DATA = (_OF_SPLITS, _OF_TABLE, "dataset_info.json", "dataset_infos.json")
 
 
 @dataclass(frozen=True)
@@ -40,21 +41,24 @@ class Source:
         path = Path(self.name)
         return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.name)) and not (kind_of(path) or path.parent.exists())
 
-    def check(self) -> None:
-        """Finds a mistyped path at once."""
-        if self.name != PYTHON_DOCS and not self.is_data_set:
-            find_files(self.name)
+    @property
+    def has_splits(self) -> bool:
+        return self.is_data_set or (user_path(self.name) / _OF_SPLITS).exists()
+
+    def local_files(self) -> list[Path]:
+        """Found without reading or downloading any."""
+        return [] if self.name == PYTHON_DOCS or self.is_data_set else find_files(self.name, self.splits)
 
     def files(self, cache: Path) -> list[DataFile]:
         if self.is_data_set:
             found = [DataFile(path, f"{self.name}/{path.name}") for path in _fetch(self, cache)]
         else:
-            paths = [write_python_docs(cache)] if self.name == PYTHON_DOCS else find_files(self.name, report=True)
+            paths = [write_python_docs(cache)] if self.name == PYTHON_DOCS else find_files(self.name, self.splits, True)
             found = [DataFile(path, str(path)) for path in paths]
         return [replace(file, columns=self.columns) for file in found]
 
 
-def find_files(pattern: str, report: bool = False) -> list[Path]:
+def find_files(pattern: str, splits: tuple[str, ...] = ("train",), report: bool = False) -> list[Path]:
     """What a file name, folder or glob stands for, by name. With `report`, warns of the files that are left out."""
     path, kinds = user_path(pattern), ", ".join(KINDS)
     if path.is_file():
@@ -66,7 +70,9 @@ def find_files(pattern: str, report: bool = False) -> list[Path]:
         siblings = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()
         raise InputError(f"No data file matches {pattern}.{did_you_mean(str(path), siblings)}")
     # `**` matches both a folder and the files in it.
-    found = dict.fromkeys(file for match in matches for file in _files_under(match) if file.name not in _NOT_DATA)
+    found = dict.fromkeys(
+        file for match in matches for file in _files_under(match, splits) if file.name not in _NOT_DATA
+    )
     files = [file for file in found if kind_of(file)]
     if not files:
         raise InputError(f"{pattern} holds no data file. Those are {kinds}.")
@@ -75,10 +81,18 @@ def find_files(pattern: str, report: bool = False) -> list[Path]:
     return files
 
 
-def _files_under(path: Path) -> list[Path]:
+def _files_under(path: Path, splits: tuple[str, ...]) -> list[Path]:
     if not path.is_dir():
         return [path]
-    return [file for entry in sorted(path.iterdir()) if entry.name[0] != "." for file in _files_under(entry)]
+    if (path / _OF_SPLITS).exists():
+        if not (split := next((name for name in splits if (path / name).is_dir()), None)):
+            names = ", ".join(sorted(entry.name for entry in path.iterdir() if entry.is_dir()))
+            raise InputError(f"{path} has no split {' or '.join(splits)}. Name one of its folders: {names}.")
+        return _files_under(path / split, splits)
+    entries = sorted(entry for entry in path.iterdir() if entry.name[0] != ".")
+    if (path / _OF_TABLE).exists():  # the library leaves what it has since made of the table beside it
+        entries = [entry for entry in entries if not entry.match("cache-*.arrow")]
+    return [file for entry in entries for file in _files_under(entry, splits)]
 
 
 def _fetch(source: Source, cache: Path) -> list[Path]:

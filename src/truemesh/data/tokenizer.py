@@ -3,6 +3,7 @@
 import hashlib
 import json
 import tempfile
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,10 @@ class Tokenizer:
     def has_template(self) -> bool:
         return bool(self.opened.chat_template)
 
+    def special(self, ids: Collection[int]) -> list[int]:
+        added = self.opened.added_tokens_decoder if ids else {}
+        return sorted(token for token in ids if token in added and added[token].special)
+
     def _ended(self, ids: list[int]) -> list[int]:
         return ids if ids[-1:] == [self.end_of_text] else [*ids, self.end_of_text]
 
@@ -90,6 +95,24 @@ class Tokenizer:
         if token is None or token == []:
             raise InputError("The tokenizer has no end-of-text token. Set eos_token in its tokenizer_config.json.")
         return token[0] if isinstance(token, list) else token
+
+
+def end_tokens(files: Mapping[str, bytes]) -> list[int]:
+    """Those at which transformers stops generating."""
+    config, generation = (json.loads(files.get(name, b"{}")) for name in ("config.json", "generation_config.json"))
+    for table in (generation, config, config.get("text_config", {})):
+        if (given := table.get("eos_token_id")) is not None:
+            return given if isinstance(given, list) else [given]
+    return []
+
+
+def with_end_tokens(files: dict[str, bytes], learnt: Collection[int]) -> dict[str, bytes]:
+    """A base model's own settings do not stop at the token with which its template ends a turn."""
+    if not (new := sorted({*learnt} - {*(known := end_tokens(files))})):
+        return files
+    settings = json.loads(files.get("generation_config.json", b"{}")) | {"eos_token_id": [*known, *new]}
+    settings.pop("_from_model_config", None)  # or transformers may make the settings anew from config.json
+    return files | {"generation_config.json": json.dumps(settings, indent=2).encode()}
 
 
 def open_tokenizer(folder: Path) -> Any:

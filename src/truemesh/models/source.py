@@ -89,6 +89,8 @@ def find_model(name: str, tokenizer: str = "") -> ModelSource:
             raise InputError(f"{name} has no config.json, so it is not a Hugging Face model folder.{hint}")
         raw, origin = read_json_object(folder / "config.json"), f"{name}/config.json"
         files = read_files(folder, _SMALL_FILES)
+        for settings in files.keys() & {"generation_config.json", "chat_template.json"}:
+            read_json_object(folder / settings)  # now, and not at the end of a run
     if tokenizer:
         is_multimodal = isinstance(raw.get("text_config"), dict)
         others, special_tokens, vision_tokens, size = _other_tokenizer(tokenizer, is_multimodal)

@@ -26,6 +26,12 @@ def current_device(device_type: str) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if device_type == "cuda" else torch.device("cpu")
 
 
+def use_device(device: torch.device) -> None:
+    """A new thread must call this. It starts on the first GPU, and would wait for that one's work and not its own."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
 def join_group(device_type: str, **rendezvous: Any) -> None:
     # ROCm's torch calls its GPUs "cuda", and RCCL "nccl".
     dist.init_process_group("nccl" if device_type == "cuda" else "gloo", **rendezvous)

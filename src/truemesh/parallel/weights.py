@@ -54,11 +54,14 @@ class Weights:
     @contextmanager
     def without_backward(self) -> Iterator[None]:
         """Around passes between two steps. FSDP2 leaves it to the backward to free some of what it gathers."""
-        with self.step():
+        begin_step(self.gathered.values())
+        try:
             yield
-        for module in self.model.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()
+        finally:  # a signal may end them early, and the state is then saved
+            end_step(self.gathered.values())
+            for module in self.model.modules():
+                if isinstance(module, FSDPModule):
+                    module.reshard()
 
     def announce_pass(self, is_last: bool) -> None:
         """Lets FSDP2 keep its sum over dp_replicate for a step's last micro-batch."""

@@ -52,7 +52,9 @@ def open_checkpoint(folder: Path) -> Checkpoint:
     except InputError:
         raise damaged(f"{MANIFEST} is missing or unreadable") from None
     checksum, version = manifest.pop("sha256", None), manifest.get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
+    # A newer format may have checksums of another kind, but a flipped bit must not pass for one.
+    is_ours = any(checksum == json_digest(manifest | {"format_version": each + 1}) for each in range(FORMAT_VERSION))
+    if isinstance(version, int) and version > FORMAT_VERSION and not is_ours:
         raise InputError(
             f"The checkpoint {folder} has format version {version}, and this truemesh reads up to {FORMAT_VERSION}. "
             "Upgrade truemesh."

@@ -25,7 +25,7 @@ from truemesh.parallel.shard import Piece
 from truemesh.state.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_files
 from truemesh.state.checkpoint import MANIFEST, Checkpoint
 from truemesh.state.pieces import split_by_size
-from truemesh.state.saved import Entry, MergedWeights, SavedWeights
+from truemesh.state.saved import Entry, MergedWeights, NamedWeights, SavedWeights
 from truemesh.state.stored import INDEX, SINGLE_FILE
 
 # A folder opens only with one of these.
@@ -82,12 +82,12 @@ def export(
 
 
 def exported_tensors(
-    weights: SavedWeights, dtype: torch.dtype, shard_bytes: int
+    weights: SavedWeights | NamedWeights, dtype: torch.dtype, shard_bytes: int
 ) -> Iterator[tuple[str, dict[str, Tensor]]]:
     """Each file's name and its tensors, under transformers' keys."""
     stored, family = weights.entries, FAMILIES.get(weights.config["model_type"])
     if family and not family.has_routing_bias:
-        stored = _without_unused_biases(weights, family)
+        stored = _without_unused_biases(stored, weights, family)
     outputs: dict[str, _Output] = {}
     for name, entry in stored.items():
         kind = dtype if entry.dtype.is_floating_point else entry.dtype
@@ -162,8 +162,9 @@ def _piece_for(part: Part, output: Tensor, shape: tuple[int, ...]) -> Piece:
     return Piece(view[(None,) * len(part.at)], part.at + (0,) * view.ndim, shape)
 
 
-def _without_unused_biases(weights: SavedWeights, family: Family) -> dict[str, Entry]:
-    stored = weights.entries
+def _without_unused_biases(
+    stored: dict[str, Entry], weights: SavedWeights | NamedWeights, family: Family
+) -> dict[str, Entry]:
     biases = {name: torch.empty(entry.shape) for name, entry in stored.items() if name.endswith(ROUTING_BIAS)}
     weights.fill((name, Piece.whole(bias)) for name, bias in biases.items())
     if not any(bias.any() for bias in biases.values()):

@@ -3,8 +3,9 @@
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from truemesh.console import warn
 from truemesh.errors import InputError
+from truemesh.files import json_digest
 from truemesh.layers.lora import is_adapter
 from truemesh.layers.model import Model
 from truemesh.models.family import Config
@@ -33,6 +35,11 @@ class Pretrained:
     @property
     def paths(self) -> set[Path]:
         return {source.path for parts in self.locations.values() for _, tensor in parts for source in tensor.sources}
+
+    def by_every_byte(self, digest_of: Callable[[Path], str]) -> "Pretrained":
+        """With a fingerprint that can stand in for the weights, where a checkpoint leaves them out."""
+        with ThreadPoolExecutor() as pool:
+            return replace(self, fingerprint=json_digest(sorted(pool.map(digest_of, self.paths))))
 
     def load(self, pieces: Mapping[str, Piece]) -> None:
         for name, piece in pieces.items():

@@ -1,4 +1,4 @@
-"""The weights of a checkpoint, read by one process. A LoRA run's are those of its base model plus its adapters."""
+"""A whole model's weights, read by one process: a checkpoint's, a named model's, or for LoRA the two merged."""
 
 import json
 from collections.abc import Iterable
@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from truemesh.errors import InputError
+from truemesh.files import file_digest
 from truemesh.layers.lora import FACTORS, Lora, is_adapter
-from truemesh.layers.model import Model
-from truemesh.models.registry import build_model
+from truemesh.models.custom import is_function_name
 from truemesh.models.source import find_model
 from truemesh.parallel.shard import Piece
 from truemesh.spmd import Mesh
 from truemesh.state.checkpoint import Checkpoint
 from truemesh.state.contents import WEIGHTS
 from truemesh.state.pieces import PieceReader
-from truemesh.state.pretrained import Pretrained, find_pretrained
+from truemesh.state.pretrained import find_pretrained
 
 
 class Entry(NamedTuple):
@@ -54,19 +54,35 @@ class SavedWeights:
         return {f"{layer}.weight": [held[f"{layer}.{factor}"] for factor in FACTORS] for layer in layers}
 
 
+class NamedWeights:
+    """Those of a Hugging Face folder or of a model on the hub."""
+
+    def __init__(self, name: str, dtype: torch.dtype) -> None:
+        if is_function_name(name):  # the name may come from a checkpoint, which does not get to choose code to run
+            raise InputError(f"{name} is no folder.")
+        source = find_model(name)
+        if not (folder := source.fetch_weights()):
+            raise InputError(f"{name} has no weights.")
+        self.config, self.files, model = source.config, source.files, source.build(Mesh())
+        self.pretrained = find_pretrained(folder, model, source.config)
+        shapes = {name: entry.declaration.shape for name, entry in model.declared().items()}
+        shapes |= {name: tuple(buffer.shape) for name, buffer in model.saved_buffers().items()}
+        self.entries = {name: Entry(shapes[name], dtype) for name in self.pretrained.locations}
+
+    def fill(self, pieces: Iterable[tuple[str, Piece]]) -> None:
+        for name, piece in pieces:
+            self.pretrained.load({name: piece})
+
+
 class MergedWeights(SavedWeights):
     """A whole model, with no adapters. `base` names a LoRA run's base model, if that has moved."""
 
     def __init__(self, checkpoint: Checkpoint, base: str | None = None) -> None:
         super().__init__(checkpoint)
         self._factors = SavedWeights(checkpoint).factors() if self.lora else {}
-        self._base, self._from_base = None, {}
-        self.entries = {name: entry for name, entry in self.entries.items() if not is_adapter(name)}
-        if checkpoint.base:
-            model = build_model(self.config, Mesh())
-            self._base = self._find_base(base or checkpoint.base, model)
-            self._from_base = {name: Entry(each.shape, self.dtype) for name, (each, _) in model.declared().items()}
-            self.entries = dict(sorted((self.entries | self._from_base).items()))
+        self._own = {name: entry for name, entry in self.entries.items() if not is_adapter(name)}
+        self._base = self._find_base(base or checkpoint.base) if checkpoint.base else None
+        self.entries = dict(sorted(((self._base.entries if self._base else {}) | self._own).items()))
 
     def fill(self, pieces: Iterable[tuple[str, Piece]]) -> None:
         pieces = list(pieces)
@@ -80,17 +96,13 @@ class MergedWeights(SavedWeights):
 
     def _fill_unmerged(self, pieces: list[tuple[str, Piece]]) -> None:
         if self._base:
-            for name, piece in pieces:
-                if name in self._from_base:
-                    self._base.load({name: piece})
-            pieces = [(name, piece) for name, piece in pieces if name not in self._from_base]
-        super().fill(pieces)
+            self._base.fill((name, piece) for name, piece in pieces if name not in self._own)
+        super().fill((name, piece) for name, piece in pieces if name in self._own)
 
-    def _find_base(self, name: str, model: Model) -> Pretrained:
+    def _find_base(self, name: str) -> NamedWeights:
         try:
-            folder = find_model(name).fetch_weights()
-            base = folder and find_pretrained(folder, model, self.config)
-            if not base or base.fingerprint != self.checkpoint.identity["model"]["weights"]:
+            base = NamedWeights(name, self.dtype)
+            if base.pretrained.by_every_byte(file_digest).fingerprint != self.checkpoint.identity["model"]["weights"]:
                 raise InputError(f"{name} does not have the weights that the run started from.")
         except InputError as error:
             raise InputError(

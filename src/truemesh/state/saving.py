@@ -11,7 +11,7 @@ from typing import Any
 from truemesh.console import warn
 from truemesh.errors import SharedRunError
 from truemesh.files import commit, file_digest, json_digest, staging_path, sync, write_files
-from truemesh.parallel.process import gather_objects
+from truemesh.parallel.process import gather_objects, use_device
 from truemesh.parallel.shard import Piece
 from truemesh.state.checkpoint import FORMAT_VERSION, MANIFEST, saved_steps
 from truemesh.state.contents import State
@@ -33,8 +33,16 @@ class Saver:
     keep: int = 0
     # Flushed before each checkpoint, or a power cut could leave it behind them.
     log: Path | None = None
-    _step: int = 0
+    # The newest that is saved, or is being saved.
+    step: int = 0
     _written: Future[Listing] | None = None
+
+    def __enter__(self) -> "Saver":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
+        if kind in (None, SharedRunError):  # after any other, some ranks may not get here
+            self.finish()
 
     @property
     def is_writing(self) -> bool:
@@ -43,12 +51,12 @@ class Saver:
     def begin(self, step: int, state: State, background: bool) -> None:
         """In the `background`, the state is copied to the host first, and training may go on before `finish`."""
         self.finish()
-        self._step = step
+        self.step = step
         self._together(lambda: self._prepare(state))
         pieces = state.pieces(first_copies=True)
         if background:
             pieces = {name: each._replace(values=each.values.to("cpu", copy=True)) for name, each in pieces.items()}
-        writer = ThreadPoolExecutor(1, "checkpoint")
+        writer = ThreadPoolExecutor(1, "checkpoint", use_device, (state.mesh.device,))
         self._written = writer.submit(self._write, pieces)
         writer.shutdown(wait=not background)
 
@@ -61,7 +69,7 @@ class Saver:
 
     @property
     def _folder(self) -> Path:
-        return self.parent / f"step-{self._step:08}"
+        return self.parent / f"step-{self.step:08}"
 
     def _together(self, action: Callable[[], Any]) -> list[Any]:
         """Each rank's result. If one rank fails, all do."""
@@ -74,7 +82,7 @@ class Saver:
             if self.rank == 0:  # on a full disk, that makes room for the next attempt
                 shutil.rmtree(staging_path(self._folder), ignore_errors=True)
             raise SharedRunError(
-                f"Cannot save step {self._step} in {self.parent}: {max(faults)}. Earlier checkpoints are intact."
+                f"Cannot save step {self.step} in {self.parent}: {max(faults)}. Earlier checkpoints are intact."
             )
         return list(results)
 
@@ -106,7 +114,7 @@ class Saver:
         staged = staging_path(self._folder)
         if unseen := [name for name in listed if not (staged / name).exists()]:
             raise FileNotFoundError(f"the first rank cannot see {unseen[0]}, so the hosts do not share this folder")
-        manifest = {"format_version": FORMAT_VERSION, "step": self._step, "identity": self.identity, "files": listed}
+        manifest = {"format_version": FORMAT_VERSION, "step": self.step, "identity": self.identity, "files": listed}
         (staged / MANIFEST).write_text(json.dumps({**manifest, "sha256": json_digest(manifest)}, indent=1))
         commit(staged, self._folder)
         for old in list(saved_steps(self.parent).values())[: -self.keep]:

@@ -1,5 +1,6 @@
 """A recipe's data: the rows to train on, and those to validate on."""
 
+from truemesh.console import warn
 from truemesh.data.corpus import Corpus, open_corpus
 from truemesh.data.packing import Packing
 from truemesh.data.rows import Rows
@@ -12,6 +13,8 @@ from truemesh.models.family import text_of
 from truemesh.models.source import ModelSource
 from truemesh.train.recipe import DataTable, Recipe, SourceTable
 
+_VALIDATION_SPLITS = ("validation", "test")
+
 
 def check_sources(data: DataTable, validation_only: bool = False) -> None:
     """All that can be told without reading any."""
@@ -19,10 +22,14 @@ def check_sources(data: DataTable, validation_only: bool = False) -> None:
         raise InputError("data.train gives some of its entries a weight. Give each one, or none.")
     if any(entry.weight for entry in data.validation):
         raise InputError("data.validation takes no weights: each of its targets counts once.")
-    for entry in data.validation if validation_only else (*data.train, *data.validation):
-        source = _source(entry)
-        source.check()
-        if (entry.config or entry.split) and not source.is_data_set:
+    sources = [(entry, _source(entry, _VALIDATION_SPLITS)) for entry in data.validation]
+    held = {path.resolve() for _, source in sources for path in source.local_files()}
+    if not validation_only:
+        sources += (trained := [(entry, _source(entry)) for entry in data.train])
+        if both := [path for _, source in trained for path in source.local_files() if path.resolve() in held]:
+            warn(f"{both[0]} is in both data.train and data.validation, so the validation loss will be too low.")
+    for entry, source in sources:
+        if (entry.config and not source.is_data_set) or (entry.split and not source.has_splits):
             raise InputError(f"{entry.path} is a path here, and only a data set of the hub has a config or a split.")
         if unknown := [key for key in source.columns if key not in ROW_KEYS]:
             raise InputError(
@@ -48,7 +55,7 @@ def validation_rows(recipe: Recipe, model: ModelSource, corpora: list[Corpus] | 
     """Always packed: documents do not see each other, so the loss is the same, and a long one is not cut short."""
     data, seq_len = recipe.data, recipe.data.seq_len or 0
     if data.validation:
-        (corpus,) = _open([[_source(entry, ("validation", "test")) for entry in data.validation]], recipe, model)
+        (corpus,) = _open([[_source(entry, _VALIDATION_SPLITS) for entry in data.validation]], recipe, model)
         return Rows.of(Packing.of(corpus, seq_len, pack=True, seed=None))
     if not data.hold_out:
         return None

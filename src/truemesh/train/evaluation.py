@@ -20,7 +20,7 @@ from truemesh.train.progress import counting
 from truemesh.train.step import Trainer, count_targets, make_pipeline, parallelise, stage_units
 
 # Asking all ranks whether to stop drains a pipeline.
-_PASSES_BETWEEN_POLLS = 16
+_PASSES_BETWEEN_POLLS = 8
 
 
 class MeanLoss(NamedTuple):
@@ -33,15 +33,12 @@ def evaluate(job: Job) -> dict[str, Any]:
     model = job.source.build(mesh).eval()
     pipeline = make_pipeline(model, mesh, job.recipe, stage_units(model, job.recipe)) if mesh.pp.size > 1 else None
     job.fill(State(model, mesh, (pipeline or parallelise(model, mesh, job.recipe.train)).shards))
-    mean = _mean_loss(job, mesh, pipeline or model, lambda: False)
-    assert mean is not None
+    mean = _mean_loss(job, mesh, pipeline or model, lambda: None)
     return {"loss": mean.loss, "tokens": mean.targets, "step": job.checkpoint.step if job.checkpoint else 0}
 
 
-def validate(job: Job, trainer: Trainer, must_stop: Callable[[], int]) -> float | None:
-    """Leaves the training as it would be without. None if there is nothing to validate on, or it had to stop."""
-    if job.validation is None:
-        return None
+def validate(job: Job, trainer: Trainer, poll: Callable[[], None]) -> MeanLoss:
+    """On the job's rows, leaving the training as it would be without. All ranks call `poll` now and then."""
     trainer.model.zero_grad()
     runner = trainer.schedule.pipeline if trainer.schedule else trainer.model
     # Compiling it all again without gradients would cost more than it saves.
@@ -52,12 +49,11 @@ def validate(job: Job, trainer: Trainer, must_stop: Callable[[], int]) -> float 
         trainer.model.eval()
         for weights in trainer.weights:
             stack.enter_context(weights.without_backward())
-        mean = _mean_loss(replace(job, rows=job.validation), trainer.mesh, runner, must_stop)
-    return mean and mean.loss
+        return _mean_loss(job, trainer.mesh, runner, poll)
 
 
 @torch.no_grad()
-def _mean_loss(job: Job, mesh: Mesh, runner: Model | Pipeline, must_stop: Callable[[], int]) -> MeanLoss | None:
+def _mean_loss(job: Job, mesh: Mesh, runner: Model | Pipeline, poll: Callable[[], None]) -> MeanLoss:
     # One pass at a time, so that no whole pass is padding.
     recipe, rows = job.recipe.model_copy(deep=True), len(job.rows)
     recipe.train.batch = (recipe.train.micro_batch or 1) * mesh.dp.size
@@ -67,8 +63,8 @@ def _mean_loss(job: Job, mesh: Mesh, runner: Model | Pipeline, must_stop: Callab
     total, targets = torch.zeros(2, dtype=torch.float64, device=mesh.device)
     with fastest_matmul(mesh.device, dtype_of(recipe.train)):
         for number in counting(range(1, math.ceil(rows / recipe.train.batch) + 1), "Evaluating", shown=mesh.rank == 0):
-            if number % _PASSES_BETWEEN_POLLS == 0 and must_stop():
-                return None
+            if number % _PASSES_BETWEEN_POLLS == 1:
+                poll()
             (batch,) = job.micro_batches(number, mesh, row_limit=rows)
             targets += count_targets([batch], mesh)
             total += runner.evaluate(batch) if isinstance(runner, Pipeline) else runner(batch)

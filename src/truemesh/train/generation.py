@@ -1,11 +1,11 @@
 """`truemesh generate`: continuing a prompt. The families run in transformers, which has a cache of keys and values."""
 
+import copy
 import inspect
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,18 +18,18 @@ from truemesh.data.chat import render_prompt
 from truemesh.data.images import ImageFormat, open_image
 from truemesh.data.messages import Message
 from truemesh.data.shapes import Row
-from truemesh.data.tokenizer import Tokenizer
+from truemesh.data.tokenizer import Tokenizer, end_tokens
 from truemesh.errors import InputError
 from truemesh.layers.head import Head
 from truemesh.models import custom
-from truemesh.models.family import Config, text_of
-from truemesh.models.source import find_model
+from truemesh.models.family import Config
+from truemesh.models.registry import FAMILIES
 from truemesh.parallel.weights import Engine, Weights
 from truemesh.spmd import Mesh
 from truemesh.state.checkpoint import Checkpoint
 from truemesh.state.contents import State
 from truemesh.state.export import exported_tensors
-from truemesh.state.saved import MergedWeights
+from truemesh.state.saved import MergedWeights, NamedWeights
 
 # Takes the token ids that it has not seen yet, with any other inputs, and gives the next token's logits.
 Predict = Callable[[Tensor, dict[str, Tensor]], Tensor]
@@ -61,7 +61,11 @@ class Speaker:
     def reply(self, prompt: str | Sequence[Message], images: Sequence[Path], sampling: Sampling) -> tuple[str, int]:
         """The text that follows, and its number of tokens."""
         ids, inputs = self._encode(prompt, images)
-        predict, draw, ends = self.start(), torch.Generator().manual_seed(sampling.seed), self._end_tokens()
+        predict, draw, ends = (
+            self.start(),
+            torch.Generator().manual_seed(sampling.seed),
+            {self.tokenizer.opened.eos_token_id, *end_tokens(self.files)},
+        )
         new, unseen, known = list[int](), ids, len(self.tokenizer.opened)
         with torch.no_grad():
             while len(new) < sampling.max_tokens:
@@ -99,41 +103,33 @@ class Speaker:
             "mm_token_type_ids": (torch.tensor([ids]) == form.token).int(),
         }
 
-    def _end_tokens(self) -> set[int]:
-        tables = text_of(self.config), json.loads(self.files.get("generation_config.json", b"{}"))
-        given = [self.tokenizer.opened.eos_token_id, *(table.get("eos_token_id") for table in tables)]
-        return {token for each in given for token in (each if isinstance(each, list) else [each]) if token is not None}
-
 
 def from_checkpoint(checkpoint: Checkpoint, named: str | None) -> Speaker:
     """`named` is a LoRA run's base model, or the function of a user's own."""
     weights = MergedWeights(checkpoint, named)
-    if weights.config["model_type"] == custom.MODEL_TYPE:
-        start = _own_model(weights, named)
-    else:
-        (tensors,) = (tensors for _, tensors in exported_tensors(weights, _dtype(), shard_bytes=1 << 62))
-        start = _in_transformers(weights.config, None, state_dict=tensors)
+    start = (
+        _own_model(weights, named) if weights.config["model_type"] == custom.MODEL_TYPE else _in_transformers(weights)
+    )
     return Speaker(weights.config, weights.files, start, checkpoint.identity["chats"])
 
 
 def from_name(name: str) -> Speaker:
-    source = find_model(name)
-    if not (folder := source.fetch_weights()):
-        raise InputError(f"{name} has no weights. Name a run's folder, or a model that has been trained.")
-    return Speaker(source.config, source.files, _in_transformers(source.config, folder, use_safetensors=True))
+    weights = NamedWeights(name, _dtype())
+    return Speaker(weights.config, weights.files, _in_transformers(weights))
 
 
 def _dtype() -> torch.dtype:
     return torch.bfloat16 if torch.cuda.is_available() else torch.float32
 
 
-def _in_transformers(config: Config, folder: Path | None, **options: Any) -> Callable[[], Predict]:
+def _in_transformers(weights: MergedWeights | NamedWeights) -> Callable[[], Predict]:
     transformers.logging.disable_progress_bar()
-    if folder is None:
-        options["config"] = transformers.AutoConfig.for_model(**config)
+    ((_, tensors),) = exported_tensors(weights, _dtype(), shard_bytes=1 << 62)
+    architecture = FAMILIES[weights.config["model_type"]].architecture
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(weights.config))
     # Its grouped matmul refuses some sizes, and gains nothing on one token.
-    options |= {"dtype": _dtype(), "experts_implementation": "eager"}
-    model = getattr(transformers, config["architectures"][0]).from_pretrained(folder, **options).eval()
+    options = {"config": config, "state_dict": tensors, "dtype": _dtype(), "experts_implementation": "eager"}
+    model = getattr(transformers, architecture).from_pretrained(None, **options).eval()
     model.to("cuda" if torch.cuda.is_available() else "cpu")
     cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 

@@ -10,7 +10,9 @@ from typing import Any
 
 from truemesh.console import note
 from truemesh.data.batch import Batch, token_multiple
+from truemesh.data.cache import content_digest
 from truemesh.data.rows import Rows
+from truemesh.data.tokenizer import with_end_tokens
 from truemesh.errors import InputError
 from truemesh.files import user_path
 from truemesh.layers.lora import Lora
@@ -29,7 +31,7 @@ from truemesh.train.layout import check_machine, default_warmup, fill_defaults
 from truemesh.train.overview import show_overview
 from truemesh.train.recipe import Recipe
 from truemesh.train.recipe_file import recipe_toml
-from truemesh.train.run_folder import RunFolder
+from truemesh.train.run_folder import RunFolder, read_lines
 from truemesh.train.schedule import check_patterns, frozen_by
 
 
@@ -45,6 +47,8 @@ class Job:
     validation: Rows | None = None
     # Whether the ranks will save into the run's folder.
     writes: bool = False
+    # Whether the checkpoint's step has its validation loss.
+    is_validated: bool = False
 
     @property
     def run(self) -> RunFolder:
@@ -63,6 +67,12 @@ class Job:
             else [],
             "warmup": self.recipe.optim.warmup,
         }
+
+    @property
+    def model_files(self) -> dict[str, bytes]:
+        return with_end_tokens(
+            self.source.files, {token for part in self.rows.parts for token in part.corpus.turn_ends}
+        )
 
     def connect(self) -> Mesh:
         """Every rank calls this first."""
@@ -155,7 +165,7 @@ def prepare_training(
     note(f"Run    {run.path}" + (f", resumed after step {done}" if done else ""))
     set_aside_after(run.checkpoints, done)
     run.start_from(done, recipe_toml(recipe), keep_recipe=done == train.steps)
-    return job
+    return replace(job, is_validated=any(line["step"] == done for line in read_lines(run.validation)))
 
 
 def prepare_evaluation(recipe: Recipe, held: ExitStack) -> Job:
@@ -170,6 +180,12 @@ def prepare_evaluation(recipe: Recipe, held: ExitStack) -> Job:
     if checkpoint:  # the weights that the run started from matter only if the checkpoint leaves them out
         started_from = {} if checkpoint.base else {"weights": checkpoint.identity["model"]["weights"]}
         identity.check_same_model(checkpoint, identity.model_identity(source, pretrained) | started_from)
+    if (
+        checkpoint
+        and not recipe.data.validation
+        and recipe.data.hold_out > (then := checkpoint.identity["data"]["data.hold_out"])
+    ):
+        raise InputError(f"The run held out only {then:g} of its data, and trained on the rest. Lower data.hold_out.")
     rows = validation_rows(recipe, source)
     assert rows is not None
     note(f"Evaluating {checkpoint.folder if checkpoint else f'{source.name} (no checkpoint in {recipe.out})'}")
@@ -192,4 +208,7 @@ def _run_folder(recipe: Recipe) -> RunFolder:
 
 def _find_weights(recipe: Recipe, source: ModelSource, model: Model) -> Pretrained | None:
     folder = source.fetch_weights() if recipe.model.pretrained else None
-    return find_pretrained(folder, model, source.config) if folder else None
+    pretrained = find_pretrained(folder, model, source.config) if folder else None
+    if pretrained and source.lora:
+        return pretrained.by_every_byte(lambda path: content_digest(path, user_path(recipe.data.cache or "")))
+    return pretrained

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,7 @@ from truemesh.train.job import Job
 from truemesh.train.prefetch import prefetched
 from truemesh.train.profiling import profiled
 from truemesh.train.progress import TrainingProgress
+from truemesh.train.run_folder import append_line, read_lines
 from truemesh.train.schedule import lr_scale
 from truemesh.train.step import Trainer
 
@@ -29,15 +31,15 @@ from truemesh.train.step import Trainer
 def train(job: Job) -> dict[str, Any]:
     recipe, run, mesh = job.recipe, job.run, job.connect()
     steps, graphs_before = recipe.train.steps, compiled_graph_count()
-    if job.checkpoint is None or job.checkpoint.step < steps:
+    if job.checkpoint is None or job.checkpoint.step < steps or (job.validation and not job.is_validated):
         run_steps(job, Trainer(job.source.build(mesh), mesh, recipe), steps)
     elif mesh.rank == 0:
         note(f"All {steps} steps are done. Raise the run's length to go on, or choose another --out to start again.")
-    last = (run.read_metrics() if mesh.rank == 0 else [])[-1:] or [{}]
+    trained, held = (read_lines(path)[-1:] if mesh.rank == 0 else [] for path in (run.metrics, run.validation))
     return {
         "steps": steps,
-        "loss": last[0].get("loss"),
-        **{key: value for key, value in last[0].items() if key == "validation_loss"},
+        "loss": trained[0]["loss"] if trained else None,
+        **({"validation_loss": held[0]["loss"]} if held and held[0]["step"] == steps else {}),
         "ranks": recipe.mesh.ranks,
         "graphs": compiled_graph_count() - graphs_before,
         "out": str(run.path),
@@ -46,51 +48,56 @@ def train(job: Job) -> dict[str, Any]:
 
 def run_steps(job: Job, trainer: Trainer, last: int, shown: bool = True) -> None:
     """Fill the trainer from the job, train up to step `last`, and save. After a signal, save and raise Stopped."""
-    recipe, run, mesh = job.recipe, job.run, trainer.mesh
+    recipe, run, mesh, done = job.recipe, job.run, trainer.mesh, job.checkpoint.step if job.checkpoint else 0
     job.fill(trainer.state)
-    steps = range(job.checkpoint.step + 1 if job.checkpoint else 1, last + 1)
-    saver = Saver(run.checkpoints, job.source.files, job.identity, mesh.rank, recipe.checkpoint.keep, run.metrics)
+    saver = Saver(run.checkpoints, job.model_files, job.identity, mesh.rank, recipe.checkpoint.keep, run.metrics, done)
 
     def is_due(step: int, every: int | None) -> bool:
-        return step == last or bool(every and step % every == 0)
+        return step in (0, last) or bool(every and step % every == 0)
 
-    def signalled() -> int:
-        return highest([stop.signal], mesh.device)[0]
+    def poll(step: int) -> None:
+        """All ranks learn of a signal to any, and of the end of a background save."""
+        signal, is_writing = highest([stop.signal, saver.is_writing], mesh.device)
+        if signal and saver.step < step:
+            _save(job, trainer, saver, step, background=False)
+        elif signal or not is_writing:
+            saver.finish()
+        if signal:
+            saved = f"Stopped, and saved step {step}. The same command goes on from there."
+            raise Stopped(signal, saved if step else "Stopped before the first step.")
+
+    def validate_if_due(step: int) -> None:
+        if job.validation and is_due(step, recipe.train.validate_every):
+            mean = validate(replace(job, rows=job.validation), trainer, partial(poll, step))
+            if mesh.rank == 0:
+                append_line(run.validation, {"step": step, "loss": mean.loss, "tokens": mean.targets})
+                note(f"step {step}/{last}  validation loss {mean.loss:.4f}")
 
     with (
         stop_requests() if job.writes else nullcontext(StopRequest()) as stop,
-        TrainingProgress(trainer, steps, job.rows.seq_len, shown and mesh.rank == 0) as progress,
+        saver,
+        TrainingProgress(trainer, range(done + 1, last + 1), job.rows.seq_len, shown and mesh.rank == 0) as progress,
         prefetched(partial(job.micro_batches, mesh=mesh), last, mesh.device) as batches_of,
     ):
-        losses = {} if job.checkpoint else {"initial_validation_loss": validate(job, trainer, signalled)}
-        if signal := signalled():
-            raise Stopped(signal, "Stopped before a step was taken.")
-        for step in steps:
+        if not job.is_validated:
+            validate_if_due(done)
+        for step in range(done + 1, last + 1):
+            poll(step - 1)
             # For a model with dropout: each rank draws its own numbers, and a resumed run draws the same again.
             torch.manual_seed(hash((recipe.train.seed, step, mesh.rank)))
             with profiled(run.traces, step, mesh) if shown and step in recipe.train.profile else nullcontext():
                 line = _timed_step(trainer, step, batches_of)
             if not math.isfinite(line["loss"] + line["grad_norm"]):
-                saver.finish()
                 raise SharedRunError(
                     f"Step {step} has loss {line['loss']} and gradient norm {line['grad_norm']}, which is not finite. "
                     "The run stopped without applying or saving it. A lower optim.lr may help."
                 )
-            if is_due(step, recipe.train.validate_every):
-                saver.finish()  # validation may take long, or fail
-                losses["validation_loss"] = validate(job, trainer, signalled)
-            line, losses = line | {key: loss for key, loss in losses.items() if loss is not None}, {}
             if mesh.rank == 0:
-                run.append_metrics(line)
+                append_line(run.metrics, line)
             progress.update(line)
-
-            signal, is_writing = highest([stop.signal, saver.is_writing], mesh.device)
-            if not is_writing:
-                saver.finish()
-            if signal or is_due(step, recipe.checkpoint.every):
-                _save(job, trainer, saver, step, recipe.checkpoint.background and not signal and step < last)
-            if signal and step < last:
-                raise Stopped(signal, f"Stopped, and saved step {step}. The same command goes on from there.")
+            if is_due(step, recipe.checkpoint.every):
+                _save(job, trainer, saver, step, recipe.checkpoint.background and step < last)
+            validate_if_due(step)
 
 
 def _timed_step(trainer: Trainer, step: int, batches_of: Callable[[int], list[Batch]]) -> dict[str, Any]:

@@ -7,6 +7,8 @@ from typing import TypeVar
 
 import torch
 
+from truemesh.parallel.process import use_device
+
 T = TypeVar("T")
 
 
@@ -21,9 +23,5 @@ def prefetched(load: Callable[[int], T], last: int, device: torch.device) -> Ite
             ahead[step + 1] = reader.submit(load, step + 1)
         return own.result()
 
-    def use_own_device() -> None:
-        if device.type == "cuda":  # a new thread starts on the first
-            torch.cuda.set_device(device)
-
-    with ThreadPoolExecutor(1, "prefetch", use_own_device) as reader:
+    with ThreadPoolExecutor(1, "prefetch", use_device, (device,)) as reader:
         yield take

@@ -63,6 +63,3 @@ class TrainingProgress:
         if step in (self.steps[0], last) or time.monotonic() - self.last_line >= _SECONDS_BETWEEN_LINES:
             self.last_line = time.monotonic()
             note(status)
-        for key, when in (("initial_validation_loss", "before step"), ("validation_loss", "after step")):
-            if key in line:
-                note(f"validation loss {line[key]:.4f} {when} {step}")

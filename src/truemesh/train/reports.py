@@ -1,6 +1,6 @@
 """TensorBoard, Weights & Biases and the picture of the loss.
 
-A thread of the launcher feeds them from metrics.jsonl, so the ranks never wait for one, and a fault in one ends no run.
+A thread of the launcher feeds them from the run's files, so no rank waits for one, and a fault in one ends no run.
 """
 
 import importlib.util
@@ -10,6 +10,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import itemgetter, methodcaller
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -57,13 +58,13 @@ def reporting(recipe: Recipe, run: RunFolder, resumed_after: int) -> Iterator[No
                 del reports[name]
 
     def follow() -> None:
-        with run.metrics.open("rb") as file:
-            rest, is_last = b"", False
-            while not is_last:
-                is_last = ended.wait(_SECONDS_BETWEEN_READS)
-                *texts, rest = (rest + file.read()).split(b"\n")
-                if lines := [json.loads(text) for text in texts]:
-                    for_each(lambda report: report.add(lines))
+        followed, is_last = (_new_lines(run.metrics), _new_lines(run.validation)), False
+        while not is_last:
+            is_last = ended.wait(_SECONDS_BETWEEN_READS)
+            trained, held = map(next, followed)
+            lines = [*trained, *({"step": line["step"], "validation_loss": line["loss"]} for line in held)]
+            if lines:
+                for_each(methodcaller("add", sorted(lines, key=itemgetter("step"))))
         for_each(lambda report: report.close())
 
     thread = threading.Thread(target=follow, name="reports", daemon=True)
@@ -73,6 +74,20 @@ def reporting(recipe: Recipe, run: RunFolder, resumed_after: int) -> Iterator[No
     finally:
         ended.set()
         thread.join()
+
+
+def _new_lines(path: Path) -> Iterator[list[Line]]:
+    """Each time, the whole lines that the file has gained."""
+    offset = 0
+    while True:
+        try:
+            with path.open("rb") as file:
+                file.seek(offset)
+                texts = file.read().split(b"\n")[:-1]
+            offset += sum(map(len, texts)) + len(texts)
+            yield [json.loads(text) for text in texts]
+        except (OSError, ValueError):  # it is not there yet, or someone has edited it
+            yield []
 
 
 class _TensorBoard:
@@ -87,7 +102,7 @@ class _TensorBoard:
             # Written anew, since a killed run's events may end before its checkpoint, or after.
             for old in self.folder.glob("events.out.tfevents.*.truemesh"):
                 old.unlink()
-            self.writer = SummaryWriter(self.folder, purge_step=0, max_queue=1000, filename_suffix=".truemesh")
+            self.writer = SummaryWriter(self.folder, max_queue=1000, filename_suffix=".truemesh")
         for step, values in _by_step(lines):
             for name, value in values.items():
                 self.writer.add_scalar(name, value, step)
@@ -102,7 +117,7 @@ class _Wandb:
     def __init__(self, recipe: Recipe, folder: Path, resumed_after: int) -> None:
         import wandb
 
-        self.first_new, kept_id = resumed_after and resumed_after + 1, folder / "id"
+        self.first_new, kept_id = resumed_after + 1, folder / "id"
         if not (resumed_after and kept_id.exists()):
             self.first_new = 0
             folder.mkdir(exist_ok=True)
@@ -175,8 +190,4 @@ class _Picture:
 
 
 def _by_step(lines: list[Line]) -> Iterator[tuple[int, Line]]:
-    """The loss before the first step is the validation curve's point at step 0."""
-    for line in lines:
-        if "initial_validation_loss" in line:
-            yield 0, {"validation_loss": line["initial_validation_loss"]}
-        yield line["step"], {key: line[key] for key in line if key not in ("step", "initial_validation_loss")}
+    return ((line["step"], {key: line[key] for key in line if key != "step"}) for line in lines)

@@ -29,6 +29,10 @@ class RunFolder:
         return self.path / "metrics.jsonl"
 
     @property
+    def validation(self) -> Path:
+        return self.path / "validation.jsonl"
+
+    @property
     def recipe(self) -> Path:
         return self.path / "recipe.toml"
 
@@ -54,32 +58,35 @@ class RunFolder:
     def start_from(self, step: int, recipe_text: str, keep_recipe: bool) -> None:
         """Record the recipe, and drop the metrics of the steps after `step`, which will be run again."""
         if not self.has_own_recipe():
-            for path in (self.recipe, *([] if step else [self.metrics])):
+            for path in (self.recipe, *([] if step else [self.metrics, self.validation])):
                 if path.exists():
                     warn(f"{path} was not written by truemesh, and is kept as {set_aside(path, 'orig').name}.")
         if not (keep_recipe and self.recipe.exists()):
             write_atomically(self.recipe, RECIPE_HEADER + recipe_text)
-        kept = [line for line in self.read_metrics() if line["step"] <= step]
-        write_atomically(self.metrics, "".join(json.dumps(line) + "\n" for line in kept))
+        for path in (self.metrics, *[self.validation] * self.validation.exists()):
+            kept = [line for line in read_lines(path) if step and line["step"] <= step]
+            write_atomically(path, "".join(json.dumps(line) + "\n" for line in kept))
 
     def has_own_recipe(self) -> bool:
         return self.recipe.is_file() and self.recipe.read_bytes().startswith(RECIPE_HEADER.encode())
 
-    def append_metrics(self, line: Mapping[str, Any]) -> None:
-        try:
-            with self.metrics.open("a") as file:
-                file.write(json.dumps(line) + "\n")
-        except OSError as error:
-            raise RunError(f"Cannot write {self.metrics}: {error.strerror}. The checkpoints are intact.") from None
 
-    def read_metrics(self) -> list[dict[str, Any]]:
-        """The whole lines. A kill can leave half of the last one."""
-        lines = []
-        for text in self.metrics.read_bytes().splitlines() if self.metrics.exists() else ():
-            try:
-                line = json.loads(text)
-            except ValueError:
-                continue
-            if isinstance(line, dict) and isinstance(line.get("step"), int):
-                lines.append(line)
-        return lines
+def append_line(path: Path, line: Mapping[str, Any]) -> None:
+    try:
+        with path.open("a") as file:
+            file.write(json.dumps(line) + "\n")
+    except OSError as error:
+        raise RunError(f"Cannot write {path}: {error.strerror}. The checkpoints are intact.") from None
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """The whole ones. A kill can leave half of the last."""
+    lines = []
+    for text in path.read_bytes().splitlines() if path.exists() else ():
+        try:
+            line = json.loads(text)
+        except ValueError:
+            continue
+        if isinstance(line, dict) and isinstance(line.get("step"), int):
+            lines.append(line)
+    return lines
