@@ -33,7 +33,16 @@ def adapted(awkward):
 @pytest.mark.parametrize(("model", "layout"), with_slow(QUICK, SLOW))
 def test_layout_matches_one_device(awkward, adapted, model, layout):
     record = adapted(model)
-    assert_same(trace(awkward(model) | LORA | {"train.batch": 16} | mesh_keys(layout)), record, 1e-9)
+    assert_same(
+        trace(
+            awkward(model)
+            | LORA
+            | {"train.batch": 16, "train.micro_batch": 1 if "pp=2" in layout else 4}
+            | mesh_keys(layout)
+        ),
+        record,
+        1e-9,
+    )
     for name in (name.removeprefix("initial/") for name in record if name.startswith("initial/")):
         assert torch.equal(record[f"initial/{name}"], record[f"3/weight/{name}"]) != (".lora_" in name), name
 
