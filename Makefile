@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 # No more than two at a time, since many tests start ranks of their own.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo test test-slow lint benchmark gpu
+.PHONY: demo test test-slow lint docs benchmark gpu
 
 demo: $(INSTALLED)
 	$(BIN)/truemesh train
@@ -21,6 +21,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(INSTALLED)
+	$(BIN)/python docs/write_recipe_page.py
 
 benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/step.py

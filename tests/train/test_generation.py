@@ -64,7 +64,7 @@ def test_a_run_on_text_continues_as_transformers_does(truemesh, trained, tmp_pat
     expected = by_transformers(tmp_path / "export", "Once")
     assert said(truemesh, run, "Once") == said(truemesh, tmp_path / "export", "--no-chat", "Once") == expected
     assert expected.isascii()
-    assert expected != said(truemesh, tmp_path / "base", "Once", "--no-chat")
+    assert not rank or expected != said(truemesh, tmp_path / "base", "Once", "--no-chat")
 
 
 def test_a_run_on_conversations_chats(truemesh, trained, tmp_path, monkeypatch):

@@ -39,7 +39,7 @@ def test_validation_is_evals_loss_and_leaves_the_training_alone(truemesh, awkwar
     assert list(losses) == [0, 2, 3]
     assert (losses[0], losses[3]) == pytest.approx((before, after), abs=1e-9)
     assert json.loads(output.out)["validation_loss"] == losses[3]
-    assert json.loads(output.out)["graphs"] == ("compile" in layout)
+    assert json.loads(output.out)["graphs"] == {"full": 1, "blocks": 2}.get(mesh_keys(layout).get("train.compile"), 0)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("truemesh.train.job.validation_rows", lambda *arguments: None)
