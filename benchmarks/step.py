@@ -2,7 +2,7 @@
 
 Both sides have the same weights, rows, dtype, clipping, fused AdamW, allocator and denormal settings, and one thread a
 rank. Each counts with its fastest mode on one rank, and runs that mode on two. A ratio above 1 means that truemesh is
-faster. Two ranks run two passes each, and that step is also timed on one rank alone. "Apart" is the gain over one rank
+faster. Two ranks run twice `--passes` each, and one rank alone runs that step too. "Apart" is the gain over one rank
 if the two exchange nothing, which is the most that the machine allows.
 """
 
@@ -160,7 +160,7 @@ def compare(name, config, folder, options):
         found = on_one_rank(name, config, folder, device, tokens(options.passes), options)
     if mesh.size > 1:
         gc.collect()
-        on_two_ranks(name, folder, mesh, tokens(4), options, *gather_objects(found)[0])
+        on_two_ranks(name, folder, mesh, tokens(4 * options.passes), options, *gather_objects(found)[0])
 
 
 def config_of(model, vocab_size):
