@@ -137,9 +137,12 @@ def test_files_folders_and_globs(tmp_path):
 
 def test_files_that_are_not_read_are_reported(read, tmp_path, capfd):
     (tmp_path / "more.jsonl.xz").touch()
+    (tmp_path / "empty.jsonl").touch()
     read(CLEAN)
     open_corpus([Source(str(tmp_path / "*.jsonl*"))], BYTES, 257, tmp_path / "cache")
-    assert "left out: more.jsonl.xz" in capfd.readouterr().err
+    warnings = capfd.readouterr().err
+    assert "left out: more.jsonl.xz" in warnings
+    assert "empty.jsonl has no rows" in warnings
 
 
 def test_a_damaged_cache_is_built_again(read):

@@ -133,6 +133,7 @@ def test_what_pandas_and_plain_joins_write(tmp_path):
     assert same(delimited(ROWS[2:]) * 2, "a.csv", ROWS[2:] * 2)
     pair = {"prompt": chat[:1], "completion": chat[1:]}
     assert same(delimited([{key: str(value) for key, value in pair.items()}]), "a.csv", [pair])
+    assert same('id, text\n1, "a, b"\n2, c', "a.csv", [{"text": "a, b"}, {"text": "c"}])
     assert same('{"text": NaN}\n{"text": "a"}', "a.jsonl", [{"text": "a"}])
     assert same('id\ttext\n1\t"Hi," she said\n2\tb"\n', "a.tsv", [{"text": '"Hi," she said'}, {"text": 'b"'}])
 

@@ -1,5 +1,6 @@
 """Documents, tokenised once into memory-mapped files."""
 
+import itertools
 import json
 import zlib
 from collections.abc import Iterator, Sequence
@@ -139,7 +140,11 @@ def _rows_with_progress(files: list[DataFile], cache: Path) -> Iterator[Row]:
             progress.update(task, completed=before + share * size)
 
         for file, size, end in zip(files, sizes, np.cumsum(sizes).tolist(), strict=True):
-            yield from read_rows(file, cache, partial(show, end - size, size))
+            rows = read_rows(file, cache, partial(show, end - size, size))
+            if first := next(rows, None):
+                yield from itertools.chain([first], rows)
+            else:
+                warn(f"{file.name} has no rows.")
 
 
 def _tokenised(rows: Iterator[Row], tokenizer: Tokenizer, form: ImageFormat | None) -> Iterator[tuple[Row, Document]]:

@@ -157,6 +157,8 @@ def _delimited(file: IO[str], wanted: Collection[str]) -> Records:
         raise BadText(number, "two columns have the same name. Remove or rename one.")
     # With one column there is no telling which delimiter the writer had in mind, and so which it left unquoted.
     dialect: dict[str, Any] = {"delimiter": delimiter if len(header) > 1 else "\uffff", "strict": True}
+    # A header typed with a space after each comma tells that those in the rows are not text either.
+    dialect["skipinitialspace"] = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
 
     def from_start(**more: Any) -> Records:
         file.seek(0)
