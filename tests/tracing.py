@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from truemesh.kernels.precision import sum_dtype
 from truemesh.parallel.launch import launch
 from truemesh.parallel.process import gather_objects
 from truemesh.train.job import prepare_training
@@ -62,7 +63,8 @@ def _assemble(shards, attribute, prefix):
             continue
         piece = shard.piece(tensor)
         assert tensor.count_nonzero() == piece.values.count_nonzero(), f"the padding of {name} is not zero"
-        own[name] = (piece.shape, piece.box, piece.values.cpu().numpy())
+        values = piece.values.to("cpu", sum_dtype(tensor.dtype), copy=True)
+        own[name] = (piece.shape, piece.box, values.numpy())
     of_ranks = gather_objects(own)
     wholes = {}
     for name, (shape, _, values) in {name: held for pieces in of_ranks for name, held in pieces.items()}.items():

@@ -156,7 +156,7 @@ FAULTS = {
     "counted_again_when_recomputed": Fault("faults:Counter.forward", "not recomputing()", "True", "dp_shard=2,train.recompute=full", "verify", r"buffer \(counter\.steps_seen\)"),
     "count_not_summed": Fault("faults:Counter.forward", "redistribute(count, self.mesh.dp_cp, P, I)", "count", DP, "check", r"joins a pending sum over dp_shard(?s:.*)steps_seen"),
     "routing_counted_twice": MoeFault(BALANCING, "return (tally * reported).sum() +", "tally.grad = reported + (0 if tally.grad is None else tally.grad); return", "dp_shard=2,ep=2,train.recompute=full", "verify", r"step 1 .* \(aux_loss\)"),
-    "other_experts_when_recomputed": MoeFault("layers.router:Router.forward", "+ self.e_score_correction_bias", "+ self.e_score_correction_bias * (not recomputing())", "dp_shard=2,train.recompute=full", "verify", r"step 1 "),
+    "other_experts_when_recomputed": MoeFault("layers.router:Router.forward", "self._choose(scores.detach() + self.e_score_correction_bias)", "(scores.detach() + self.e_score_correction_bias * (not recomputing())).argsort(descending=True)[..., : self.top_k]", "dp_shard=2,train.recompute=full", "verify", r"step 1 "),
     # A hang
     "a_rank_with_no_token_skips_combine": MoeFault(MOE, "combine(rows, route)", "(combine(rows, route) if len(rows) else tokens * 0)", EP, "check", r"would hang(?s:.*)its experts get no token"),
     "a_branch_on_the_expert_load": MoeFault(MOE, "combine(rows, route)", "(combine(rows, route) if route.sizes.sum() > 0 else tokens * 0)", EP, "check", r"pending sum over dp_shard|differs between the ranks"),
@@ -268,6 +268,10 @@ def plant(fault, new):
     }
     for name, value in (names | {name: getattr(spmd, name) for name in spmd.__all__}).items():
         vars(module).setdefault(name, value)
+
+
+def edit(where, old, new):
+    plant(Fault(where, old, new, layout="", finder="", message=""), new)
 
 
 def _find_code(code, qualname):

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from truemesh.data.batch import Batch
-from truemesh.kernels import tiled, tiles, varlen
+from truemesh.kernels import tiled, tiles
 from truemesh.kernels.attention import attend, attention
 from truemesh.kernels.places import DOCUMENT_STRIDE
 from truemesh.kernels.tiles import Sight, plan_stretches, plan_tiles
@@ -90,48 +90,6 @@ def test_without_causality_a_query_sees_all_of_its_document(rows, first_query, f
     torch.testing.assert_close(*results, rtol=1e-12, atol=1e-12)
 
 
-def stand_in_for_gpu_flash(patch, from_the_last_key=True):
-    """What flash-attention documents of its kernel for stretches of unequal lengths."""
-
-    def forward(q, k, v, bounds, window, causal, scale):
-        (own, before_end), (other, keys_before_end) = (
-            (torch.repeat_interleave(each.diff()), each[1:].repeat_interleave(each.diff()) - torch.arange(each[-1]))
-            for each in bounds[:2]
-        )
-        assert bounds[2] >= before_end.max() and bounds[3] >= keys_before_end.max()
-        distance = keys_before_end - before_end[:, None]
-        if not from_the_last_key:
-            distance = distance - (bounds[1].diff() - bounds[0].diff())[own, None]
-        hidden = (own[:, None] != other) | (causal & (distance < 0)) | (distance >= (window or 1 << 20))
-        k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
-        scores = (torch.einsum("thd,shd->hts", q, k) * scale).masked_fill(hidden, -torch.inf)
-        return torch.einsum("hts,shd->thd", scores.softmax(-1), v).contiguous(), scores.logsumexp(-1).T.contiguous()
-
-    def backward(grad, q, k, v, out, lse, *options):
-        with compat.autograd_inside_an_op():
-            inputs = [t.detach().requires_grad_() for t in (q, k, v)]
-            return [t.contiguous() for t in torch.autograd.grad(forward(*inputs, *options)[0], inputs, grad)]
-
-    patch.setattr(compat, "has_gpu_flash", lambda *_: True)
-    patch.setattr(compat, "gpu_flash", forward)
-    patch.setattr(compat, "gpu_flash_backward", backward)
-    varlen.is_sound.cache_clear()
-
-
-@given(packed_rows(), st.sampled_from([0, 5]), st.none() | st.integers(1, 12))
-def test_one_call_does_all_documents(rows, first_query, window):
-    with pytest.MonkeyPatch.context() as patch:
-        stand_in_for_gpu_flash(patch)
-        assert varlen.is_sound(torch.device("cpu"), torch.float64)
-        compare(places_of(rows), first_query, window, 1e-12, dtype=torch.float64)
-
-
-def test_a_kernel_that_masks_from_the_other_corner_is_not_used(monkeypatch, capfd):
-    stand_in_for_gpu_flash(monkeypatch, from_the_last_key=False)
-    compare(places_of([[12]]), 5, None, 1e-12, dtype=torch.float64)
-    assert "gives wrong results" in capfd.readouterr().err
-
-
 def test_nothing_between_documents_is_computed():
     places = places_of([[50, 1950], [1000, 1000]])
     plan = plan_tiles(Sight.of(places, places), flash=True)
@@ -162,10 +120,3 @@ def test_the_op_is_registered_soundly():
     assert set(torch.library.opcheck(attention, (q, k, v, places, places, sinks, None, True, 0.5)).values()) == {
         "SUCCESS"
     }
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("first_query", "window"), [(0, None), (64, None), (64, 20)])
-def test_the_gpu_flash_kernel(first_query, window):
-    compare(places_of([[100, 28], [1, 127]]).cuda(), first_query, window, 5e-2, dtype=torch.bfloat16, device="cuda")
-    assert varlen.is_sound(torch.device("cuda", 0), torch.bfloat16)

@@ -1,16 +1,12 @@
-import functools
-
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.checkpoint import checkpoint
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 
 from tests.kernels.test_attention import packed_rows, places_of
 from truemesh.kernels import delta_chunks
-from truemesh.kernels import delta_rule as module
 from truemesh.kernels.convolution import _in_plain_ops, convolution
 from truemesh.kernels.delta_rule import delta_rule
 
@@ -78,31 +74,3 @@ def test_the_ops_are_registered_soundly():
     convolved = (torch.randn(2, 6, 3, requires_grad=True), torch.randn(3, 4, requires_grad=True), places)
     for op, arguments in ((delta_rule, (*operands(places), places, "torch")), (convolution, convolved)):
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
-
-
-@pytest.mark.parametrize("error", [1, 2])
-def test_the_fused_kernel_is_called_as_its_manual_says_unless_it_is_wrong(monkeypatch, capfd, error):
-    """With a stand-in for it: one row, the documents' bounds, and no scale of its own."""
-
-    def stand_in(q, k, v, g, beta, scale, cu_seqlens, cu_seqlens_cpu):
-        assert len(q) == 1 and torch.equal(cu_seqlens, cu_seqlens_cpu)
-        return each_document_alone(theirs, [cu_seqlens.diff().tolist()], q * scale * error, k, v, g, beta), None
-
-    monkeypatch.setattr(module, "_suits_fused", lambda v: True)
-    monkeypatch.setattr(module, "_fused_kernel", lambda: stand_in)
-    monkeypatch.setattr(module, "_fused_works", functools.cache(module._fused_works.__wrapped__))
-    places = places_of([[2, 4], [6]])
-    inputs = operands(places)
-    # Its first use, and so its trial, may be within a recomputed block.
-    outs = (checkpoint(delta_rule, *inputs, places, kernels, use_reentrant=False) for kernels in ("auto", "reference"))
-    torch.testing.assert_close(*(with_gradients(out, inputs) for out in outs))
-    assert ("wrong gradients" in capfd.readouterr().err) == (error == 2)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("kernels", ["auto", "torch"])
-def test_on_a_gpu(kernels):
-    places = places_of([[100, 28], [1, 127]]).cuda()
-    inputs = operands(places, 64, 64, dtype=torch.bfloat16, device="cuda")
-    results = [with_gradients(delta_rule(*inputs, places, each), inputs) for each in (kernels, "reference")]
-    torch.testing.assert_close(*results, rtol=5e-2, atol=1e-1)

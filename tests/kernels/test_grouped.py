@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 
 from truemesh.kernels import grouped
 from truemesh.kernels.grouped import grouped_linear
-from truemesh.spmd import compat
 
 
 def compare(counts, inputs, outputs, tolerance, **kind):
@@ -27,7 +26,7 @@ def compare(counts, inputs, outputs, tolerance, **kind):
 def test_each_row_meets_its_own_expert(counts, inputs, outputs, fused):
     """torch's fused op also runs on a CPU, so the padding that a GPU needs is tested here."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(grouped, "_is_fused", lambda x: fused and len(x) and compat.has_grouped_mm(x.device, x.dtype))
+        patch.setattr(grouped, "_is_fused", lambda x: fused and len(x))
         compare(counts, inputs, outputs, 1e-5, dtype=torch.float32)
 
 
@@ -38,9 +37,3 @@ def test_the_op_is_registered_soundly():
         torch.tensor([2, 0, 3]),
     )
     assert set(torch.library.opcheck(grouped_linear, arguments).values()) == {"SUCCESS"}
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("inputs", "outputs"), [(64, 128), (1, 13)])
-def test_the_gpu_kernel(inputs, outputs):
-    compare([7, 0, 130, 1, 0], inputs, outputs, 1e-1, dtype=torch.bfloat16, device="cuda")

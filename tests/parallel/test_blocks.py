@@ -2,7 +2,10 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from tests.audit.faults import recomputing
+from tests.tracing import assert_same, trace
 from truemesh.data.batch import Batch
+from truemesh.layers import Router
 from truemesh.models.config import read_config
 from truemesh.models.registry import PRESETS, build_model
 from truemesh.spmd import Mesh
@@ -24,6 +27,15 @@ def test_recomputation_saves_memory():
     none, selective, full = map(bytes_kept_for_backward, ("none", "selective", "full"))
     assert full < 0.2 * none
     assert full < selective < 0.7 * none
+
+
+@pytest.mark.parametrize("recompute", ["selective", "full"])
+def test_recomputation_keeps_the_choice_of_experts(awkward, one_device, monkeypatch, recompute):
+    """The second time, the scores are as if a GPU had rounded them very differently."""
+    choose = Router._choose
+    monkeypatch.setattr(Router, "_choose", lambda router, x: choose(router, x * (-1 if recomputing() else 1)))
+    keys = awkward("deepseek") | {"train.micro_batch": 8, "train.recompute": recompute}
+    assert_same(trace(keys), one_device("deepseek"), 1e-9)
 
 
 @pytest.mark.parametrize("weights", ["fsdp2", "graph"])

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from datetime import timedelta
 from functools import partial
 
 import psutil
@@ -15,6 +16,7 @@ from tests.fixtures import flags, metrics
 from tests.processes import COMMAND, alive, started, wait_for_step, wait_until
 from truemesh.errors import RunError
 from truemesh.parallel.launch import launch
+from truemesh.parallel.torchrun import explain
 
 
 def _second_rank_fails(how, folder):
@@ -40,6 +42,41 @@ def test_a_failed_rank_stops_the_others_and_is_reported_once(tmp_path, capfd, ho
 def test_threads_of_a_rank(monkeypatch, setting, threads):
     monkeypatch.setenv("OMP_NUM_THREADS", setting)
     assert launch(torch.get_num_threads, 2, "cpu") == threads
+
+
+class _SlowToRead:
+    """Stands for the import of torch. With more bytes after it than a pipe holds, as a job has."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __reduce__(self):
+        return _wait_for_the_others, (self.folder,)
+
+
+def _wait_for_the_others(folder):
+    (folder / str(os.getpid())).touch()
+    wait_until(lambda: len(list(folder.iterdir())) == 3, seconds=30)
+    return 3
+
+
+def test_ranks_start_together(tmp_path):
+    assert launch(partial(next, iter([_SlowToRead(tmp_path), bytes(1 << 20)])), 3, "cpu") == 3
+
+
+@pytest.mark.parametrize(
+    ("said", "cause"),
+    [
+        ("[Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=7, OpType=ALLREDUCE)", "waited 5 s"),
+        ("Work WorkNCCL(SeqNum=7) timed out in blocking wait.", "waited 5 s"),
+        ("Timed out waiting 5000ms for recv operation to complete", "waited 5 s"),
+        ("NCCL error: ncclRemoteError: A call failed possibly due to a network error", "connection"),
+        ("CUDA error: an illegal memory access was encountered", None),
+    ],
+)
+def test_a_lost_rank_is_recognised_in_each_backends_words(said, cause):
+    explained = explain(dist.DistBackendError(said), timedelta(seconds=5))
+    assert cause in explained if cause else explained is None
 
 
 def test_ranks_listen_on_loopback_and_die_with_a_killed_launcher(awkward, tmp_path):

@@ -32,7 +32,13 @@ def test_the_runs_recipe_is_complete_and_eval_reads_its_checkpoint(truemesh, awk
 
     saved = tomllib.loads((tmp_path / "recipe.toml").read_text())
     filled = {f"{table}.{key}" for table in saved.keys() - {"out"} for key in saved[table]}
-    assert filled == recipe_keys().keys() - {"out", "data.max_pixels", "train.epochs", "lora.alpha"}  # not in use
+    assert filled == recipe_keys().keys() - {
+        "out",
+        "data.max_pixels",
+        "train.epochs",
+        "lora.alpha",
+        "lora.base",
+    }  # unused
     after = json.loads(truemesh("eval", tmp_path / "recipe.toml", "--json").out)
     assert (after["step"], after["tokens"]) == (10, before["tokens"])
     assert after["loss"] < before["loss"]

@@ -86,6 +86,9 @@ class Holdings:
         """Elements, as [unit, dense or per expert]."""
         return self.counts[..., which].sum(2)
 
+    def master_bytes(self, is_trained: bool) -> int:
+        return self.engine.master_dtype(is_trained).itemsize
+
     def fsdp2_groups(self) -> np.ndarray:
         """The numbers of the units that FSDP2 gathers one by one."""
         return np.flatnonzero(self.is_apart & (self.shards(ALL) @ self.by_fsdp2 > 0))

@@ -71,7 +71,7 @@ class Trace:
     def transfers(self, recipe: Recipe) -> list[Transfer]:
         """Of the pipeline rank that sends the most in a step. The trace has one pass, and one unit of each kind."""
         table, train, kinds = recipe.mesh, recipe.train, self.inventory.kinds
-        engine, of_kinds = engine_of(train, table), [Counter[tuple[str, Axis, int, str]]() for _ in kinds]
+        engine, of_kinds = engine_of(recipe), [Counter[tuple[str, Axis, int, str]]() for _ in kinds]
         for kind, axis, shape, dtype, site in self.checker.collectives:
             module = site.module.partition(" ")[0]
             unit = next((number for number, name in enumerate(kinds) if f"{module}.".startswith(f"{name}.")), None)

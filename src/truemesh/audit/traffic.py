@@ -84,7 +84,8 @@ def once_a_step(holdings: Holdings, stages: list[int]) -> list[Transfer]:
         sizes[kind, axis, where] += size * (axis.size > 1)
     for tie in holdings.ties:
         if (tie.stage in stages) != (tie.copy_stage in stages) and (tie.stage in stages or tie.is_trained):
-            sizes["send", mesh.pp, "tied weights, or their gradient"] += tie.elements * holdings.wide
+            size = tie.elements * holdings.master_bytes(tie.is_trained)
+            sizes["send", mesh.pp, "tied weights, or their gradient"] += size
     return [Transfer(kind, axis, size, 1, where) for (kind, axis, where), size in sizes.items() if size]
 
 

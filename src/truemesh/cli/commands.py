@@ -20,7 +20,7 @@ from truemesh.errors import InputError
 from truemesh.files import user_path
 from truemesh.parallel import torchrun
 from truemesh.parallel.launch import launch, warm_up
-from truemesh.parallel.memory import prefer_huge_pages
+from truemesh.parallel.memory import prefer_expandable_segments, prefer_huge_pages
 from truemesh.train.recipe import Recipe
 from truemesh.train.recipe_file import read_recipe
 from truemesh.train.run_folder import RunFolder
@@ -245,6 +245,7 @@ def _recipe(arguments: Namespace, starts_ranks: bool = True) -> Recipe:
         if "train.hold_weights" not in overrides and any(key.startswith("mesh.") for key in overrides):
             recipe.train.hold_weights = None
     prefer_huge_pages()
+    prefer_expandable_segments()
     if starts_ranks and recipe.mesh.ranks > 1 and not torchrun.torchrun_ranks():
         warm_up("truemesh.train.loop")
     return recipe

@@ -89,7 +89,7 @@ example:
 
 def build_parser() -> Parser:
     parser = Parser(prog="truemesh", description="Train language models on any mesh, with the single-device result.")
-    parser.add_argument("--version", action="version", version=f"truemesh {importlib.metadata.version('truemesh')}")
+    parser.add_argument("--version", action="version", version=f"truemesh {_version()}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
 
     def add_command(name: str, command: commands.Command, summary: str, description: str, usage: str) -> Parser:
@@ -155,6 +155,13 @@ def build_parser() -> Parser:
     sub.add_argument("--image", type=Path, action="append", default=[], metavar="FILE", help="For the first message.")
     sub.add_argument("--model", metavar="NAME", help="A LoRA run's moved base model, or your own model's function.")
     return parser
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("truemesh")
+    except importlib.metadata.PackageNotFoundError:
+        return "(from source, not installed)"
 
 
 def _add_plan_flags(sub: Parser) -> None:

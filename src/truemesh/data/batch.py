@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from truemesh.kernels.places import DOCUMENT_STRIDE, leave_on_host, send
+from truemesh.devices import send
+from truemesh.kernels.places import DOCUMENT_STRIDE, leave_on_host
 
 NO_TARGET = -100
 # The number of the document that a row's padding makes. No row has so many documents.
@@ -73,11 +74,14 @@ class Batch(NamedTuple):
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         return _mapped(self, function)
 
-    def to(self, device: torch.device) -> "Batch":
-        sent = self.map(lambda tensor: send(tensor, device))
-        leave_on_host(self.places, sent.places)
-        if self.images and sent.images:
-            leave_on_host(self.images.patches.places, sent.images.patches.places)
+    def to(self, device: torch.device, cp_rank: int = 0, cp_ranks: int = 1) -> "Batch":
+        """One rank's share, on its device."""
+        own = self.share_of(cp_rank, cp_ranks)
+        sent = own.map(lambda tensor: send(tensor, device))
+        if sent.places is not self.places:
+            leave_on_host(sent.places, own.places, self.places)
+            if self.images and own.images and sent.images:
+                leave_on_host(*(each.patches.places for each in (sent.images, own.images, self.images)))
         return sent
 
 

@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from truemesh.kernels import tiled, varlen
+from truemesh.kernels.attention_choice import kernel_for
 from truemesh.kernels.precision import sum_dtype
 from truemesh.kernels.tiles import Sight
-from truemesh.spmd import compat, register_signature
+from truemesh.spmd import register_signature
 
 
 def attend(
@@ -54,9 +54,8 @@ def attention(
     scale: float,
 ) -> tuple[Tensor, Tensor]:
     """The output, and the logsumexp of each query's scores."""
-    forward = varlen.forward if _has_gpu_flash(q, k, v) else tiled.forward
-    queries, keys, values = _flat(q, k, v)
-    results = forward(queries, keys, values, Sight.of(query_places, key_places, window, causal), scale)
+    (queries, keys, values), sight = _flat(q, k, v), Sight.of(query_places, key_places, window, causal)
+    results = kernel_for(queries, keys, sight).forward(queries, keys, values, sight, scale)
     out, lse = (t.unflatten(0, q.shape[:2]) for t in results)
     if sinks is None:
         return out, lse
@@ -79,10 +78,9 @@ def attention_backward(
     causal: bool,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    backward = varlen.backward if _has_gpu_flash(q, k, v) else tiled.backward
     grad, queries, keys, values, out, lse = _flat(grad, q, k, v, out, lse)
     sight = Sight.of(query_places, key_places, window, causal)
-    dq, dk, dv = backward(grad, queries, keys, values, out, lse, sight, scale)
+    dq, dk, dv = kernel_for(queries, keys, sight).backward(grad, queries, keys, values, out, lse, sight, scale)
     return dq.view(q.shape), dk.to(k.dtype).view(k.shape), dv.to(v.dtype).view(v.shape)
 
 
@@ -121,7 +119,3 @@ register_signature(attention, "b t h D, b S h D, b S h D, b t, b S, h -> b t h D
 def _flat(*tensors: Tensor) -> list[Tensor]:
     """Rows joined into one run of tokens. The flash kernels misread a last dimension that is not dense."""
     return [t.contiguous().flatten(0, 1) for t in tensors]
-
-
-def _has_gpu_flash(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    return compat.has_gpu_flash(q, k, v) and varlen.is_sound(q.device, q.dtype)

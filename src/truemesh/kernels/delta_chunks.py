@@ -31,7 +31,7 @@ class _Chunks:
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, places: Tensor) -> None:
         self.rows, self.tokens, heads = decay.shape
         self.dtype, self.size = sum_dtype(v.dtype), chunk_size(k.shape[-1], self.tokens)
-        self.q, self.k, self.v = map(self.cut, (q, k, v))
+        self.q, self.k, self.v = map(self.cut, (*for_each_head(q, k, v), v))
         # In powers of two: on a CPU, exp is many times slower where its result is zero, and exp2 is not.
         self.beta, total = self.cut(beta.unsqueeze(-1)), self.cut(decay.unsqueeze(-1)).cumsum(2) / math.log(2)
         document = self.cut(is_first(places)[..., None, None]).cumsum(2).unsqueeze(2)
@@ -73,6 +73,11 @@ class _Chunks:
         return x.unflatten(1, (self.rows, -1)).permute(1, 0, 3, 2, 4).flatten(1, 2)[:, : self.tokens]
 
 
+def for_each_head(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    """The queries and keys, with a head for each of the values'."""
+    return [t if t.shape[2] == v.shape[2] else t.repeat_interleave(v.shape[2] // t.shape[2], 2) for t in (q, k)]
+
+
 def forward(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, places: Tensor) -> Tensor:
     c = _Chunks(q, k, v, decay, beta, places)
     return c.join(_add_product((c.q @ c.states).mul_(c.entering), c.scores, c.written))
@@ -112,7 +117,10 @@ def backward(grad: Tensor, *inputs: Tensor, places: Tensor) -> list[Tensor]:
     dk = _add_product(_add_product(dk, dscores.mT, c.q), dsystem + dsystem.mT, c.k)
     dq = _add_product(dq, dscores, c.k)
     ddecay = dtotal.flip(2).cumsum(2).flip(2)
-    return [c.join(dq), c.join(dk), c.join(derror.mul_(c.beta)), c.join(ddecay).squeeze(-1), c.join(dbeta).squeeze(-1)]
+    dq, dk = c.join(dq), c.join(dk)
+    if q.shape[2] != v.shape[2]:
+        dq, dk = (each.unflatten(2, (q.shape[2], -1)).sum(3) for each in (dq, dk))
+    return [dq, dk, c.join(derror.mul_(c.beta)), c.join(ddecay).squeeze(-1), c.join(dbeta).squeeze(-1)]
 
 
 def _inverse(system: Tensor) -> Tensor:

@@ -3,12 +3,15 @@
 These are custom ops so that the compiler sees one op whatever the runs' lengths are.
 """
 
+import functools
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from truemesh import devices
+from truemesh.kernels.trials import fault_in, report_slow_path
 from truemesh.spmd import compat, register_signature
 
 _ALIGNMENT_BYTES = 16
@@ -67,7 +70,25 @@ register_signature(grouped_outer, "n o, n i, n:e -> e o i", linear=[0, 1])
 
 def _is_fused(x: Tensor) -> bool:
     """One kernel for all experts. On a CPU torch's is the same matmul for each run, with stricter needs."""
-    return not x.is_cpu and len(x) > 0 and compat.has_grouped_mm(x.device, x.dtype)
+    return devices.is_gpu(x.device) and len(x) > 0 and _has_fused_kernel(x.device, x.dtype)
+
+
+@functools.cache
+def _has_fused_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """Where it has none, as on an A100, torch's op reads the sizes back and loops over the experts."""
+    x, weight = torch.randn(2, 32, 16, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    weight, ends = weight.view(2, 16, 16), torch.tensor([8, 32], dtype=torch.int32, device=device)
+
+    def trial() -> list[tuple[Tensor, Tensor]]:
+        with devices.refusing_to_wait():
+            return [(compat.grouped_mm(x, weight.mT, ends), torch.cat([x[:8] @ weight[0].T, x[8:] @ weight[1].T]))]
+
+    if fault := fault_in(trial):
+        report_slow_path(
+            "The experts run one at a time, and the host waits for the GPU in each layer: torch's grouped matmul "
+            f"needs bfloat16 and an H100 or newer, and here it {fault}."
+        )
+    return not fault
 
 
 def _ends(sizes: Tensor) -> Tensor:

@@ -1,14 +1,13 @@
 """A token's *place* is `document * DOCUMENT_STRIDE + position`.
 
 Kernels plan their work from the places, on the host. A batch leaves a copy there, so that layers need not wait
-for the device. Places that are gathered over cp have no such copy.
+for the device.
 """
 
 import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 DOCUMENT_STRIDE = 1 << 24
@@ -27,26 +26,43 @@ class HostPlaces(NamedTuple):
         return (rows + np.arange(len(rows))[:, None] * _ROW_STRIDE).ravel()
 
 
-# By the memory that the places have on the device.
-_COPIES: weakref.WeakKeyDictionary[Any, HostPlaces] = weakref.WeakKeyDictionary()
+class _Copy(NamedTuple):
+    own: HostPlaces
+    # Under cp: those of all the ranks, in their order.
+    whole_rows: HostPlaces
+
+
+# By the memory that the places have.
+_COPIES: weakref.WeakKeyDictionary[Any, _Copy] = weakref.WeakKeyDictionary()
 
 
 def on_host(places: Tensor) -> HostPlaces:
-    copy = _COPIES.get(places.untyped_storage())
-    if copy is not None and copy.shape == places.shape and places.is_contiguous():
-        return copy
+    if copy := _copy_of(places):
+        return copy.own
     return HostPlaces(places.long().cpu().numpy().tobytes(), tuple(places.shape))
 
 
-def leave_on_host(places: Tensor, sent: Tensor) -> None:
-    """`sent` is a copy of `places` that has just gone to a device, where nothing changes it."""
-    if sent.device != places.device and sent.is_contiguous():
-        _COPIES[sent.untyped_storage()] = on_host(places)
+def whole_rows_on_host(own: Tensor) -> HostPlaces:
+    """Of a batch's places: what gathering them over cp gives."""
+    return copy.whole_rows if (copy := _copy_of(own)) else on_host(own)
 
 
-def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """Without waiting for the device, which takes pinned memory."""
-    return (tensor.pin_memory() if device.type == "cuda" and tensor.is_cpu else tensor).to(device, non_blocking=True)
+def gathered_on_host(own: Tensor, gathered: Tensor) -> HostPlaces:
+    """`gathered` is `own`, or that gathered over cp."""
+    copy = _copy_of(own)
+    return copy.whole_rows if copy and copy.whole_rows.shape == gathered.shape else on_host(gathered)
+
+
+def leave_on_host(sent: Tensor, own: Tensor, whole_rows: Tensor) -> None:
+    """`sent` is a copy of `own` that has just gone to a device, where nothing changes it."""
+    if sent.is_contiguous():
+        host = on_host(own)
+        _COPIES[sent.untyped_storage()] = _Copy(host, host if whole_rows is own else on_host(whole_rows))
+
+
+def _copy_of(places: Tensor) -> _Copy | None:
+    copy = _COPIES.get(places.untyped_storage())
+    return copy if copy and copy.own.shape == places.shape and places.is_contiguous() else None
 
 
 def is_first(places: Tensor) -> Tensor:

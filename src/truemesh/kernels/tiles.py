@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truemesh.kernels.places import DOCUMENT_STRIDE, HostPlaces, on_host, send
+from truemesh.devices import send
+from truemesh.kernels.places import DOCUMENT_STRIDE, HostPlaces, gathered_on_host, on_host
 
 # Bounds the queries of a tile that needs a mask or a score matrix, so that neither grows with the square of a row.
 _BLOCK = 256
@@ -34,7 +35,7 @@ class Sight(NamedTuple):
 
     @classmethod
     def of(cls, query_places: Tensor, key_places: Tensor, window: int | None = None, causal: bool = True) -> "Sight":
-        return cls(on_host(query_places), on_host(key_places), window, causal)
+        return cls(on_host(query_places), gathered_on_host(query_places, key_places), window, causal)
 
 
 class Span(NamedTuple):
@@ -132,13 +133,6 @@ def plan_stretches(sight: Sight, device: torch.device) -> Stretches:
     query_bounds, key_bounds = send(torch.from_numpy(bounds).int(), device)
     # Told of single queries, the kernel would take a path for generation.
     return Stretches(query_bounds, key_bounds, keys, (max(2, int(lengths.max())), max(2, int((end - first).max()))))
-
-
-@_kept
-def document_bounds(places: HostPlaces, device: torch.device) -> Tensor:
-    """Of whole rows: where each document starts, and then where the last ends."""
-    flat = places.flattened()
-    return send(torch.from_numpy(np.append(np.flatnonzero(flat % DOCUMENT_STRIDE == 0), len(flat))), device)
 
 
 def _runs(sight: Sight) -> np.ndarray:

@@ -17,6 +17,12 @@ from truemesh.spmd import Mesh, R, S, redistribute
 HEADS = 2
 
 
+def mean_keys_seen(length: int, window: int | None = None) -> float:
+    """By a query in a document of this length, under a causal mask."""
+    most = min(length, window or length)
+    return most - most * (most - 1) / (2 * max(1, length))
+
+
 class Attention(Layer):
     """Query heads that do not divide over tp are padded with zero heads. KV heads that do not divide are shared."""
 
@@ -88,5 +94,4 @@ class Attention(Layer):
         return redistribute(x, tp, R, S(HEADS))
 
     def flops_per_token(self, seq_len: int) -> int:
-        # By convention the masked half counts too, which keeps MFU comparable with other trainers'.
-        return 4 * self.heads * self.head_dim * min(seq_len, self.window or seq_len)
+        return round(4 * self.heads * self.head_dim * mean_keys_seen(seq_len, self.window))

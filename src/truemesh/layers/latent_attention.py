@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from truemesh.data.batch import Batch
-from truemesh.layers.attention import HEADS
+from truemesh.layers.attention import HEADS, mean_keys_seen
 from truemesh.layers.context import attend_across
 from truemesh.layers.linear import ColumnLinear, RowLinear, WholeLinear
 from truemesh.layers.norm import RMSNorm
@@ -68,7 +68,7 @@ class LatentAttention(Layer):
         return redistribute(x, self.mesh.tp, self.mesh.stream, R)
 
     def flops_per_token(self, seq_len: int) -> int:
-        return 2 * self.heads * (self.plain_dim + self.rope_dim + self.value_dim) * seq_len
+        return round(2 * self.heads * (self.plain_dim + self.rope_dim + self.value_dim) * mean_keys_seen(seq_len))
 
 
 def _heads(x: Tensor, *widths: int) -> tuple[Tensor, ...]:

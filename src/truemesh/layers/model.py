@@ -111,7 +111,7 @@ class Model(nn.Module):
         layers = (layer for unit in self.units.values() if not reads_images(unit) for layer in unit.modules())
         # A frozen weight needs no gradient, which is one of its three matmuls.
         return sum(
-            layer.flops_per_token(seq_len) * (3 - layer.has_frozen_weight())
+            layer.flops_per_token(seq_len) * (2 if layer.has_frozen_weight() else 3)
             for layer in layers
             if isinstance(layer, Layer)
         )

@@ -115,7 +115,7 @@ class Layer(nn.Module):
         self.register_parameter(name, owner.get_parameter(name))
 
     def flops_per_token(self, seq_len: int) -> int:
-        """The forward's matmul FLOPs over all ranks, without those of the layers inside this one."""
+        """The forward's matmul FLOPs over all ranks in a document of `seq_len`, without those of layers inside."""
         return 0
 
     def has_frozen_weight(self) -> bool:

@@ -36,6 +36,9 @@ def _clamped_gating(gate: Tensor, up: Tensor, alpha: float, limit: float) -> Ten
 
 
 def _settle(config: dict[str, Any]) -> None:
+    # An older transformers has these in its code, and not in its config.
+    config.setdefault("swiglu_alpha", 1.702)
+    config.setdefault("swiglu_limit", 7.0)
     require_positive(config, "num_local_experts")
     require_at_most(config, "num_experts_per_tok", config["num_local_experts"], "experts")
 

@@ -18,6 +18,7 @@ import truemesh.kernels.grouped  # noqa: F401  (these register the ops)
 from truemesh.data.batch import Batch
 from truemesh.layers.head import Head
 from truemesh.layers.model import Model, reads_images
+from truemesh.layers.router import Router
 from truemesh.spmd.compat import SUMMING_COLLECTIVES, allow_graphs, allow_sizes_from_values, mark_varying, saving_less
 from truemesh.spmd.mesh import TOKENS
 
@@ -32,13 +33,16 @@ _KEPT = [
     torch.ops.truemesh.grouped_linear.default,
     torch.ops.truemesh.summed_part.default,
 ]
-_selective = partial(create_selective_checkpoint_contexts, [*_KEPT, *SUMMING_COLLECTIVES])
+# Any recomputation keeps the routers' choices. A GPU may round the scores otherwise the second time.
+_CHOICES = torch.ops.aten.topk.default
 
 
 def recompute_blocks(model: Model, mode: str) -> None:
     if mode != "none":
         for block in model.blocks:
-            block.forward = _recomputed(block.forward, {"context_fn": _selective} if mode == "selective" else {})
+            kept = [*_KEPT, *SUMMING_COLLECTIVES] * (mode == "selective")
+            kept += [_CHOICES] * any(isinstance(layer, Router) for layer in block.modules())
+            block.forward = _recomputed(block.forward, kept)
 
 
 def compiled_units(model: Model, mode: str, device_type: str) -> list[nn.Module]:
@@ -86,7 +90,9 @@ def _mark_patches(batch: Batch) -> None:
         mark_varying(tensor, TOKENS)
 
 
-def _recomputed(forward: Forward, options: dict[str, Any]) -> Forward:
+def _recomputed(forward: Forward, kept: list[Any]) -> Forward:
+    options: dict[str, Any] = {"context_fn": partial(create_selective_checkpoint_contexts, kept)} if kept else {}
+
     def recomputed(x: Tensor, batch: Batch) -> Tensor:
         return checkpoint(forward, x, batch, use_reentrant=False, **options)
 

@@ -68,19 +68,24 @@ class Gathered:
         self.shard, self.holders = shard, [holder[1:] for holder in entry.holders]
         padded_rows = cut.shape[0] * (cut.axis.size if cut.dim == 0 else 1)
         self.whole_way = Leg(mesh.dp_replicate, cut.axis, cut.dim, padded_rows, local[0], dtype)
-        self.legs: tuple[Leg, Leg] | None = None
+        self.legs: tuple[Leg, Leg | None] | None = None
         self.sink_types: dict[Axis, Sharding] = {**entry.declaration.types(mesh), mesh.dp_replicate: R}
         if options.holds:
-            self.legs = self.whole_way, Leg(_NOBODY, _NOBODY, 0, local[0], local[0], dtype)
+            self.legs = self.whole_way, None
             self.sink_types[cut.axis] = R
         elif options.once_a_step(over_replicas=True) and mesh.dp_replicate.size > 1:
             to_replicas = Leg(mesh.dp_replicate, _NOBODY, 0, len(shard), len(shard), shard.dtype)
             self.legs = to_replicas, self.whole_way._replace(replicas=_NOBODY)
             self.sink_types[cut.axis] = S(cut.dim)
         # Takes the shard's place during a step, to add up the passes' gradients in float32. It has no memory.
-        sink = shard.new_zeros(()).expand(local if options.holds else cut.shape)
+        # A split backward runs no hooks, so in a pipeline autograd casts each gradient and then adds it.
+        by_hook = options.holds and shard.requires_grad and dtype != shard.dtype and mesh.pp.size == 1
+        sink = shard.new_zeros((), dtype=dtype if by_hook else None).expand(local if options.holds else cut.shape)
         self.sink = nn.Parameter(sink, shard.requires_grad)
-        self.frees = cut.axis.size > 1 and not options.holds
+        self.summed: Tensor | None = None
+        if by_hook:
+            self.sink.register_post_accumulate_grad_hook(functools.partial(Gathered._add_gradient, weakref.proxy(self)))
+        self.frees = (cut.axis.size > 1 or dtype.itemsize > shard.dtype.itemsize) and not options.holds
         self.of_step: Tensor | None = None
         self.of_pass: Tensor | None = None
 
@@ -91,8 +96,18 @@ class Gathered:
     def end_step(self) -> Tensor | None:
         """Returns the sum of the passes' gradients."""
         self._put_in_layers(self.shard)
-        grad, self.of_step, self.sink.grad = self.sink.grad, None, None
+        grad = self.gradient()
+        self.of_step = self.summed = self.sink.grad = None
         return grad
+
+    def gradient(self) -> Tensor | None:
+        """Of the passes so far."""
+        return self.sink.grad if self.summed is None else self.summed
+
+    def _add_gradient(self, sink: Any) -> None:
+        """Casts and adds in one pass over memory."""
+        grad, sink.grad = sink.grad, None
+        self.summed = grad.to(self.shard.dtype) if self.summed is None else self.summed.add_(grad)
 
     def weight(self) -> Tensor:
         if self.of_pass is not None:
@@ -104,7 +119,7 @@ class Gathered:
         if self.frees and torch.compiler.is_compiling():
             return checkpoint(_gather, leaf, values, leg, use_reentrant=False)
         weight = _gather(leaf, values, leg)
-        if self.frees:
+        if self.frees and leg:
             _REGATHER[weight.untyped_storage()] = functools.partial(leg.gather, values)
         return weight
 
@@ -156,8 +171,8 @@ def apply_graph(
     for name in names:
         declaration, holders = entry = declared[name]
         cut = Cut.of(declaration, mesh)
-        zeros = torch.zeros(cut.shape, dtype=sum_dtype(dtype), device=mesh.device)
-        shard = nn.Parameter(zeros, requires_grad=model.get_parameter(name).requires_grad)
+        like = model.get_parameter(name)
+        shard = nn.Parameter(torch.zeros(cut.shape, dtype=like.dtype, device=mesh.device), like.requires_grad)
         for _, layer, attribute in holders:
             layer.register_parameter(attribute, shard)
         if mesh.dp_replicate.size == cut.axis.size == 1 and dtype == shard.dtype:
@@ -227,22 +242,22 @@ def _forget_weights(saved: Tensor) -> Callable[[], Tensor]:
     return unchanged
 
 
-def _gather(leaf: Any, values: Tensor, leg: Leg) -> Tensor:
+def _gather(leaf: Any, values: Tensor, leg: Leg | None) -> Tensor:
     return _Gather.apply(leaf, values, leg)
 
 
 class _Gather(torch.autograd.Function):
-    """Gathers `values`, and gives their gradient to `leaf`."""
+    """Gathers `values` unless they are held whole, and gives their gradient to `leaf`."""
 
     @staticmethod
-    def forward(ctx: Any, leaf: Tensor, values: Tensor, leg: Leg) -> Tensor:
+    def forward(ctx: Any, leaf: Tensor, values: Tensor, leg: Leg | None) -> Tensor:
         ctx.leg = leg
-        weight = leg.gather(values)
+        weight = leg.gather(values) if leg else values
         return weight.view_as(weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.leg.reduce(grad), None, None
+        return ctx.leg.reduce(grad) if ctx.leg else grad, None, None
 
 
 def _resized(weight: Tensor, rows: int) -> Tensor:

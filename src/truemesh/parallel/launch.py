@@ -13,6 +13,7 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -27,6 +28,10 @@ T = TypeVar("T")
 
 # After an error, how long to look for a killed rank: the survivors' broken connections are only its echo.
 _ECHO_SECONDS = 0.3
+_USUAL_CAUSES: dict[int, str] = {
+    signal.SIGKILL: " The usual cause is that the machine ran out of memory.",
+    signal.SIGABRT: " On GPUs, NCCL does that to a rank that has waited train.longest_wait for another.",
+}
 
 
 class _Report(NamedTuple):
@@ -75,21 +80,17 @@ def launch(
     with tempfile.TemporaryDirectory(prefix="truemesh-") as folder, stop_requests(pass_on_signal) as stop:
         try:
             for rank in range(ranks):
-                receiver, sender = context.Pipe(duplex=False)
-                arguments = (
-                    work,
-                    rank,
-                    ranks,
-                    device_type,
-                    Path(folder) / "store",
-                    longest_wait,
-                    dict(os.environ),
-                    sender,
-                )
+                own_end, its_end = context.Pipe()
+                arguments = (rank, ranks, device_type, Path(folder) / "store", longest_wait, its_end)
                 process = context.Process(target=_run_rank, args=arguments, name=f"Rank {rank}")
                 process.start()
-                sender.close()
-                processes[receiver] = process
+                its_end.close()
+                processes[own_end] = process
+            # Not among the arguments: `start` would wait for each rank to read it, and so to import torch.
+            for own_end in processes:
+                with suppress(ConnectionError):  # `_supervise` says why that rank died
+                    own_end.send(dict(os.environ))
+                    own_end.send(work)
             if stop.signal:
                 pass_on_signal()
             return _supervise(processes, patience, stop)
@@ -132,18 +133,16 @@ def _death_of(process: BaseProcess) -> RunError:
     code = process.exitcode or 0
     if code >= 0:
         return RunError(f"{process.name} exited with status {code} before it had finished.")
-    hint = " The usual cause is that the machine ran out of memory." if -code == signal.SIGKILL else ""
+    hint = _USUAL_CAUSES.get(-code, "")
     return RunError(f"{process.name} was killed by signal {-code} ({signal.strsignal(-code)}).{hint}")
 
 
 def _run_rank(
-    work: Callable[[], Any],
     rank: int,
     ranks: int,
     device_type: str,
     store: Path,
     longest_wait: timedelta | None,
-    environment: dict[str, str],
     launcher: Connection,
 ) -> None:
     # Ctrl-C reaches every process of the terminal. The launcher passes it on as SIGTERM.
@@ -152,12 +151,13 @@ def _run_rank(
     watchdog.start()
     # The ranks meet through a file and talk over loopback, so nothing listens on the network.
     loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
-    os.environ.update(environment, GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    os.environ.update(launcher.recv(), GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     try:
         import torch.distributed as dist
 
         from truemesh.parallel.process import join_group, set_up_process
 
+        work = launcher.recv()
         set_up_process(device_type, rank, ranks)
         join_group(
             device_type, store=dist.FileStore(str(store), ranks), rank=rank, world_size=ranks, timeout=longest_wait

@@ -1,4 +1,4 @@
-"""How a CPU rank gets its memory from the system, and gives it back."""
+"""How a rank gets its memory from the system, and gives it back."""
 
 import ctypes
 import os
@@ -11,6 +11,12 @@ def prefer_huge_pages() -> None:
     """Call before torch is imported. Large tensors then cost fewer page faults, and fragment the heap less."""
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+def prefer_expandable_segments() -> None:
+    """Call before torch is imported. A GPU's free memory then stays in one piece while sizes change, as experts' do."""
+    if not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"}:
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
 
 
 def keep_free_memory() -> None:

@@ -6,38 +6,27 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from truemesh import devices
 from truemesh.parallel.memory import keep_free_memory
 
 
-def set_up_process(device_type: str, local_rank: int, local_ranks: int) -> torch.device:
+def set_up_process(device_type: str, local_rank: int, local_ranks: int) -> None:
     threads = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     # Numbers too small to matter slow a CPU down many times over. Set first, so that new threads inherit it.
     torch.set_flush_denormal(True)
     torch.set_num_threads(max(1, int(threads) if threads.isdecimal() else usable_cores() // local_ranks))
-    if device_type == "cuda":
-        torch.cuda.set_device(local_rank)
-    else:
+    if device_type == "cpu":
         keep_free_memory()
-    return current_device(device_type)
+    else:
+        devices.use_gpu(local_rank)
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def current_device(device_type: str) -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if device_type == "cuda" else torch.device("cpu")
-
-
-def use_device(device: torch.device) -> None:
-    """A new thread must call this. It starts on the first GPU, and would wait for that one's work and not its own."""
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-
-
 def join_group(device_type: str, **rendezvous: Any) -> None:
-    # ROCm's torch calls its GPUs "cuda", and RCCL "nccl".
-    dist.init_process_group("nccl" if device_type == "cuda" else "gloo", **rendezvous)
+    dist.init_process_group(devices.collective_backend(device_type), **rendezvous)
 
 
 def gather_objects(value: Any) -> list[Any]:
@@ -53,6 +42,6 @@ def highest(numbers: list[int], device: torch.device) -> list[int]:
     """The highest that any rank has of each, on every rank."""
     if not dist.is_initialized():
         return numbers
-    tensor = torch.tensor(numbers, dtype=torch.int64, device=device)
+    tensor = devices.send(torch.tensor(numbers, dtype=torch.int64), device)
     dist.all_reduce(tensor, dist.ReduceOp.MAX)
     return tensor.tolist()

@@ -1,6 +1,8 @@
 """One rank's part of one parameter."""
 
 import functools
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,6 +29,12 @@ class Piece(NamedTuple):
     @property
     def box(self) -> tuple[slice, ...]:
         return tuple(slice(start, start + size) for start, size in zip(self.offset, self.values.shape, strict=True))
+
+    def slabs(self, elements: int) -> Iterator["Piece"]:
+        """Cut along the first dimension, into runs of about so many elements."""
+        rows = max(1, elements // max(1, math.prod(self.values.shape[1:])))
+        for start in range(0, len(self.values), rows):
+            yield Piece(self.values[start : start + rows], (self.offset[0] + start, *self.offset[1:]), self.shape)
 
 
 class Cut(NamedTuple):

@@ -15,8 +15,11 @@ T = TypeVar("T")
 # The other ranks wait this long while the first one downloads and tokenises.
 _PREPARATION_LIMIT = timedelta(hours=24)
 _JOINING_LIMIT = timedelta(minutes=30)
-# gloo raises plain RuntimeErrors.
-_BROKEN_LINK = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Socket closed|remote process exited")
+# In gloo's words and in NCCL's, which both raise RuntimeErrors.
+_TIMEOUT = re.compile(r"Timed out waiting|collective operation timeout|timed out in blocking wait")
+_BROKEN_LINK = re.compile(
+    r"Connection (closed|reset) by peer|Broken pipe|Socket closed|remote process exited|ncclRemoteError"
+)
 
 
 def torchrun_ranks() -> int | None:
@@ -45,15 +48,15 @@ def _local_ranks() -> int:
 
 def join(prepare: Callable[[], Callable[[], T]], device_type: str, timeout: float, longest_wait: timedelta) -> T:
     """The first rank prepares the work, and every rank runs it. Bad input stops them all."""
-    import torch
     import torch.distributed as dist
 
+    from truemesh import devices
     from truemesh.parallel.heartbeat import RESTART, heartbeat
     from truemesh.parallel.process import join_group, set_up_process
 
-    if device_type == "cuda" and _local_ranks() > torch.cuda.device_count():
+    if device_type != "cpu" and _local_ranks() > devices.gpu_count():
         raise InputError(
-            f"torchrun started {_local_ranks()} ranks on a machine with {torch.cuda.device_count()} GPUs. "
+            f"torchrun started {_local_ranks()} ranks on a machine with {devices.gpu_count()} GPUs. "
             "Lower --nproc-per-node, or pass --train.device cpu."
         )
     set_up_process(device_type, int(os.environ.get("LOCAL_RANK", 0)), _local_ranks())
@@ -64,19 +67,26 @@ def join(prepare: Callable[[], Callable[[], T]], device_type: str, timeout: floa
         with heartbeat(attempt, timeout):
             result = _share_and_run(prepare)
     except RuntimeError as error:
-        causes = " ".join(str(each) for each in (error, error.__cause__, error.__context__))
-        if "Timed out waiting" in causes:
-            raise RunError(
-                f"it has waited {longest_wait.total_seconds():g} s (train.longest_wait) for another rank, which is "
-                f"alive and may be stuck. {RESTART}"
-            ) from None
-        if not (isinstance(error, dist.DistNetworkError) or _BROKEN_LINK.search(causes)):
-            raise
-        raise RunError(
-            f"the connection to another rank broke, so that has failed or its host is lost. {RESTART}"
-        ) from None
+        if explained := explain(error, longest_wait):
+            raise RunError(f"{explained}. {RESTART}") from None
+        raise
     dist.destroy_process_group()
     return result
+
+
+def explain(error: RuntimeError, longest_wait: timedelta) -> str | None:
+    """What became of another rank, if that is what the error is about."""
+    import torch.distributed as dist
+
+    causes = " ".join(str(each) for each in (error, error.__cause__, error.__context__))
+    if _TIMEOUT.search(causes):
+        return (
+            f"it has waited {longest_wait.total_seconds():g} s (train.longest_wait) for another rank, which is alive "
+            "and may be stuck"
+        )
+    if isinstance(error, dist.DistNetworkError) or _BROKEN_LINK.search(causes):
+        return "the connection to another rank broke, so that has failed or its host is lost"
+    return None
 
 
 def name_attempt(store: Any, rank: int, ranks: int) -> str:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from truemesh.kernels.precision import sum_dtype
@@ -20,6 +20,22 @@ class Engine(NamedTuple):
     name: str
     dtype: torch.dtype
     graph: GraphOptions = GraphOptions()
+    # The recipe's `lora.base`.
+    base: torch.dtype | None = None
+
+    def master_dtype(self, is_trained: bool) -> torch.dtype:
+        """In which a shard is held. A frozen one takes no small updates, and so needs no wider copy."""
+        return sum_dtype(self.dtype) if is_trained else self.base or self.dtype
+
+
+def set_master_dtypes(model: Model, engine: Engine) -> None:
+    """While the parameters take no memory."""
+    for name, (_, holders) in model.declared().items():
+        declared = model.get_parameter(name)
+        empty = torch.empty(declared.shape, dtype=engine.master_dtype(declared.requires_grad), device="meta")
+        parameter = nn.Parameter(empty, declared.requires_grad)
+        for _, layer, attribute in holders:
+            layer.register_parameter(attribute, parameter)
 
 
 def give_buffers(model: Model, buffers: Mapping[str, Tensor], mesh: Mesh, dtype: torch.dtype) -> None:
@@ -34,13 +50,13 @@ class Weights:
     """Gives this rank its shards, all zero."""
 
     def __init__(self, model: Model, mesh: Mesh, engine: Engine) -> None:
-        self.model, wide = model, sum_dtype(engine.dtype)
+        self.model = model
+        set_master_dtypes(model, engine)
         buffers = dict(model.named_buffers(remove_duplicate=False))
         declared = model.declared()
         plain = [name for name, entry in declared.items() if not uses_fsdp2(entry.declaration, mesh, engine.name)]
         self.gathered = apply_graph(model, mesh, engine.dtype, plain, engine.graph)
         if len(plain) < len(declared):
-            model.to(wide)
             apply_fsdp2(model, mesh, engine.dtype, {each for each in model.parameters() if not each.is_meta})
             model.to_empty(device=mesh.device, recurse=True)
             with torch.no_grad():

@@ -94,6 +94,12 @@ def group_named(name: str) -> Any:
     return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
 
 
+def is_first_to_claim(key: str) -> bool:
+    """Among all ranks. It is no collective: the others need not call it."""
+    c10d = torch.distributed.distributed_c10d
+    return not c10d.is_initialized() or c10d._get_default_store().add(f"truemesh/claimed/{key}", 1) == 1
+
+
 def assume(condition: Any) -> None:
     """Tell the compiler a fact about sizes that come from a tensor's values. Checked when the code runs."""
     torch._check(condition)
@@ -159,14 +165,6 @@ def cpu_flash_backward(
     )
 
 
-def has_gpu_flash(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Whether the flash kernel takes these [rows, tokens, heads, width] operands on this GPU."""
-    if not (q.is_cuda and hasattr(_aten, "_flash_attention_backward") and q.shape[-1] % 8 == 0):
-        return False
-    q, k, v = (t.transpose(1, 2) for t in (q, k, v))
-    return torch.backends.cuda.can_use_flash_attention(torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, True, True))
-
-
 def gpu_flash(
     q: Tensor,
     k: Tensor,
@@ -198,7 +196,7 @@ def gpu_flash_backward(
         padded.mT[_stretch_and_position(bounds[0], len(q))] = lse
     else:
         padded = lse.T.contiguous()
-    random_state, unused = q.new_zeros(2, dtype=torch.uint64), q.new_empty(0)
+    random_state, unused = q.new_empty(2, dtype=torch.uint64), q.new_empty(0)
     return _aten._flash_attention_backward(
         grad, q, k, v, out, padded, *bounds, 0.0, causal, random_state, unused, scale=scale, **_window(window)
     )
@@ -221,14 +219,32 @@ def _stretch_and_position(bounds: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
     return stretch, token - bounds[stretch]
 
 
-@functools.cache
-def has_grouped_mm(device: torch.device, dtype: torch.dtype) -> bool:
-    x = torch.zeros(16, 16, dtype=dtype, device=device)
-    try:
-        grouped_mm(x, x[None].mT, torch.full((1,), 16, dtype=torch.int32, device=device))
-    except (AttributeError, RuntimeError):
-        return False
-    return True
+def cudnn_attention(
+    q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Operands are dense, and [tokens, heads, width]. `bounds` has those of the documents."""
+    out, lse, *_ = _aten._cudnn_attention_forward(
+        q, k, v, None, bounds, bounds, longest, longest, True, 0.0, causal, False, scale=scale
+    )
+    return out, lse.squeeze(-1) if lse.ndim == 3 else lse.T.contiguous()
+
+
+def cudnn_attention_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    bounds: Tensor,
+    longest: int,
+    causal: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    seed, lse = q.new_empty((), dtype=torch.int64), lse.unsqueeze(-1)
+    return _aten._cudnn_attention_backward(
+        grad, q, k, v, out, lse, seed, seed, None, bounds, bounds, longest, longest, 0.0, causal, scale=scale
+    )
 
 
 def grouped_mm(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:

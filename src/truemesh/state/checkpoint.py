@@ -1,6 +1,8 @@
 """A checkpoint folder: sharded tensors, the model's other files, and a manifest that vouches for them all."""
 
+import functools
 import re
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +11,8 @@ from typing import Any
 from truemesh.console import warn
 from truemesh.errors import InputError
 from truemesh.files import file_digest, json_digest, read_json_object, set_aside
-from truemesh.state.contents import State
+from truemesh.parallel.shard import Piece
+from truemesh.state.contents import WEIGHTS, State
 from truemesh.state.pieces import PieceReader
 
 FORMAT_VERSION = 1
@@ -35,7 +38,14 @@ class Checkpoint:
         return self.identity["model"]["base"]
 
     def load(self, state: State) -> None:
-        PieceReader(str(self.folder)).fill(state.pieces().items())
+        self._reader.fill(state.pieces().items())
+
+    def load_weights(self, pieces: Mapping[str, Piece]) -> None:
+        self._reader.fill((WEIGHTS + name, piece) for name, piece in pieces.items())
+
+    @functools.cached_property
+    def _reader(self) -> PieceReader:
+        return PieceReader(str(self.folder))
 
     def model_files(self) -> dict[str, bytes]:
         return {name: (self.folder / "model" / name).read_bytes() for name in self.model_names}

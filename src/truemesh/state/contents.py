@@ -1,6 +1,9 @@
 """The tensors that make up a run's state, under the names that they have in a checkpoint."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
 
 from truemesh.layers.lora import is_adapter
 from truemesh.layers.model import Model
@@ -18,6 +21,18 @@ class State:
     mesh: Mesh
     shards: dict[str, Shard]
     optimizer: AdamW | None = None
+    # On the host: the frozen weights that came with more bits than they are held in. They are saved as they came.
+    unrounded: dict[str, Piece] = field(default_factory=dict)
+
+    def keep_unrounded(self, load: Callable[[Mapping[str, Piece]], None]) -> None:
+        """`load` fills pieces from where the weights came."""
+        for name, shard in self.shards.items():
+            if shard.tensor.dtype == torch.bfloat16:
+                held = shard.piece(shard.tensor)
+                original = held._replace(values=torch.empty(held.values.shape, dtype=torch.float32))
+                load({name: original})
+                if (original.values != original.values.bfloat16()).any():
+                    self.unrounded[name] = original
 
     def pieces_of_weights(self) -> dict[str, Piece]:
         """This rank's pieces of the parameters and the persistent buffers, under the model's own names."""
@@ -37,6 +52,7 @@ class State:
             for name, tensor in named.items()
             if not first_copies or self.shards[name].is_first_copy
         }
+        pieces |= {WEIGHTS + name: piece for name, piece in self.unrounded.items() if WEIGHTS + name in pieces}
         if not first_copies or self.mesh.dp_cp.rank == self.mesh.tp.rank == 0:
             pieces |= {WEIGHTS + name: Piece.whole(buffer) for name, buffer in self.model.saved_buffers().items()}
             updates = self.optimizer.updates if self.optimizer else {}

@@ -41,11 +41,14 @@ def write_pieces(pieces: Mapping[str, Piece], folder: Path, rank: int) -> list[P
     pieces = {name: piece for name, piece in pieces.items() if piece.values.numel()}
     if not pieces:
         return []
-    runs = split_by_size({name: piece.values.nbytes for name, piece in pieces.items()}, _FILE_BYTES)
+    sizes = {name: piece.values.numel() * _saved_dtype(piece).itemsize for name, piece in pieces.items()}
+    runs = split_by_size(sizes, _FILE_BYTES)
     # A writer on its own takes itself for rank 0, so it gets a folder of its own and its files are then renamed.
     own = folder / f"rank-{rank:05}"
     file_of = {name: index for index, run in enumerate(runs, start=1) for name in run}
     writer = dcp.HuggingFaceStorageWriter(str(own), fqn_to_index_mapping=file_of, save_distributed=True)
+    # Copying ahead would make the writer wait for the GPU's stream, on which the training goes on.
+    writer.per_thread_copy_ahead = 0
     _alone(dcp.save, storage_writer=writer, planner=_SavePlanner(pieces))
     written = sorted(own.iterdir())
     files = [path.rename(folder / f"{own.name}-{index:04}.safetensors") for index, path in enumerate(written)]
@@ -77,6 +80,11 @@ def _alone(action: Callable[..., Any], **arguments: Any) -> None:
             raise next(iter(error.failures.values()))[0] from None
 
 
+def _saved_dtype(piece: Piece) -> torch.dtype:
+    """A checkpoint does not depend on how frozen weights are held."""
+    return torch.float32 if piece.values.dtype == torch.bfloat16 else piece.values.dtype
+
+
 def _chunk(piece: Piece) -> ChunkStorageMetadata:
     return ChunkStorageMetadata(torch.Size(piece.offset), piece.values.shape)
 
@@ -94,11 +102,12 @@ class _SavePlanner(dcp.DefaultSavePlanner):
         return all_plans, Metadata({})
 
     def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
-        return self.pieces[write_item.index.fqn].values.contiguous()
+        piece = self.pieces[write_item.index.fqn]
+        return piece.values.to(_saved_dtype(piece)).contiguous()
 
     @staticmethod
     def _item(name: str, piece: Piece) -> dcp.WriteItem:
-        data = TensorWriteData(_chunk(piece), TensorProperties(piece.values.dtype), torch.Size(piece.shape))
+        data = TensorWriteData(_chunk(piece), TensorProperties(_saved_dtype(piece)), torch.Size(piece.shape))
         return dcp.WriteItem(MetadataIndex(name, piece.offset), WriteItemType.SHARD, tensor_data=data)
 
 

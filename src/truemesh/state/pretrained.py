@@ -24,6 +24,8 @@ from truemesh.parallel.shard import Piece
 from truemesh.state.hf_tensors import Box, Stored, stored_tensors
 
 Located = list[tuple[Part, Stored]]
+# What is read at a time, so that loading adds little to a rank's memory.
+_SLAB_ELEMENTS = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,10 @@ class Pretrained:
         with ThreadPoolExecutor() as pool:
             return replace(self, fingerprint=json_digest(sorted(pool.map(digest_of, self.paths))))
 
-    def load(self, pieces: Mapping[str, Piece]) -> None:
+    def load_weights(self, pieces: Mapping[str, Piece]) -> None:
         for name, piece in pieces.items():
-            if name in self.locations:
-                _fill(piece, self.locations[name])
+            for slab in piece.slabs(_SLAB_ELEMENTS) if name in self.locations else ():
+                _fill(slab, self.locations[name])
 
 
 def find_pretrained(folder: Path, model: Model, config: Config) -> Pretrained:

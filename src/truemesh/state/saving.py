@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from truemesh.console import warn
+from truemesh.devices import copy_to_host, use_device
 from truemesh.errors import SharedRunError
 from truemesh.files import commit, file_digest, json_digest, staging_path, sync, write_files
-from truemesh.parallel.process import gather_objects, use_device
+from truemesh.parallel.process import gather_objects
 from truemesh.parallel.shard import Piece
 from truemesh.state.checkpoint import FORMAT_VERSION, MANIFEST, saved_steps
-from truemesh.state.contents import State
+from truemesh.state.contents import WEIGHTS, State
 from truemesh.state.pieces import write_pieces
 
 # The size and digest of each file.
@@ -49,15 +50,17 @@ class Saver:
         return self._written is not None and not self._written.done()
 
     def begin(self, step: int, state: State, background: bool) -> None:
-        """In the `background`, the state is copied to the host first, and training may go on before `finish`."""
+        """In the `background`, a copy of the state on the host is written, and training may go on before `finish`."""
         self.finish()
         self.step = step
-        self._together(lambda: self._prepare(state))
-        pieces = state.pieces(first_copies=True)
+        self._together(self._prepare)
+        pieces, await_copies = state.pieces(first_copies=True), None
         if background:
-            pieces = {name: each._replace(values=each.values.to("cpu", copy=True)) for name, each in pieces.items()}
+            copies, await_copies = copy_to_host((each.values for each in pieces.values()), state.mesh.device)
+            pieces = {name: pieces[name]._replace(values=copy) for name, copy in zip(pieces, copies, strict=True)}
+        trained = [name for name, shard in state.shards.items() if shard.parameter.requires_grad]
         writer = ThreadPoolExecutor(1, "checkpoint", use_device, (state.mesh.device,))
-        self._written = writer.submit(self._write, pieces)
+        self._written = writer.submit(self._write, pieces, trained, await_copies)
         writer.shutdown(wait=not background)
 
     def finish(self) -> None:
@@ -86,11 +89,7 @@ class Saver:
             )
         return list(results)
 
-    def _prepare(self, state: State) -> None:
-        # A finite gradient can still carry a weight out of range.
-        for name, shard in state.shards.items():
-            if shard.parameter.requires_grad and not shard.tensor.sum().isfinite():
-                raise FloatingPointError(f"{name} is not finite. A lower optim.lr may help")
+    def _prepare(self) -> None:
         if self.rank == 0:
             for leftover in self.parent.glob(staging_path(self.parent / "step-*").name):
                 shutil.rmtree(leftover)
@@ -98,7 +97,13 @@ class Saver:
             if self.log:
                 sync(self.log)
 
-    def _write(self, pieces: dict[str, Piece]) -> Listing:
+    def _write(self, pieces: dict[str, Piece], trained: list[str], await_copies: Callable[[], None] | None) -> Listing:
+        if await_copies:
+            await_copies()
+        # A finite gradient can still carry a weight out of range.
+        for name in trained:
+            if (piece := pieces.get(WEIGHTS + name)) and not piece.values.sum().isfinite():
+                raise FloatingPointError(f"{name} is not finite. A lower optim.lr may help")
         staged = staging_path(self._folder)
         files = write_pieces(pieces, staged, self.rank)
         pieces.clear()

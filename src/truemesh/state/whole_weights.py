@@ -1,5 +1,6 @@
 """A whole model's weights, read by one process: a checkpoint's, a named model's, or for LoRA the two merged."""
 
+import functools
 import json
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -39,7 +40,8 @@ class SavedWeights:
             for key, entry in sorted(metadata.items())
             if key.startswith(WEIGHTS)
         }
-        self.dtype = next(entry.dtype for entry in self.entries.values() if entry.dtype.is_floating_point)
+        dtypes = {entry.dtype for entry in self.entries.values() if entry.dtype.is_floating_point}
+        self.dtype = functools.reduce(torch.promote_types, dtypes)
 
     def fill(self, pieces: Iterable[tuple[str, Piece]]) -> None:
         self._reader.fill((WEIGHTS + name, piece) for name, piece in pieces)
@@ -70,7 +72,7 @@ class NamedWeights:
 
     def fill(self, pieces: Iterable[tuple[str, Piece]]) -> None:
         for name, piece in pieces:
-            self.pretrained.load({name: piece})
+            self.pretrained.load_weights({name: piece})
 
 
 class MergedWeights(SavedWeights):

@@ -1,18 +1,17 @@
-"""A run's device: which it is, what it can do at best, and how much of its memory is in use."""
+"""A run's device: which it is, and what it can do at best."""
 
-import os
-import resource
-import sys
 import time
+from typing import Literal
 
 import torch
 
+from truemesh.devices import default_device_type, gpu_name, is_gpu
 from truemesh.kernels.blas import fastest_matmul
 from truemesh.train.recipe import Recipe, TrainTable
 
 
-def device_type(recipe: Recipe) -> str:
-    return recipe.train.device or ("cuda" if torch.cuda.is_available() else "cpu")
+def device_type(recipe: Recipe) -> Literal["cpu", "cuda"]:
+    return recipe.train.device or default_device_type()
 
 
 def dtype_of(train: TrainTable) -> torch.dtype:
@@ -21,8 +20,8 @@ def dtype_of(train: TrainTable) -> torch.dtype:
 
 def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
     """FLOP/s, the denominator of MFU: the maker's figure for a known GPU in bfloat16, else a measured one."""
-    if device.type == "cuda" and dtype == torch.bfloat16:
-        name = torch.cuda.get_device_name(device)
+    if is_gpu(device) and dtype == torch.bfloat16:
+        name = gpu_name(device)
         for model, teraflops in _DENSE_BFLOAT16_TERAFLOPS.items():
             if model in name:
                 return teraflops * 1e12
@@ -30,7 +29,7 @@ def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def measured_matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    size = 4096 if device.type == "cuda" else 768
+    size = 4096 if is_gpu(device) else 768
     square = torch.ones(size, size, dtype=dtype, device=device)
     best = float("inf")
     with fastest_matmul(device, dtype):
@@ -39,20 +38,6 @@ def measured_matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
             (square @ square)[0, 0].item()
             best = min(best, time.perf_counter() - started)
     return 2 * size**3 / best
-
-
-def memory_of_a_rank(device_type: str, ranks: int) -> int:
-    """Bytes. Where a recipe for GPUs is read on a machine without one, an H100's."""
-    if device_type == "cuda":
-        return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else 80 * 2**30
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-
-
-def peak_memory(device: torch.device) -> int:
-    """Bytes: tensors on a GPU, and the whole resident process on a CPU."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 # The first match wins.

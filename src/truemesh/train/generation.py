@@ -19,6 +19,7 @@ from truemesh.data.images import ImageFormat, open_image
 from truemesh.data.messages import Message
 from truemesh.data.shapes import FileRow
 from truemesh.data.tokenizer import Tokenizer, end_tokens
+from truemesh.devices import current_device, default_device_type, fastest_dtype
 from truemesh.errors import InputError
 from truemesh.layers.head import Head
 from truemesh.models import custom
@@ -117,7 +118,7 @@ def from_name(name: str) -> Speaker:
 
 
 def _dtype() -> torch.dtype:
-    return torch.bfloat16 if torch.cuda.is_available() else torch.float32
+    return getattr(torch, fastest_dtype(default_device_type()))
 
 
 def _in_transformers(weights: MergedWeights | NamedWeights) -> Callable[[], Predict]:
@@ -128,7 +129,7 @@ def _in_transformers(weights: MergedWeights | NamedWeights) -> Callable[[], Pred
     # Its grouped matmul refuses some sizes, and gains nothing on one token.
     options = {"config": config, "state_dict": tensors, "dtype": _dtype(), "experts_implementation": "eager"}
     model = getattr(transformers, architecture).from_pretrained(None, **options).eval()
-    model.to("cuda" if torch.cuda.is_available() else "cpu")
+    model.to(current_device(default_device_type()))
     # Newer transformers have renamed the argument, and the output.
     cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 

@@ -13,13 +13,13 @@ from truemesh.data.batch import Batch, token_multiple
 from truemesh.data.cache import content_digest
 from truemesh.data.rows import Rows
 from truemesh.data.tokenizer import with_end_tokens
+from truemesh.devices import current_device
 from truemesh.errors import InputError
 from truemesh.files import user_path
 from truemesh.layers.lora import Lora
 from truemesh.layers.model import Model
-from truemesh.models.family import text_of
 from truemesh.models.source import ModelSource, find_model
-from truemesh.parallel.process import current_device, gather_objects
+from truemesh.parallel.process import gather_objects
 from truemesh.spmd import Mesh
 from truemesh.state.checkpoint import Checkpoint, newest_checkpoint, set_aside_after
 from truemesh.state.contents import State
@@ -100,11 +100,13 @@ class Job:
     def fill(self, state: State) -> None:
         """From the checkpoint, else the model's own weights, else the seed."""
         if pretrained := self._needed_pretrained:
-            pretrained.load(state.pieces_of_weights())
+            pretrained.load_weights(state.pieces_of_weights())
         if self.checkpoint:
             self.checkpoint.load(self.saved_part(state))
         else:
             initialise((state.of_adapters() if self.pretrained else state).shards, self.recipe.train.seed)
+        if not self.source.lora and (origin := self.checkpoint or self.pretrained):
+            state.keep_unrounded(origin.load_weights)
 
     def saved_part(self, state: State) -> State:
         """A LoRA run's checkpoints leave out a base model that can be read again."""
@@ -119,7 +121,7 @@ class Job:
         with_images = self.rows.have_images([i for i in range((step - 1) * batch, step * batch) if i < row_limit])
         options = token_multiple(mesh.cp.size, mesh.tp.size), with_images, mesh.pp.rank == 0
         batches = (self.rows.batch(indices[at : at + size], *options) for at in range(0, count, size))
-        return [each.share_of(mesh.cp.rank, mesh.cp.size).to(mesh.device) for each in batches]
+        return [each.to(mesh.device, mesh.cp.rank, mesh.cp.size) for each in batches]
 
 
 def settle(recipe: Recipe) -> tuple[Recipe, ModelSource, Model]:
@@ -127,11 +129,11 @@ def settle(recipe: Recipe) -> tuple[Recipe, ModelSource, Model]:
     source, lora = find_model(recipe.model.name, recipe.model.tokenizer), recipe.lora
     if lora.rank:
         source = replace(source, lora=Lora(lora.rank, lora.settled_alpha, tuple(lora.targets)))
-    elif (lora.alpha or lora.targets) and "rank" not in lora.model_fields_set:
+    elif (lora.alpha or lora.targets or lora.base) and "rank" not in lora.model_fields_set:
         raise InputError("[lora] is set up, but lora.rank is not, so the whole model would be trained. Set lora.rank.")
     model = source.build(Mesh())
     check_patterns(recipe, model)
-    return fill_defaults(recipe, text_of(source.config), model), source, model
+    return fill_defaults(recipe, source.config, model), source, model
 
 
 def settle_for_audit(recipe: Recipe) -> tuple[Recipe, ModelSource]:

@@ -5,8 +5,7 @@ import math
 import os
 import shutil
 
-import torch
-
+from truemesh import devices
 from truemesh.errors import InputError
 from truemesh.layers.model import Model
 from truemesh.models.family import Config
@@ -18,14 +17,14 @@ from truemesh.train.recipe import MeshTable, Recipe
 def check_machine(recipe: Recipe) -> None:
     """Whether this machine can run the recipe's ranks."""
     mesh, given = recipe.mesh, torchrun_ranks()
-    if recipe.train.device == "cuda" and not torch.cuda.is_available():
+    if recipe.train.device == "cuda" and not devices.gpu_count():
         raise InputError("train.device is cuda, but torch sees no GPU. Leave the key out to use the CPU.")
     if given is not None and given != mesh.ranks:
         raise InputError(
             f"The mesh ({mesh}) has {mesh.ranks} ranks, but torchrun started {given}. "
             f"This would work: {_flags_for(recipe, given, mesh.tp)}."
         )
-    if given is None and recipe.train.device == "cuda" and mesh.ranks > (gpus := torch.cuda.device_count()):
+    if given is None and recipe.train.device == "cuda" and mesh.ranks > (gpus := devices.gpu_count()):
         raise InputError(
             f"The mesh ({mesh}) needs {mesh.ranks} GPUs on this machine, which has {gpus}. "
             f"This would work: {_flags_for(recipe, gpus, mesh.tp)}, or --train.device cpu."

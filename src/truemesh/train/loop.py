@@ -86,7 +86,7 @@ def run_steps(job: Job, trainer: Trainer, last: int, shown: bool = True) -> None
             # For a model with dropout: each rank draws its own numbers, and a resumed run draws the same again.
             torch.manual_seed(hash((recipe.train.seed, step, mesh.rank)))
             with profiled(run.traces, step, mesh) if shown and step in recipe.train.profile else nullcontext():
-                line = _timed_step(trainer, step, batches_of)
+                line, batches = _timed_step(trainer, step, batches_of)
             if not math.isfinite(line["loss"] + line["grad_norm"]):
                 raise SharedRunError(
                     f"Step {step} has loss {line['loss']} and gradient norm {line['grad_norm']}, which is not finite. "
@@ -94,24 +94,29 @@ def run_steps(job: Job, trainer: Trainer, last: int, shown: bool = True) -> None
                 )
             if mesh.rank == 0:
                 append_line(run.metrics, line)
-            progress.update(line)
+            progress.update(line, batches)
             if is_due(step, recipe.checkpoint.every):
                 _save(job, trainer, saver, step, recipe.checkpoint.background and step < last)
             validate_if_due(step)
 
 
-def _timed_step(trainer: Trainer, step: int, batches_of: Callable[[int], list[Batch]]) -> dict[str, Any]:
+def _timed_step(
+    trainer: Trainer, step: int, batches_of: Callable[[int], list[Batch]]
+) -> tuple[dict[str, Any], list[Batch]]:
     recipe, started = trainer.recipe, time.perf_counter()
-    result = trainer.step(step, batches_of(step))
-    return {
+    tensors = trainer.step(step, batches := batches_of(step)).by_name()
+    # In one tensor, so that the host waits for the device once.
+    values = dict(zip(tensors, torch.stack([each.double() for each in tensors.values()]).tolist(), strict=True))
+    line = {
         "step": step,
-        "loss": result.loss.item(),
-        "grad_norm": result.grad_norm.item(),
+        "loss": values.pop("loss"),
+        "grad_norm": values.pop("grad_norm"),
         "lr": recipe.optim.lr * lr_scale(recipe.optim, step, recipe.train.steps),
-        "tokens": int(result.targets),
-        **{name: value.item() for name, value in result.balance.items()},
+        "tokens": int(values.pop("targets")),
+        **values,
         "seconds": time.perf_counter() - started,
     }
+    return line, batches
 
 
 def _save(job: Job, trainer: Trainer, saver: Saver, step: int, background: bool) -> None:

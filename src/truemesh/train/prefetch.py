@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from truemesh.parallel.process import use_device
+from truemesh.devices import use_device
 
 T = TypeVar("T")
 

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from torch.profiler import ProfilerActivity, profile
+from torch.profiler import ProfilerActivity, profile, supported_activities
 
 from truemesh.console import note, warn
+from truemesh.devices import is_gpu
 from truemesh.spmd import Mesh
 
 
@@ -16,7 +17,7 @@ def profiled(folder: Path, step: int, mesh: Mesh) -> Iterator[None]:
     if mesh.dp_cp.rank or mesh.tp.rank:
         yield
         return
-    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (mesh.device.type == "cuda")]
+    activities = supported_activities() if is_gpu(mesh.device) else [ProfilerActivity.CPU]
     with profile(activities=activities, record_shapes=True) as recorded:
         yield
     path = folder / f"step-{step:08}-rank-{mesh.rank:05}.json"

@@ -4,7 +4,7 @@ import math
 import statistics
 import time
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -15,7 +15,9 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from truemesh.console import console, note
-from truemesh.train.device import dtype_of, matmul_peak, peak_memory
+from truemesh.data.batch import Batch
+from truemesh.devices import peak_memory
+from truemesh.train.device import dtype_of, matmul_peak
 from truemesh.train.step import Trainer
 
 _SECONDS_BETWEEN_LINES = 5
@@ -30,8 +32,10 @@ class TrainingProgress:
         mesh, train = trainer.mesh, trainer.recipe.train
         self.steps, self.device, self.shown = steps, mesh.device, shown
         self.tokens = train.batch * seq_len
-        peak = matmul_peak(mesh.device, dtype_of(train)) * mesh.size if shown else math.inf
-        self.seconds_at_peak = self.tokens * trainer.flops_per_token / peak
+        # Of the ranks that work on this one's rows.
+        self.peak = matmul_peak(mesh.device, dtype_of(train)) * mesh.size / mesh.dp.size if shown else math.inf
+        self.flops = trainer.flops
+        self.recent_flops: deque[float] = deque(maxlen=20)
         self.recent: deque[float] = deque(maxlen=20)
         self.last_line = 0.0
         waiting = "Compiling, then the first step" if train.compile != "none" else "Running the first step"
@@ -47,15 +51,17 @@ class TrainingProgress:
         if self.live:
             self.live.stop()
 
-    def update(self, line: Mapping[str, Any]) -> None:
+    def update(self, line: Mapping[str, Any], batches: Sequence[Batch]) -> None:
         if not self.shown:
             return
         step, last = line["step"], self.steps[-1]
         self.recent.append(line["seconds"])
+        self.recent_flops.append(self.flops.needed_by(batches))
         seconds = statistics.median_low(self.recent)  # the first step, which may compile, must not colour the rest
         status = (
             f"step {step}/{last}  loss {line['loss']:.4f}  {self.tokens / seconds:,.0f} tokens/s  "
-            f"MFU {self.seconds_at_peak / seconds:.0%}  memory {peak_memory(self.device) / 2**30:.1f} GiB  "
+            f"MFU {statistics.mean(self.recent_flops) / self.peak / seconds:.0%}  "
+            f"memory {peak_memory(self.device) / 2**30:.1f} GiB  "
             f"{timedelta(seconds=round(seconds * (last - step)))} left"
         )
         if self.live:

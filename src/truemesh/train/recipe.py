@@ -39,6 +39,7 @@ class LoraTable(Table):
     targets: Patterns = _key(
         [], 'The projections to adapt, as "q_proj" or as globs. Default: all in the language model\'s blocks.'
     )
+    base: Literal["float32", "bfloat16"] | None = _key(None, "How the frozen weights are held. Default: train.dtype.")
 
     @property
     def settled_alpha(self) -> float:
@@ -93,14 +94,16 @@ class TrainTable(Table):
         ge=1,
     )
     dtype: Literal["bfloat16", "float32", "float64"] | None = _key(
-        None, "bfloat16 keeps float32 weights and sums. Default: bfloat16 on a GPU that has it, else float32."
+        None, "bfloat16 keeps float32 masters and sums. Default: bfloat16 on a GPU that has it, else float32."
     )
     device: Literal["cpu", "cuda"] | None = _key(None, "Default: cuda (which includes ROCm) if there is a GPU.")
     recompute: Literal["none", "selective", "full"] = _key(
         "none", "Redo work in the backward to save memory: all of each block, or all but its matmuls and attention."
     )
-    compile: Literal["none", "blocks", "full"] = _key(
-        "none", 'Compile each block, or the model and its loss as one graph, which selects weights = "graph".'
+    compile: Literal["none", "blocks", "full"] | None = _key(
+        None,
+        'Compile each block, or the model and its loss as one graph, which selects weights = "graph". '
+        "Default: blocks on a GPU, and none on a CPU or for a model of your own.",
     )
     compiler: Literal["inductor", "aot_eager"] = _key("inductor", "The backend. aot_eager only traces, for debugging.")
     weights: Literal["fsdp2", "graph"] = _key(
@@ -108,8 +111,8 @@ class TrainTable(Table):
     )
     hold_weights: bool | None = _key(
         None,
-        'With weights = "graph": gather the weights and reduce their gradients once a step, not once a pass. '
-        "Default: if a step has several passes, and that takes under a quarter of the memory.",
+        'With weights = "graph", or one data rank: gather the weights and reduce their gradients once a step, '
+        "not once a pass. Default: if a step has several passes, and that takes under a quarter of the memory.",
     )
     kernels: Literal["auto", "torch", "reference"] = _key(
         "auto", "For the delta rule: the fastest that is installed, PyTorch's in chunks, or one token at a time."

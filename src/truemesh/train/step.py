@@ -16,6 +16,7 @@ from truemesh.parallel.graph import GraphOptions
 from truemesh.parallel.partition import partition
 from truemesh.parallel.pipeline import Pipeline
 from truemesh.parallel.schedules import Schedule
+from truemesh.parallel.shard import Piece
 from truemesh.parallel.weights import Engine, Weights
 from truemesh.spmd import I, Mesh, P, compat, redistribute
 from truemesh.state import gradients
@@ -23,9 +24,10 @@ from truemesh.state.contents import State
 from truemesh.state.optimizer import AdamW
 from truemesh.train.balance import Balancer
 from truemesh.train.device import dtype_of
+from truemesh.train.flops import FlopCounter
 from truemesh.train.learning_rate import lr_scale
 from truemesh.train.patterns import assign_groups, freeze
-from truemesh.train.recipe import MeshTable, Recipe, TrainTable
+from truemesh.train.recipe import Recipe, TrainTable
 
 
 class StepResult(NamedTuple):
@@ -44,7 +46,7 @@ class StepResult(NamedTuple):
 def parallelise(model: Model, mesh: Mesh, recipe: Recipe) -> Weights:
     train = recipe.train
     _prepare_blocks(model, train)
-    weights = Weights(model, mesh, engine_of(train, recipe.mesh))
+    weights = Weights(model, mesh, engine_of(recipe))
     if train.compile == "full":
         compile_whole(model, train.compiler)
     return weights
@@ -59,19 +61,19 @@ def make_pipeline(
 ) -> Pipeline:
     train = recipe.train
     _prepare_blocks(model, train)
-    pipeline = kind(model, mesh, units, recipe.mesh.schedule, engine_of(train, recipe.mesh))
+    pipeline = kind(model, mesh, units, recipe.mesh.schedule, engine_of(recipe))
     for stage in pipeline.stages.values():
         if train.compile == "full" and stage.units:
             compile_whole(stage, train.compiler)
     return pipeline
 
 
-def engine_of(train: TrainTable, mesh: MeshTable) -> Engine:
+def engine_of(recipe: Recipe) -> Engine:
+    train, mesh, base = recipe.train, recipe.mesh, recipe.lora.base
     # As FSDP2 does in a pipeline. Otherwise each micro-batch under way would keep a cast of the weights that it leaves.
     holds = bool(train.hold_weights) or (train.weights == "fsdp2" and mesh.pp > 1)
-    return Engine(
-        train.weights, dtype_of(train), GraphOptions(holds, train.passes(mesh) > 1, train.recompute != "none")
-    )
+    options = GraphOptions(holds, train.passes(mesh) > 1, train.recompute != "none")
+    return Engine(train.weights, dtype_of(train), options, base and getattr(torch, base))
 
 
 def splits_backward(model: Model, train: TrainTable) -> bool:
@@ -101,15 +103,16 @@ class Trainer:
         freeze(model, recipe)
         # These are of the whole model, from which a pipeline then takes the other stages away.
         groups, self.balancer = assign_groups(recipe.optim, model.declared()), Balancer(model, mesh, recipe)
-        self.flops_per_token = model.training_flops_per_token(recipe.data.seq_len or 0)
+        self.flops = FlopCounter(model, recipe.data.seq_len or 1)
         self.schedule = self._make_schedule() if mesh.pp.size > 1 else None
         self.weights = self.schedule.pipeline.weights if self.schedule else [parallelise(model, mesh, recipe)]
         self.shards = self.schedule.pipeline.shards if self.schedule else self.weights[0].shards
         self.optimizer = AdamW(self.shards, groups, (recipe.optim.betas[0], recipe.optim.betas[1]), recipe.optim.eps)
+        self._unrounded: dict[str, Piece] = {}
 
     @property
     def state(self) -> State:
-        return State(self.model, self.mesh, self.shards, self.optimizer)
+        return State(self.model, self.mesh, self.shards, self.optimizer, self._unrounded)
 
     def step(self, number: int, batches: Sequence[Batch]) -> StepResult:
         """Step `number` (from 1), on this rank's micro-batches. The clipped gradients stay until the next step."""

@@ -151,7 +151,7 @@ class Estimator:
         return self._tracers[key]
 
     def _place(self, recipe: Recipe) -> _Placed:
-        table, engine = recipe.mesh, engine_of(recipe.train, recipe.mesh)
+        table, engine = recipe.mesh, engine_of(recipe)
         ranks = table.stage_ranks
         key = (*table.layout.values(), *ranks, engine.graph.holds, engine.name == "graph" and engine.graph.accumulates)
         if key not in self._placed:
@@ -162,7 +162,7 @@ class Estimator:
         return self._placed[key]
 
     def _profile(self, recipe: Recipe, holdings: Holdings) -> Profile:
-        train, engine = recipe.train, engine_of(recipe.train, recipe.mesh)
+        train, engine = recipe.train, engine_of(recipe)
         is_untied = recipe.mesh.pp > 1 and bool(holdings.inventory.shared)
         key = (_layers_key(recipe.mesh), train.micro_batch, train.recompute, is_untied, _engine_key(engine, holdings))
         if key not in self._profiles:

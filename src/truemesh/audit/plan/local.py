@@ -8,12 +8,13 @@ from functools import partial
 import torch
 
 from truemesh.audit.plan.hardware import LOCAL, Hardware, known_hardware
+from truemesh.devices import current_device, gpu_count, memory_of_a_rank
 from truemesh.errors import InputError
 from truemesh.kernels.attention import attend
 from truemesh.parallel.launch import launch
-from truemesh.parallel.process import current_device, gather_objects, usable_cores
+from truemesh.parallel.process import gather_objects, usable_cores
 from truemesh.spmd import Mesh, R, S, redistribute
-from truemesh.train.device import measured_matmul_rate, memory_of_a_rank
+from truemesh.train.device import measured_matmul_rate
 
 # The interpreter and the libraries of a rank on a CPU.
 _PROCESS_GIB = 0.4
@@ -22,13 +23,13 @@ _PROCESS_GIB = 0.4
 def measure_here(device_type: str, devices: int) -> Hardware:
     """On two ranks at once if there are to be several, so that their link is measured, and what they share."""
     on_gpu, template = device_type == "cuda", known_hardware()["h100"].model_dump()
-    if on_gpu and not torch.cuda.is_available():
+    if on_gpu and not gpu_count():
         raise InputError("train.device is cuda, and there is no GPU to measure. Name one, as in --hardware h100.")
-    ranks = min(devices, 2, torch.cuda.device_count() if on_gpu else 2)
+    ranks = min(devices, 2, gpu_count() if on_gpu else 2)
     keys = launch(partial(_measure_rank, device_type, ranks), ranks, device_type)
     memory_gib = memory_of_a_rank(device_type, devices) / 2**30
     if on_gpu:
-        keys["devices_per_host"] = torch.cuda.device_count()
+        keys["devices_per_host"] = gpu_count()
     else:
         threads = os.environ.get("OMP_NUM_THREADS", "")
         wanted = int(threads) if threads.isdecimal() else max(1, usable_cores() // devices)

@@ -25,15 +25,16 @@ _STEPS_OF_BATCHES = 2
 
 def state_of(holdings: Holdings) -> np.ndarray:
     """For each unit, what is there all through the step, whatever the passes do."""
-    shards, is_staged = holdings.shards(ALL), holdings.mesh.pp.size > 1
-    # The graph engine copies a weight only to gather or to cast it.
-    is_copied = (holdings.ranks > 1) | (holdings.narrow != holdings.wide)
-    is_held = np.where(holdings.by_fsdp2, is_staged, is_copied & holdings.engine.graph.holds)
-    return (
-        np.outer(shards.sum(1) * holdings.wide, WEIGHTS)
-        + np.outer(holdings.shards(UPDATED).sum(1) * 2 * holdings.wide, OPTIMIZER)
-        + np.outer(shards @ (holdings.ranks * is_held) * holdings.narrow, GATHERED)
-    )
+    state = np.outer(holdings.shards(UPDATED).sum(1) * 2 * holdings.wide, OPTIMIZER)
+    trained = holdings.shards(TRAINED)
+    for is_trained, shards in ((True, trained), (False, holdings.shards(ALL) - trained)):
+        size = holdings.master_bytes(is_trained)
+        # The graph engine copies a weight only to gather or to cast it.
+        is_copied = (holdings.ranks > 1) | (holdings.narrow != size)
+        is_held = np.where(holdings.by_fsdp2, holdings.mesh.pp.size > 1, is_copied & holdings.engine.graph.holds)
+        state += np.outer(shards.sum(1) * size, WEIGHTS)
+        state += np.outer(shards @ (holdings.ranks * is_held) * holdings.narrow, GATHERED)
+    return state
 
 
 def gradients_of(holdings: Holdings) -> np.ndarray:

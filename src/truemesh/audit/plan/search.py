@@ -9,6 +9,7 @@ from truemesh.audit.plan.meshes import SCHEDULES, Meshes, Split
 from truemesh.audit.plan.question import Question
 from truemesh.errors import InputError, RunError
 from truemesh.models.family import text_of
+from truemesh.train.defaults import can_hold
 from truemesh.train.recipe import MeshTable, TrainTable
 
 # In traced ops: under a minute on a laptop. Up to so many devices, twice that usually reaches every mesh.
@@ -109,7 +110,7 @@ class Search:
         if self.estimator.least_memory(frugal) > self.question.hardware.usable_bytes:
             best = estimate(frugal)
         else:
-            tried = [each for mesh in meshes for holds in self._holds() for each in self._climbed(mesh, holds)]
+            tried = [each for mesh in meshes for holds in self._holds(mesh) for each in self._climbed(mesh, holds)]
             tried += self._in_one_pass(meshes[0], tried)
             best = min(tried, key=lambda each: each.rank)
         own: list[Layout | None] = [self.own_layout() if own_mesh.layout == meshes[0].layout else None]
@@ -125,7 +126,7 @@ class Search:
         return tried + self._in_one_pass(meshes[0], tried)
 
     def _most_frugal(self, mesh: MeshTable) -> Layout:
-        return Layout(mesh, self.meshes.micro_batches(mesh)[0], self._recomputes()[-1], self._holds()[0])
+        return Layout(mesh, self.meshes.micro_batches(mesh)[0], self._recomputes()[-1], self._holds(mesh)[0])
 
     def _climbed(self, mesh: MeshTable, holds: bool) -> Iterator[Estimate]:
         """Micro-batches of rising size, with more recomputation wherever the next does not fit."""
@@ -145,7 +146,7 @@ class Search:
         might_help = any(0 < each.memory - limit < each.parts_by_name["gradients"] for each in tried)
         if mesh.pp == 1 and might_help and rows in self.meshes.micro_batches(mesh):
             for recompute in reversed(self._recomputes()):
-                estimates.append(self.estimator.estimate(Layout(mesh, rows, recompute, self._holds()[0])))
+                estimates.append(self.estimator.estimate(Layout(mesh, rows, recompute, self._holds(mesh)[0])))
                 if not estimates[-1].fits:
                     break
         return estimates
@@ -153,10 +154,10 @@ class Search:
     def _recomputes(self) -> list[str]:
         return [each for each in _RECOMPUTE if each == self.pins.get("train.recompute", each)]
 
-    def _holds(self) -> list[bool]:
+    def _holds(self, mesh: MeshTable) -> list[bool]:
         if "train.hold_weights" in self.pins:
             return [self.pins["train.hold_weights"]]
-        return [False, True] if self.estimator.recipe.train.weights == "graph" else [False]
+        return [False, True] if can_hold(self.estimator.recipe.model_copy(update={"mesh": mesh})) else [False]
 
     def _as_in_recipe(self, mesh: MeshTable) -> Layout | None:
         given, train = self.question.recipe.train, self.estimator.recipe.train

@@ -68,9 +68,8 @@ class Tape(compat.DispatchMode):
             weakref.finalize(storage, self._free, id(storage)).atexit = False
         return buffer
 
-    def land(self, for_fsdp2: bool, parameter: Tensor) -> None:
-        assert parameter.grad is not None
-        buffer = self.buffer_of(parameter.grad)
+    def land(self, for_fsdp2: bool, grad: Any) -> None:
+        buffer = self.buffer_of(grad)
         buffer.landed, buffer.for_fsdp2 = len(self.ops), for_fsdp2
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:

@@ -25,7 +25,7 @@ from truemesh.parallel.blocks import compiled_units, recompute_blocks
 from truemesh.parallel.fsdp2 import uses_fsdp2
 from truemesh.parallel.graph import apply_graph, begin_step
 from truemesh.parallel.pipeline import untie
-from truemesh.parallel.weights import Engine, give_buffers
+from truemesh.parallel.weights import Engine, give_buffers, set_master_dtypes
 from truemesh.spmd import Mesh, compat
 from truemesh.train.balance import Balancer
 from truemesh.train.patterns import freeze
@@ -57,7 +57,7 @@ class Tracer:
                 stack.enter_context(mock.patch.object(F, "rms_norm", _FusedNorm.run))
             if mesh.pp.size > 1:
                 untie(model, [[name] for name in model.units], [0] * len(model.units))
-            compiled = compiled_units(model, train.compile, self.hardware.device)
+            compiled = compiled_units(model, train.compile or "none", self.hardware.device)
             recompute_blocks(model, train.recompute)
             _give_weights(model, mesh, engine, tape)
             Balancer(model, mesh, recipe)
@@ -74,6 +74,7 @@ class Tracer:
 
 
 def _give_weights(model: Model, mesh: Mesh, engine: Engine, tape: Tape) -> None:
+    set_master_dtypes(model, engine)
     declared = model.declared()
     plain = [name for name, entry in declared.items() if not uses_fsdp2(entry.declaration, mesh, engine.name)]
     gathered = apply_graph(model, mesh, engine.dtype, plain, engine.graph)
@@ -84,11 +85,15 @@ def _give_weights(model: Model, mesh: Mesh, engine: Engine, tape: Tape) -> None:
         for _, layer, attribute in declared[name].holders:
             layer.register_parameter(attribute, whole)
     give_buffers(model, dict(model.named_buffers(remove_duplicate=False)), mesh, engine.dtype)
+
+    def land(name: str, parameter: Any) -> None:
+        tape.land(name not in plain, gathered[name].gradient() if parameter.grad is None else parameter.grad)
+
     for name, parameter in model.named_parameters():
         held = gathered[name].of_step if name in gathered else None
         tape.buffer_of(parameter if held is None else held).is_weight = True
         if parameter.requires_grad:
-            parameter.register_post_accumulate_grad_hook(partial(tape.land, name not in plain))
+            parameter.register_post_accumulate_grad_hook(partial(land, name))
 
 
 def _watch_units(model: Model, tape: Tape) -> list[int]:

@@ -1,0 +1,123 @@
+"""All that differs between a CPU and a GPU, but for the choice of kernels.
+
+Other code asks here, and never calls `torch.cuda`. So the tests can put a simulated GPU in its place.
+"""
+
+import os
+import resource
+import shutil
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from sysconfig import get_path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+# torch's names for the GPUs and their collectives. Its ROCm builds use the same.
+GPU_TYPE, GPU_BACKEND = "cuda", "nccl"
+# Where a recipe for GPUs is read on a machine without one, they are taken to be H100s.
+_ASSUMED_MEMORY = 80 * 2**30
+
+
+def _gpus() -> Any:
+    return torch.get_device_module(GPU_TYPE)
+
+
+def is_gpu(device: torch.device) -> bool:
+    return device.type == GPU_TYPE
+
+
+def gpu_count() -> int:
+    return _gpus().device_count() if _gpus().is_available() else 0
+
+
+def default_device_type() -> Literal["cpu", "cuda"]:
+    """A device type is a value of the recipe's `train.device`."""
+    return "cuda" if gpu_count() else "cpu"
+
+
+def current_device(device_type: str) -> torch.device:
+    return torch.device("cpu") if device_type == "cpu" else torch.device(GPU_TYPE, _gpus().current_device())
+
+
+def use_gpu(index: int) -> None:
+    _gpus().set_device(index)
+
+
+def use_device(device: torch.device) -> None:
+    """A new thread must call this. It starts on the first GPU, and would wait for that one's work and not its own."""
+    if is_gpu(device):
+        use_gpu(device.index)
+
+
+def collective_backend(device_type: str) -> str:
+    return "gloo" if device_type == "cpu" else GPU_BACKEND
+
+
+def gpu_name(device: torch.device) -> str:
+    return _gpus().get_device_name(device)
+
+
+def nvidia_generation(device: torch.device) -> int | None:
+    """The major compute capability: 8 for an A100, 9 for an H100. None for another maker's GPU."""
+    return None if torch.version.hip else _gpus().get_device_capability(device)[0]
+
+
+def fastest_dtype(device_type: str) -> Literal["bfloat16", "float32"]:
+    is_fast = device_type != "cpu" and (not gpu_count() or _gpus().is_bf16_supported(including_emulation=False))
+    return "bfloat16" if is_fast else "float32"
+
+
+def why_no_compiler() -> str:
+    """What keeps inductor from compiling for this machine's GPUs, if anything does."""
+    if find_spec("triton") is None:
+        return "Triton is not installed"
+    if not any(shutil.which(name) for name in (os.environ.get("CC", "gcc"), "clang")):
+        return "Triton needs a C compiler, and there is no gcc or clang"
+    if not Path(get_path("include"), "Python.h").exists():
+        return "Triton needs Python's headers, and there is no Python.h"
+    return ""
+
+
+def memory_of_a_rank(device_type: str, ranks: int) -> int:
+    """Bytes."""
+    if device_type != "cpu":
+        return _gpus().get_device_properties(0).total_memory if gpu_count() else _ASSUMED_MEMORY
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+
+
+def peak_memory(device: torch.device) -> int:
+    """Bytes: tensors on a GPU, and the whole resident process on a CPU."""
+    if is_gpu(device):
+        return _gpus().max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+@contextmanager
+def refusing_to_wait() -> Iterator[None]:
+    """Within this, an op raises if it would make the host wait for a GPU."""
+    before = _gpus().get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        _gpus().set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        _gpus().set_sync_debug_mode(before)
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Without waiting for the device, which takes pinned memory."""
+    return (tensor.pin_memory() if is_gpu(device) and tensor.is_cpu else tensor).to(device, non_blocking=True)
+
+
+def copy_to_host(tensors: Iterable[Tensor], device: torch.device) -> tuple[list[Tensor], Callable[[], None]]:
+    """Copies of the values as they are now, without waiting. Any thread may read them once it has made the call."""
+    # For a copy that does not block, torch takes pinned memory.
+    copies = [tensor.to("cpu", copy=True, non_blocking=True) for tensor in tensors]
+    return copies, _gpus().current_stream().record_event().synchronize if is_gpu(device) else lambda: None
