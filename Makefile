@@ -1,14 +1,15 @@
-# Every target sets up what it needs, in .venv. Only Python 3.11 or newer is required.
+# Every target but `gpu` sets up what it needs, in .venv. Only Python 3.11 or newer is required.
 PYTHON ?= python3
 # Unlike a shell, make has no search path of its own in an empty environment.
 export PATH ?= /usr/local/bin:/usr/bin:/bin
 BIN := .venv/bin
 INSTALLED := .venv/installed
+INTERPRETED := .venv/interpreted/installed
 # No more than two at a time, since many tests start ranks of their own.
 PYTEST_FLAGS := --numprocesses 2 --dist worksteal
 TORCH_VERSIONS ?= 2.9.1 2.11.0 2.13.0 newest
 
-.PHONY: demo test test-slow test-versions lint docs benchmark gpu
+.PHONY: demo test test-slow test-versions lint docs benchmark gpu gpu-simulated
 
 demo: $(INSTALLED)
 	$(BIN)/truemesh train
@@ -18,6 +19,7 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest $(PYTEST_FLAGS) -m slow
+	$(BIN)/pytest tests/gpu --simulated -m slow
 
 # Goes on after a version that fails. Each has an environment of its own in .venvs, of up to 8 GB.
 # The newest may be past the declared range, which is how that range is raised.
@@ -51,10 +53,17 @@ benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/data.py
 	$(BIN)/python benchmarks/plan.py
 
-gpu: $(INSTALLED)
-	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU")'
-	$(BIN)/pip install --constraint constraints.txt --editable '.[fla]'
-	$(BIN)/pytest -m gpu; tests=$$?; $(BIN)/python benchmarks/step.py && exit $$tests
+# In the environment at hand, since a machine with a GPU has its own torch and may be offline.
+gpu:
+	$(PYTHON) benchmarks/gpu.py
+
+gpu-simulated: $(INTERPRETED)
+	$(BIN)/python benchmarks/gpu.py --simulated --minutes 20
+
+# Out of sight of the other tests, in which transformers would take to fla.
+$(INTERPRETED): $(INSTALLED)
+	$(BIN)/pip install --constraint constraints.txt --no-deps --upgrade --target $(@D) triton fla-core einops
+	touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "truemesh needs Python 3.11 or newer: make PYTHON=python3.11")'

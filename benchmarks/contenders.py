@@ -1,5 +1,6 @@
-"""The two sides of `step.py`: the same whole training step in truemesh and in transformers."""
+"""The two sides of `step.py` and `gpu_step.py`: the same whole training step in truemesh and in transformers."""
 
+import json
 from contextlib import nullcontext
 
 import torch
@@ -7,7 +8,12 @@ import torch.nn.functional as F
 import transformers
 
 from truemesh.data.batch import NO_TARGET, Batch
+from truemesh.devices import is_gpu
 from truemesh.kernels.blas import fastest_matmul
+from truemesh.kernels.places import DOCUMENT_STRIDE
+from truemesh.models.config import read_config
+from truemesh.models.family import text_of
+from truemesh.models.registry import PRESETS
 from truemesh.state.pretrained import find_pretrained
 from truemesh.train.job import settle
 from truemesh.train.recipe_file import read_recipe
@@ -17,7 +23,7 @@ LR, BETAS, EPS, WEIGHT_DECAY, CLIP = 3e-4, [0.9, 0.95], 1e-8, 0.1, 1.0
 
 
 def dtype_on(device):
-    return torch.bfloat16 if device.type == "cuda" else torch.float32
+    return torch.bfloat16 if is_gpu(device) else torch.float32
 
 
 class Truemesh:
@@ -29,9 +35,9 @@ class Truemesh:
     def modes(config):
         return ["eager", "compiled"]
 
-    def __init__(self, folder, mesh, tokens, mode):
-        self.mode, self.number, (passes, rows, length) = mode, 0, tokens.shape
-        keys = {
+    def __init__(self, folder, mesh, tokens, mode, **keys):
+        self.mode, self.tokens, self.number, (passes, rows, length) = mode, tokens, 0, tokens.shape
+        self.keys = keys | {
             "model.name": str(folder),
             "model.tokenizer": "bytes",
             "data.seq_len": length,
@@ -39,9 +45,9 @@ class Truemesh:
             "train.batch": passes * rows * mesh.size,
             "train.micro_batch": rows,
             "train.weights": "graph",
-            "train.device": mesh.device.type,
+            "train.device": "cuda" if is_gpu(mesh.device) else "cpu",
             "train.dtype": str(dtype_on(mesh.device)).removeprefix("torch."),
-            "train.compile": "blocks" if mode == "compiled" else "none",
+            "train.compile": "none" if mode == "eager" else "blocks",
             "optim.lr": LR,
             "optim.betas": BETAS,
             "optim.eps": EPS,
@@ -53,12 +59,23 @@ class Truemesh:
             "moe.aux_loss": 0.0,
             "moe.bias_rate": 0.0,
         }
-        recipe, source, whole = settle(read_recipe(None, keys))
+        recipe, source, whole = settle(read_recipe(None, self.keys))
         self.trainer = Trainer(source.build(mesh), mesh, recipe)
-        find_pretrained(folder, whole, source.config).load(self.trainer.state.pieces_of_weights())
-        positions = torch.arange(length).repeat(rows, 1)
-        targets = F.pad(tokens[..., 1:], (0, 1), value=NO_TARGET)
-        self.batches = [Batch(*pair, positions, positions.clone()) for pair in zip(tokens, targets, strict=True)]
+        if has_weights(folder):
+            find_pretrained(folder, whole, source.config).load_weights(self.trainer.state.pieces_of_weights())
+        else:  # quicker than truemesh's own way, which draws on the host
+            for shard in self.trainer.shards.values():
+                shard.tensor.normal_(float(shard.tensor.ndim == 1), 0.02)
+        self.use_places(torch.arange(length).repeat(passes, rows, 1))
+
+    def use_places(self, places):
+        targets = F.pad(self.tokens[..., 1:], (0, 1), value=NO_TARGET)
+        fields = zip(self.tokens, targets, places % DOCUMENT_STRIDE, places, strict=True)
+        self.batches = [Batch(*each) for each in fields]
+
+    def flops(self):
+        """What a step needs, on all ranks."""
+        return self.trainer.flops.needed_by(self.batches) * self.trainer.mesh.size
 
     def step(self):
         self.number += 1
@@ -89,8 +106,11 @@ class Transformers:
     def __init__(self, folder, mesh, tokens, mode):
         self.mode, self.mesh, self.tokens, dtype = mode, mesh, tokens, dtype_on(mesh.device)
         options = {"experts_implementation": "eager"} if mode == "expert loop" else {}
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options)
-        self.model = self.forward = model.to(mesh.device).train()
+        if has_weights(folder):
+            model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options)
+        else:
+            model = random_model(json.loads((folder / "config.json").read_text()), mesh.device)
+        self.model = self.forward = model.train().to(mesh.device)
         self.masters = {each: each.detach().float() for each in model.parameters() if each.dtype != torch.float32}
         self.updated = [self.masters.get(each, each) for each in model.parameters()]
         self.optimizer = torch.optim.AdamW(self.updated, LR, tuple(BETAS), EPS, WEIGHT_DECAY, fused=True)
@@ -100,6 +120,10 @@ class Transformers:
             self.without_sums = self.forward.no_sync
         if mode == "compiled":
             self.forward = torch.compile(self.forward, dynamic=False)
+        elif mode == "blocks":  # as accelerate's regional compilation, and the loss too
+            for module in (*model.model.layers, model.model.norm):
+                module.compile(dynamic=False)
+            model.loss_function = torch.compile(model.loss_function, dynamic=False)
 
     def step(self):
         total = 0
@@ -118,7 +142,7 @@ class Transformers:
     @torch.no_grad()
     def _update(self):
         for weight, master in self.masters.items():
-            master.grad = None if weight.grad is None else weight.grad.float()
+            master.grad, weight.grad = None if weight.grad is None else weight.grad.float(), None
         torch.nn.utils.clip_grad_norm_(self.updated, CLIP, foreach=True)
         self.optimizer.step()
         for weight, master in self.masters.items():
@@ -144,6 +168,32 @@ class TransformersInOurBlas(Transformers):
             return super().step()
 
 
-def save_random_model(config, folder):
+def config_of(model, vocab_size):
+    """Of a preset's text model. `PRESET/N` has only N layers."""
+    name, _, layers = model.partition("/")
+    config = dict(text_of(read_config(PRESETS[name], name)))
+    if layers:
+        config["num_hidden_layers"] = int(layers)
+        config |= {key: config[key][: int(layers)] for key in ("layer_types", "mlp_layer_types") if config.get(key)}
+    return config | ({"vocab_size": vocab_size} if vocab_size else {})
+
+
+def has_weights(folder):
+    return any(folder.glob("*.safetensors"))
+
+
+def random_model(config, device):
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config)).save_pretrained(folder)
+    with device:
+        parsed = transformers.AutoConfig.for_model(**config)
+        return transformers.AutoModelForCausalLM.from_config(parsed, dtype=dtype_on(device))
+
+
+def save_random_model(config, folder, device):
+    random_model(config, device).cpu().save_pretrained(folder)
+
+
+def save_config(config, folder):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder

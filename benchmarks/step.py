@@ -1,4 +1,4 @@
-"""Time a whole training step beside transformers', in turns, on one rank and on two. Linux only.
+"""Time a whole training step beside transformers', in turns, on one CPU rank and on two. Linux only.
 
 Both sides have the same weights, rows, dtype, clipping, fused AdamW, allocator and denormal settings, and one thread a
 rank. Each counts with its fastest mode on one rank, and runs that mode on two. A ratio above 1 means that truemesh is
@@ -24,22 +24,18 @@ os.environ.update(OMP_NUM_THREADS="1", TRANSFORMERS_VERBOSITY="error", HF_HUB_DI
 
 import torch  # noqa: E402
 import transformers  # noqa: E402
-from contenders import Transformers, TransformersInOurBlas, Truemesh, dtype_on, save_random_model  # noqa: E402
+from contenders import Transformers, TransformersInOurBlas, Truemesh, config_of, save_random_model  # noqa: E402
 
 from truemesh.kernels.blas import better_blas  # noqa: E402
-from truemesh.models.config import read_config  # noqa: E402
-from truemesh.models.family import text_of  # noqa: E402
 from truemesh.models.registry import PRESETS  # noqa: E402
 from truemesh.parallel.launch import launch  # noqa: E402
-from truemesh.parallel.process import current_device, gather_objects  # noqa: E402
+from truemesh.parallel.process import gather_objects  # noqa: E402
 from truemesh.spmd import Mesh  # noqa: E402
 from truemesh.train.device import matmul_peak  # noqa: E402
 
 SMALL = ["llama", "qwen3-moe", "qwen3.5-text", "qwen3.5-moe-text", "deepseek-v3", "gpt-oss"]
-DEFAULTS = {
-    "cpu": {"models": [f"{name}-small" for name in SMALL], "vocab_size": 8192, "seq_len": 512, "rows": 2, "passes": 1},
-    "cuda": {"models": ["qwen3-1.7b", "qwen3-30b-a3b/2", "qwen3.5-2b/16"], "seq_len": 4096, "rows": 1, "passes": 4},
-}
+DEFAULTS = {"models": [f"{name}-small" for name in SMALL], "vocab_size": 8192, "seq_len": 512, "rows": 2, "passes": 1}
+CPU = torch.device("cpu")
 WARM_UP, TRIALS = 2, 2
 # A mode that is this much slower than another of its side in the trials takes no part in the rounds.
 CLEARLY_SLOWER = 1.25
@@ -68,34 +64,23 @@ def warmed_up(contender, losses):
     """Stops unless its first steps have the same losses as everyone else's."""
     for number in range(WARM_UP):
         loss = contender.step()
-        if abs(loss - losses.setdefault(number, loss)) > (0.05 if torch.cuda.is_available() else 1e-3):
+        if abs(loss - losses.setdefault(number, loss)) > 1e-3:
             raise SystemExit(f"{contender.name} ({contender.mode}) has loss {loss}, and others {losses[number]}.")
     contender.drop_gradients()
     return contender
 
 
 def fast_modes(side, config, folder, mesh, tokens, losses):
-    """A GPU times steadily and has no room for several modes, so there only the fastest goes on."""
     seconds, built = {}, {}
     for mode in side.modes(config):
         built[mode] = warmed_up(side(folder, mesh, tokens, mode), losses)
         seconds[mode] = min(timed(built[mode]) for _ in range(TRIALS))
-        if mesh.device.type == "cuda":
-            built.clear()
-            gc.collect()
-    if not built:
-        return [warmed_up(side(folder, mesh, tokens, min(seconds, key=seconds.get)), losses)]
     return [each for mode, each in built.items() if seconds[mode] < CLEARLY_SLOWER * min(seconds.values())]
 
 
-def peak_bytes(contender, device):
-    """What it holds between steps, and the most that a step adds: in tensors on a GPU, and resident on a CPU."""
+def peak_bytes(contender):
+    """What it holds between steps, and the most resident memory that a step adds."""
     gc.collect()
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        timed(contender)
-        return contender.bytes_between_steps() + torch.cuda.max_memory_allocated() - before
     release_free_memory()
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     before = high_water_mark()
@@ -113,7 +98,10 @@ def ratio(slower, faster):
 
 
 def report(name, pair, seconds, memory, tokens, peak, ending=""):
-    ranks, flops = pair[0].trainer.mesh.size, pair[0].trainer.flops_per_token * tokens.numel()
+    ranks, flops = (
+        pair[0].trainer.mesh.size,
+        pair[0].flops(),
+    )
     line = f"{name:23}{ranks:6}"
     for contender, size in zip(pair, memory, strict=True):
         median = statistics.median(seconds[contender])
@@ -122,21 +110,21 @@ def report(name, pair, seconds, memory, tokens, peak, ending=""):
     print(f"{line}   {ratio(seconds[pair[1]], seconds[pair[0]])}   {ending}", flush=True)
 
 
-def on_one_rank(name, config, folder, device, tokens, options):
+def on_one_rank(name, config, folder, tokens, options):
     """Returns each side's fastest mode, and the matmul peak."""
     losses, peaks = {}, []
-    sides = [fast_modes(side, config, folder, Mesh(device=device), tokens, losses) for side in options.sides]
+    sides = [fast_modes(side, config, folder, Mesh(), tokens, losses) for side in options.sides]
     every = [*sides[0], *sides[1]]
-    seconds = in_turns(every, options.rounds, lambda: peaks.append(matmul_peak(device, dtype_on(device))))
+    seconds = in_turns(every, options.rounds, lambda: peaks.append(matmul_peak(CPU, torch.float32)))
     pair = [min(side, key=lambda each: statistics.median(seconds[each])) for side in sides]
-    report(name, pair, seconds, [peak_bytes(each, device) for each in pair], tokens, max(peaks))
+    report(name, pair, seconds, [peak_bytes(each) for each in pair], tokens, max(peaks))
     return [each.mode for each in pair], max(peaks)
 
 
 def on_two_ranks(name, folder, mesh, tokens, options, modes, peak):
-    own, single, losses = tokens.chunk(mesh.size)[mesh.rank], Mesh(device=mesh.device), {}
+    own, single, losses = tokens.chunk(mesh.size)[mesh.rank], Mesh(), {}
     pair = [warmed_up(side(folder, mesh, own, mode), losses) for side, mode in zip(options.sides, modes, strict=True)]
-    memory = [max(gather_objects(peak_bytes(each, mesh.device))) for each in pair]
+    memory = [max(gather_objects(peak_bytes(each))) for each in pair]
     alone = warmed_up(Truemesh(folder, single, tokens, modes[0]), losses) if mesh.rank == 0 else None
     apart = warmed_up(Truemesh(folder, single, own, modes[0]), {})
     seconds = in_turns([apart, alone, *pair], max(2, options.rounds // 2), before_each=partial(gather_objects, None))
@@ -147,43 +135,31 @@ def on_two_ranks(name, folder, mesh, tokens, options, modes, peak):
 
 
 def compare(name, config, folder, options):
-    device = current_device(options.device)
-    mesh, shape = Mesh.connect(dp_shard=options.ranks, device=device), (options.rows, options.seq_len)
+    mesh, shape = Mesh.connect(dp_shard=options.ranks), (options.rows, options.seq_len)
 
     def tokens(passes):
         return torch.randint(config["vocab_size"], (passes, *shape), generator=torch.manual_seed(0))
 
     found = None
     if options.modes:
-        found = options.modes, max(matmul_peak(device, dtype_on(device)) for _ in range(40))
+        found = options.modes, max(matmul_peak(CPU, torch.float32) for _ in range(40))
     elif mesh.rank == 0:
-        found = on_one_rank(name, config, folder, device, tokens(options.passes), options)
+        found = on_one_rank(name, config, folder, tokens(options.passes), options)
     if mesh.size > 1:
         gc.collect()
         on_two_ranks(name, folder, mesh, tokens(4 * options.passes), options, *gather_objects(found)[0])
 
 
-def config_of(model, vocab_size):
-    """Of a preset's text model. `PRESET/N` has only N layers."""
-    name, _, layers = model.partition("/")
-    config = dict(text_of(read_config(PRESETS[name], name)))
-    if layers:
-        config["num_hidden_layers"] = int(layers)
-        config |= {key: config[key][: int(layers)] for key in ("layer_types", "mlp_layer_types") if config.get(key)}
-    return config | ({"vocab_size": vocab_size} if vocab_size else {})
-
-
 def main():
-    device = "cuda" if torch.cuda.is_available() else "cpu"
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="+", metavar="PRESET[/LAYERS]")
-    parser.add_argument("--ranks", type=int, choices=[1, 2], default=1 if device == "cuda" else 2)
+    parser.add_argument("--ranks", type=int, choices=[1, 2], default=2)
     modes = {"choices": ["eager", "expert loop", "compiled"], "metavar": ("OURS", "THEIRS")}
     parser.add_argument("--modes", nargs=2, help="run only on two ranks, in these modes", **modes)
     parser.add_argument("--same-blas", action="store_true", help="lend transformers our choice of matmul library")
     for flag in ("--vocab-size", "--rows", "--seq-len", "--passes", "--rounds"):
         parser.add_argument(flag, type=int)
-    parser.set_defaults(device=device, rounds=12, **DEFAULTS[device])
+    parser.set_defaults(rounds=12, **DEFAULTS)
     options = parser.parse_args()
     if unknown := [model for model in options.models if model.partition("/")[0] not in PRESETS]:
         parser.error(f"{unknown[0]} is not one of {', '.join(PRESETS)}")
@@ -193,8 +169,8 @@ def main():
         parser.error("a spread takes two --rounds or more")
 
     options.sides = Truemesh, TransformersInOurBlas if options.same_blas else Transformers
-    where = torch.cuda.get_device_name() if device == "cuda" else "CPU"
-    if device == "cpu" and better_blas():
+    where = "CPU"
+    if better_blas():
         where += f" (OpenBLAS for {'both' if options.same_blas else 'truemesh and the peak, MKL for transformers'})"
     print(f"torch {torch.__version__}, transformers {transformers.__version__}, {where}, ", end="")
     print(f"{options.rows} rows of {options.seq_len} tokens a pass. Ratios are medians, with their quartiles.")
@@ -203,9 +179,9 @@ def main():
     for model in options.models:
         config = config_of(model, options.vocab_size)
         with tempfile.TemporaryDirectory() as folder:
-            save_random_model(config, folder)
+            save_random_model(config, folder, CPU)
             work = partial(compare, model, config, Path(folder), options)
-            launch(work, options.ranks, device, longest_wait=timedelta(hours=1))
+            launch(work, options.ranks, "cpu", longest_wait=timedelta(hours=1))
         torch.compiler.reset()
 
 

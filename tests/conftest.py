@@ -2,7 +2,6 @@ import functools
 import os
 
 import pytest
-import torch
 from hypothesis import settings
 
 from tests import fixtures
@@ -12,10 +11,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-def pytest_runtest_setup(item):
-    marker = item.get_closest_marker("gpu")
-    if marker and torch.cuda.device_count() < (count := marker.kwargs.get("count", 1)):
-        pytest.skip(f"needs {count} GPU{'s' * (count > 1)}")
+def pytest_addoption(parser):
+    parser.addoption("--simulated", action="store_true", help="run tests/gpu on a simulated GPU")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,0 +1,63 @@
+"""These tests run on a real GPU, or with `--simulated` on a simulated one. `benchmarks/gpu.py` runs them."""
+
+import multiprocessing
+import os
+from functools import partial
+
+import pytest
+
+from tests.audit import faults
+from tests.gpu import ranks, simulated
+from truemesh import devices
+from truemesh.kernels import attention_choice, delta_fla, grouped, trials
+from truemesh.parallel import launch
+
+
+@pytest.fixture(autouse=True)
+def gpu(monkeypatch, is_simulated):
+    if is_simulated:
+        monkeypatch.setattr(launch, "_run_rank", ranks.run_simulated)
+        # There is no driver to break, and forked ranks start far sooner.
+        forking = multiprocessing.get_context("forkserver")
+        monkeypatch.setattr(multiprocessing, "get_context", lambda method: forking)
+    elif (count := devices.gpu_count()) < ranks.MOST:
+        monkeypatch.setattr(devices, "gpu_count", lambda: ranks.MOST)
+        monkeypatch.setattr(launch, "_run_rank", partial(ranks.run_sharing, count))
+    yield devices.current_device("cuda")
+    faults.restore()
+
+
+@pytest.fixture(scope="session")
+def is_simulated(pytestconfig):
+    if pytestconfig.getoption("simulated"):
+        simulated.install()
+        return True
+    if not devices.gpu_count():
+        pytest.skip("needs a GPU, or --simulated")
+    return False
+
+
+@pytest.fixture
+def untried():
+    """No kernel has had its trial, and nothing has been reported."""
+
+    def forget():
+        delta_fla._FAULTS.clear()
+        for each in (attention_choice._has_cudnn, attention_choice._has_flash, grouped._has_fused_kernel):
+            each.cache_clear()
+        trials.report_slow_path.cache_clear()
+
+    forget()
+    yield
+    forget()
+
+
+def pytest_runtest_logreport(report):
+    """Each result goes into the report as it comes, with the figures that its test recorded."""
+    path = os.environ.get("TRUEMESH_GPU_REPORT")
+    if path and "PYTEST_XDIST_WORKER" not in os.environ and (report.when == "call" or not report.passed):
+        figures = "; ".join(f"{name} {value}" for name, value in report.user_properties)
+        cause = report.longreprtext.strip().rpartition("\nE ")[2].partition("\n")[0].strip()[:200]
+        with open(path, "a") as file:  # noqa: PTH123
+            name = report.nodeid.rpartition("/")[2].replace(".py::test_", ": ").removeprefix("test_")
+            print(f"| {name} | {report.outcome} | {report.duration:.0f} | {figures} {cause} |", file=file)

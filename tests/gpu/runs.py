@@ -1,0 +1,112 @@
+"""Small runs of every family in bfloat16 on a GPU, and how far they may be from float32 on a CPU."""
+
+import random
+from functools import partial
+
+import pytest
+from PIL import Image
+
+from tests.audit.faults import edit
+from tests.fixtures import mesh_keys, write_jsonl
+from tests.tracing import trace
+from truemesh.devices import nvidia_generation
+from truemesh.kernels import attention, delta_fla, grouped
+from truemesh.models.registry import PRESETS
+
+# With the kernels that each gets on an H100.
+FAMILIES = {
+    "llama": {"cudnn"},
+    "qwen3": {"cudnn"},
+    "qwen3-moe": {"cudnn", "grouped_mm"},
+    "deepseek-v3": {"cudnn", "grouped_mm"},
+    "gpt-oss": {"cudnn", "flash", "grouped_mm"},
+    "qwen3.5": {"cudnn", "fla"},
+    "qwen3.5-moe": {"cudnn", "fla", "grouped_mm"},
+}
+# bfloat16 keeps 8 bits, so a rounding is off by 2**-8 at most, and by 0.42 of that in the mean square. A gradient has
+# been through about 25 in each of four blocks, forward and back. Such errors add in quadrature, to 1.6%.
+ROUNDING = 2**-8
+TOLERANCE = 2 * 0.42 * ROUNDING * (25 * 4) ** 0.5
+
+
+def keys_of(family, folder, options=""):
+    """Two passes a step. Each row packs a few documents, and ends in padding."""
+    draw, token = random.Random(0), PRESETS[f"{family}-tiny"].get("image_token_id")
+    rows = [{"input_ids": draw.choices(range(256), k=draw.randint(2, 150))} for _ in range(24)]
+    if token:
+        Image.frombytes("RGB", (32, 48), draw.randbytes(32 * 48 * 3)).save(folder / "image.png")
+        rows[::3] = [{"input_ids": [1, *[token] * 24, *row["input_ids"]], "images": ["image.png"]} for row in rows[::3]]
+    keys = {"model.name": f"{family}-tiny", "data.train": [str(write_jsonl(folder / "rows.jsonl", rows))]}
+    keys |= {"data.seq_len": 192, "train.steps": 1, "train.batch": 4, "train.micro_batch": 2, "optim.clip": 0.0}
+    keys |= {"train.device": "cuda", "train.compile": "none", "report.tensorboard": False, "report.picture": False}
+    return keys | {"train.check": False} | mesh_keys(options)
+
+
+def compare_with_float32(keys, folder, record_property):
+    """The loss and every gradient of a step. Returns the kernels that the run chose."""
+    has_ranks = any(key.startswith("mesh.") for key in keys)
+    plain = {key: value for key, value in keys.items() if not key.startswith("mesh.")}
+    plain |= {"train.device": "cpu", "train.dtype": "float32", "train.compile": "none", "train.recompute": "none"}
+    right = trace(plain, _make_comparable)
+    with pytest.MonkeyPatch.context() as patch:
+        got = trace(keys, partial(_prepare, folder / "kernels", None if has_ranks else patch))
+    assert got["1/loss"] == pytest.approx(right["1/loss"], rel=ROUNDING / 8)  # a mean of 700 roundings
+    errors = {
+        name: ((got[name] - right[name]).norm() / _scale(right, name)).item() for name in right if "/grad/" in name
+    }
+    worst = max(errors, key=errors.get)
+    record_property("largest error", f"{errors[worst]:.1%} in {worst.rpartition('/')[2]}")
+    assert all(error < TOLERANCE for error in errors.values()), f"{worst} is off by {errors[worst]:.1%}"
+    return set((folder / "kernels").read_text().split())
+
+
+def _scale(right, name):
+    """The gradient of a delta-net head's rate is one sum over the tokens, which may all but cancel.
+
+    Its error goes with the size of its terms. Each column of `in_proj_a` sums those, times an input of about 1.
+    And it is one draw, where a matrix's is the mean of many, so it gets four standard deviations and not two.
+    """
+    layer, _, leaf = name.rpartition(".")
+    if leaf not in ("A_log", "dt_bias"):
+        return right[name].norm()
+    like = right[f"{layer}.in_proj_a.weight"]
+    return 2 * max(right[name].norm(), like.norm() / like.shape[1] ** 0.5)
+
+
+def _make_comparable():
+    # Rounding would send a few tokens to other experts, and that would hide any error below 30%. So the token decides.
+    token = "redistribute(batch.tokens, self.mesh.tp, R, S(TOKENS))[..., None] % 100 + 1"
+    by_token = f"(({token}) * torch.arange(1, self.experts + 1, device=x.device) % 101).float().sqrt()"
+    edit("layers.router:Router.forward", "scores.detach() + self.e_score_correction_bias", by_token)
+    # Or an adapter's first factor would have no gradient.
+    edit("layers.linear:Linear.add_adapter", "constant(0)", "uniform(0.02)")
+
+
+def _prepare(path, patch):
+    _make_comparable()
+
+    def noting(owner, name, describe):
+        choose = getattr(owner, name)
+
+        def chosen(*arguments):
+            choice = choose(*arguments)
+            with path.open("a") as file:
+                print(describe(choice), file=file)
+            return choice
+
+        (patch.setattr if patch else setattr)(owner, name, chosen)
+
+    noting(attention, "kernel_for", lambda kernel: kernel.__name__.rpartition(".")[2])
+    noting(grouped, "_is_fused", lambda is_fused: "grouped_mm" if is_fused else "loop")
+    noting(delta_fla, "takes", lambda takes: "fla" if takes else "chunks")
+
+
+def relative_error(got, right):
+    return (got.cpu().double() - right.cpu().double()).norm() / right.cpu().double().norm()
+
+
+def expected_kernels(family, gpu, cp=False):
+    is_hopper = (nvidia_generation(gpu) or 0) >= 9
+    replaced = {} if is_hopper else {"grouped_mm": "loop"}
+    replaced |= {} if is_hopper and not cp else {"cudnn": "flash"}
+    return {replaced.get(kernel, kernel) for kernel in FAMILIES[family]}

@@ -1,0 +1,171 @@
+"""The ops that only a GPU has, in plain code. Each refuses what the real one refuses."""
+
+import itertools
+
+import torch
+
+from tests.gpu.simulated import runtime
+from truemesh.kernels.places import DOCUMENT_STRIDE
+
+aten = torch.ops.aten
+_HALF = (torch.bfloat16, torch.float16)
+
+
+def _require(condition, message):
+    if not condition:
+        raise RuntimeError(message)
+
+
+def _documents(q, k, v, query_bounds, key_bounds, longest):
+    """The queries and keys of each, once the operands are known to be sound."""
+    _require(q.dtype in _HALF and q.dtype == k.dtype == v.dtype, "only fp16 and bf16 are supported")
+    _require(query_bounds.dtype == key_bounds.dtype == torch.int32, "cu_seqlens must have dtype int32")
+    _require(query_bounds.is_contiguous() and key_bounds.is_contiguous(), "cu_seqlens must be contiguous")
+    _require(all(t.ndim == 3 and t.stride(-1) == 1 for t in (q, k, v)), "the last dimension must be contiguous")
+    _require(q.shape[-1] % 8 == 0, "head_size must be a multiple of 8")
+    _require(q.shape[-1] <= 256 and k.shape == v.shape and k.shape[-1] == q.shape[-1], "heads must be alike, to 256")
+    _require(q.shape[1] % k.shape[1] == 0, "the number of heads in key and value must divide that in query")
+    # A real kernel would not say so, and give wrong results.
+    assert query_bounds.diff().max() <= longest[0] and key_bounds.diff().max() <= longest[1]
+    assert (query_bounds[-1], key_bounds[-1]) == (len(q), len(k))
+    spans = ([slice(*pair) for pair in itertools.pairwise(bounds.tolist())] for bounds in (query_bounds, key_bounds))
+    return list(zip(*spans, strict=True))
+
+
+def _scores(q, k, documents, causal, window, scale, from_the_last_key=True):
+    """[heads, queries, keys]"""
+    seen = torch.zeros(len(q), len(k), dtype=torch.bool)
+    for queries, keys in documents:
+        block = seen[queries, keys].fill_(True)
+        diagonal = block.shape[1] - block.shape[0] if from_the_last_key else 0
+        if causal:
+            block.tril_(diagonal)
+        if window is not None and window >= 0:
+            block.triu_(diagonal - window)
+    return (_by_head(q, q) @ _by_head(k, q).mT * scale).masked_fill(~seen, -torch.inf)
+
+
+def _by_head(x, q):
+    return x.float().repeat_interleave(q.shape[1] // x.shape[1], 1).transpose(0, 1)
+
+
+def _attend(q, v, scores):
+    weights = scores.softmax(-1).to(q.dtype).float()
+    return (weights @ _by_head(v, q)).transpose(0, 1).to(q.dtype).contiguous(), scores.logsumexp(-1)
+
+
+def _attend_backward(grad, q, k, v, out, lse, scores, scale):
+    """As a real kernel, it takes the weights from the logsumexp that it is given."""
+    _require(grad.dtype == out.dtype == q.dtype and lse.dtype == torch.float32, "the dtypes do not match")
+    grad, weights = _by_head(grad, q), (scores - lse[..., None]).exp()
+    dscores = weights * (grad @ _by_head(v, q).mT - (grad * _by_head(out, q)).sum(-1, keepdim=True)) * scale
+    pairs = (dscores @ _by_head(k, q), q), (dscores.mT @ _by_head(q, q), k), (weights.mT @ grad, v)
+    return tuple(d.unflatten(0, (t.shape[1], -1)).sum(1).transpose(0, 1).to(t.dtype).contiguous() for d, t in pairs)
+
+
+def _flash_scores(q, k, v, bounds, causal, scale, window_size_left=None, window_size_right=None):
+    _require(runtime.state.capability >= (8, 0), "FlashAttention only supports Ampere GPUs or newer.")
+    assert window_size_right in (None, 0)
+    return _scores(q, k, _documents(q, k, v, *bounds[:2], bounds[2:]), causal, window_size_left, scale)
+
+
+def flash_forward(q, k, v, *arguments, scale=None, **window):
+    *bounds, _, causal, _ = arguments
+    out, lse = _attend(q, v, _flash_scores(q, k, v, bounds, causal, scale or q.shape[-1] ** -0.5, **window))
+    return out, lse.contiguous(), torch.empty(2, dtype=torch.uint64), torch.empty(()), torch.empty(0)
+
+
+def flash_backward(grad, q, k, v, out, lse, *arguments, scale, **window):
+    *bounds, _, causal, _, _ = arguments
+    assert lse.shape == (q.shape[1], len(q)) and lse.is_contiguous()
+    return _attend_backward(grad, q, k, v, out, lse, _flash_scores(q, k, v, bounds, causal, scale, **window), scale)
+
+
+def _cudnn_scores(q, k, v, bounds, causal, scale):
+    _require(runtime.state.capability >= (9, 0), "No execution plans support the graph.")
+    _require(min(bounds[2:]) > 128, "cuDNN varlen attention does not support query sequence length <= 128.")
+    # torch works out the documents' offsets as if these were dense.
+    assert all(t.is_contiguous() for t in (q, k, v))
+    return _scores(q, k, _documents(q, k, v, *bounds[:2], bounds[2:]), causal, None, scale, from_the_last_key=False)
+
+
+def cudnn_forward(q, k, v, bias, of_queries, of_keys, max_q, max_k, wants_lse, dropout=0.0, causal=False, *, scale):
+    bounds = of_queries, of_keys, max_q, max_k
+    out, lse = _attend(q, v, _cudnn_scores(q, k, v, bounds, causal, scale))
+    seed = torch.empty((), dtype=torch.int64)
+    return out, lse.T.contiguous().unsqueeze(-1), *bounds, seed, seed.clone(), torch.empty(0)
+
+
+def cudnn_backward(grad, q, k, v, out, lse, seed, offset, bias, *arguments, scale):
+    *bounds, _, causal = arguments
+    assert lse.shape == (*q.shape[:2], 1) and all(t.is_contiguous() for t in (grad, out, lse))
+    return _attend_backward(grad, q, k, v, out, lse[..., 0].T, _cudnn_scores(q, k, v, bounds, causal, scale), scale)
+
+
+def grouped_mm(left, right, ends):
+    _require(ends.dtype == torch.int32 and ends.ndim == 1, "Offsets have to be int32")
+    _require(left.dtype == right.dtype and left.dtype in (*_HALF, torch.float32), "Expected a floating point matrix")
+    for operand in (left, right):
+        (rows, columns), (down, across) = operand.shape[-2:], operand.stride()[-2:]
+        by_columns, by_rows = down == 1 and across >= max(1, rows), across == 1 and down >= max(1, columns)
+        _require(by_columns or by_rows, "Invalid strides/sizes")
+        strides = [across if by_columns else down, *operand.stride()[:-2], operand.storage_offset()]
+        _require(all(n * operand.element_size() % 16 == 0 for n in strides), "strides should be multiple of 16 bytes")
+    if left.dtype != torch.bfloat16 or runtime.state.capability[0] not in (9, 10):
+        runtime.wait("the grouped matmul's loop")
+    spans = [slice(*pair) for pair in itertools.pairwise([0, *ends.tolist()])]
+    if right.ndim == 2:
+        return torch.stack([left[:, span].float() @ right[span].float() for span in spans]).to(left.dtype)
+    _require(len(ends) == len(right), "matrix batch sizes have to match")
+    out = left.new_full((len(left), right.shape[2]), torch.nan)
+    for span, matrix in zip(spans, right, strict=True):
+        out[span] = left[span].float() @ matrix.float()
+    return out
+
+
+def fused_adamw(weights, grads, first, second, highest, steps, **options):
+    for tensors in zip(weights, grads, first, second, strict=True):
+        alike = len({(t.dtype, t.shape, t.stride()) for t in tensors if t.numel() > 1}) <= 1
+        _require(alike and tensors[0].is_contiguous(), "params, grads and moments must have same dtype and layout")
+    # The real kernel would read the bytes as float32.
+    assert all(t.dtype == torch.float32 for t in (*steps, options.get("found_inf")) if t is not None)
+    aten._fused_adamw_(weights, grads, first, second, highest, steps, **options)
+
+
+def fused_rms_norm(x, shape, weight, eps):
+    """Unlike a CPU's, it keeps no float32 copy of its input."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    scale = (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
+    return (wide * scale * weight).to(x.dtype).contiguous(), scale
+
+
+def fused_rms_norm_backward(grad, x, shape, scale, weight, wanted):
+    normalised, weighted = x * scale, grad.to(scale.dtype) * weight
+    dx = scale * (weighted - normalised * (weighted * normalised).mean(-1, keepdim=True))
+    return dx.to(x.dtype).contiguous(), (grad * normalised).sum_to_size(weight.shape).to(weight.dtype)
+
+
+def chunk_gated_delta_rule(q, k, v, g, beta, *, scale, cu_seqlens, chunk_indices=None, chunk_size=64, **_):
+    """fla's, on tensors of the simulated GPU."""
+    _require(len(q) == 1 and v.shape[2] % q.shape[2] == 0, "The batch size is expected to be 1")
+    _require(q.dtype == k.dtype == v.dtype, "Both operands of a dot must be of the same dtype")
+    if chunk_indices is None:
+        runtime.wait("fla's own plan of chunks")
+    tokens = torch.arange(q.shape[1], device=q.device)
+    document = torch.searchsorted(cu_seqlens, tokens, right=True) - 1
+    places = document * DOCUMENT_STRIDE + tokens - cu_seqlens[document]
+    return torch.ops.truemesh.delta_rule(q * scale, k, v, g, beta, places[None], "torch"), None
+
+
+OPS = {
+    "_flash_attention_forward": flash_forward,
+    "_flash_attention_backward": flash_backward,
+    "_cudnn_attention_forward": cudnn_forward,
+    "_cudnn_attention_backward": cudnn_backward,
+    "_grouped_mm": grouped_mm,
+    "_fused_adamw_": fused_adamw,
+    "_fused_rms_norm": fused_rms_norm,
+    "_fused_rms_norm_backward": fused_rms_norm_backward,
+    # Of whole numbers too, for transformers' experts.
+    "histc": lambda x, *options: torch.histc(x.float(), *options).to(x.dtype),
+}

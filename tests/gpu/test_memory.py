@@ -1,0 +1,35 @@
+"""The peak of a step's tensors, beside `plan`."""
+
+import gc
+
+import pytest
+import torch
+
+from tests.audit.measuring import estimate, keys_of
+from tests.parallel.test_graph import on_ranks
+from truemesh import devices
+from truemesh.audit.plan.hardware import known_hardware
+
+
+def _peak_of_a_step(trainer, batches):
+    gpus = torch.get_device_module(devices.GPU_TYPE)
+    trainer.step(1, batches)
+    trainer.model.zero_grad()
+    gc.collect()
+    # What else is there, such as cuBLAS's workspace, is not the planner's to count.
+    state = sum(piece.values.nbytes for piece in trainer.state.pieces().values())
+    other = gpus.memory_allocated() - state
+    gpus.reset_peak_memory_stats()
+    trainer.step(2, batches)
+    return gpus.max_memory_allocated() - other
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [("qwen3-small", "lora.rank=8"), ("qwen3-moe-small", "train.recompute=full"), ("llama-small", "")],
+)
+def test_the_peak_is_as_planned(tmp_path, record_property, model, options):
+    keys = keys_of(model, options, tmp_path) | {"train.device": "cuda", "train.compile": "none", "train.batch": 2}
+    planned, peak = estimate(keys, known_hardware()["h100"]).memory, on_ranks(_peak_of_a_step, keys, tmp_path / "run")
+    record_property("plan over measured", f"{planned / peak:.3f}")
+    assert planned == pytest.approx(peak, rel=0.1)

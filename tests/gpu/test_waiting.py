@@ -1,0 +1,87 @@
+"""How often the host waits for the GPU in the real loop, by torch's own count. Planted faults must show."""
+
+import json
+import warnings
+from contextlib import ExitStack
+from functools import partial
+
+import pytest
+import torch
+
+from tests.audit.faults import edit
+from tests.gpu.runs import keys_of
+from truemesh import devices
+from truemesh.parallel.launch import launch
+from truemesh.train import loop
+from truemesh.train.job import prepare_training
+from truemesh.train.progress import TrainingProgress
+from truemesh.train.recipe_file import read_recipe
+
+
+def waits_in_a_step(keys, folder):
+    """In the third, which has documents that no earlier one had."""
+    with ExitStack() as held:
+        job = prepare_training(read_recipe(None, keys | {"out": str(folder / "run"), "train.steps": 3}), held)
+        return launch(partial(_count_waits, job), job.recipe.mesh.ranks, "cuda")
+
+
+def _count_waits(job):
+    gpus, update, counts = torch.get_device_module(devices.GPU_TYPE), TrainingProgress.update, []
+
+    def after_a_step(*arguments):
+        update(*arguments)
+        counts.append(sum("synchronizing" in str(each.message) for each in caught))
+
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True, action="always") as caught:
+        patch.setattr(TrainingProgress, "update", after_a_step)
+        gpus.set_sync_debug_mode("warn")
+        try:
+            loop.train(job)
+        finally:
+            gpus.set_sync_debug_mode("default")
+    return counts[2] - counts[1]
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "waits"),
+    [
+        ("qwen3", "", 1),
+        ("qwen3", "train.compile=blocks", 1),
+        ("llama", "checkpoint.every=2,checkpoint.background=true", 1),
+        ("gpt-oss", "train.recompute=selective", 1),
+        ("qwen3.5-moe", "lora.rank=4", 1),
+        # Several ranks also ask each other whether to stop, just after the loss has been read.
+        ("llama", "cp=2", 2),
+        # And under ep, once in each of three layers of experts.
+        ("qwen3-moe", "dp_shard=2,ep=2", 2 + 3),
+    ],
+)
+def test_waits(gpu, is_simulated, tmp_path, record_property, family, options, waits):
+    keys = keys_of(family, tmp_path, options) | {"train.compiler": "aot_eager" if is_simulated else "inductor"}
+    record_property("waits in a step", counted := waits_in_a_step(keys, tmp_path))
+    assert counted == waits
+
+
+def test_a_value_read_in_a_block_is_counted(tmp_path):
+    edit("layers.block:Block.forward", "self.input_layernorm(x)", "self.input_layernorm(x + 0 * x.sum().item())")
+    assert waits_in_a_step(keys_of("llama", tmp_path), tmp_path) == 1 + 2 * 4
+
+
+def test_a_tensor_left_on_the_host_is_refused(tmp_path):
+    edit("layers.rope:Rope.__init__", "frequencies.to(device)", "frequencies")
+    with pytest.raises(RuntimeError, match="same device"):
+        waits_in_a_step(keys_of("llama", tmp_path), tmp_path)
+
+
+def test_a_stride_that_the_grouped_matmul_cannot_take_is_refused(tmp_path):
+    edit("kernels.grouped:_aligned", "if any(extra):", "if False:")
+    with pytest.raises(RuntimeError, match=r"16 bytes|Invalid strides"):
+        waits_in_a_step(keys_of("gpt-oss", tmp_path), tmp_path)
+
+
+def test_the_profile_of_a_step_is_written(truemesh, tmp_path):
+    truemesh("train", "--out", tmp_path / "run", keys=keys_of("llama", tmp_path) | {"train.profile": [1]})
+    (trace,) = (tmp_path / "run/traces").iterdir()
+    assert any(
+        "cudnn" in each["name"] or "flash" in each["name"] for each in json.loads(trace.read_text())["traceEvents"]
+    )
