@@ -79,7 +79,7 @@ ROW, MLP, ATTENTION = (
 LOSS, ACCUMULATE = "layers.head:_cross_entropy", "train.step:Trainer._accumulate"
 ROW_SUM = "redistribute(self._product(x), self.mesh.tp, P, self.mesh.stream)"
 GATHER = "redistribute(x, self.mesh.tp, self.mesh.stream, R)"
-GATED = "self.activation(self.gate_proj(x)) * self.up_proj(x)"
+GATED = "self.activation(gate) * up"
 EP, MOE, EXPERTS = "dp_shard=2,ep=2", "layers.moe:MoE.forward", "layers.moe:Experts.forward"
 BALANCING, FINISH = "layers.router:Router._balancing_term", "train.balance:Balancer.finish_step"
 FIRST_ROW = "first = (step - 1) * batch + mesh.dp.rank * count"
@@ -132,8 +132,8 @@ FAULTS = {
     "order_right_only_for_one_row": MoeFault(MOE, "plan_route(choices,", "plan_route(choices.transpose(0, 1).reshape(choices.shape),", DP, "check", r"dp_shard(?s:.*)moe\.py"),
     "top_k_of_a_slice": MoeFault("layers.router:Router._choose", "scores.topk(self.top_k).indices", "redistribute(redistribute(scores, self.mesh.tp, S(1), S(2)).topk(self.top_k).indices[..., :1], self.mesh.tp, S(2), S(1))", TP, "check", r"topk needs all of dimension 2, which is split over tp"),
     "maximum_of_a_slice": Fault(LOSS, "maximum(logits, tp, dim=1)", "logits.amax(1, keepdim=True)", TP, "check", r"amax needs all of dimension 1, which is split over tp"),
-    "softmax_of_a_slice": Fault(MLP, "self.activation(self.gate_proj(x))", "self.gate_proj(x).softmax(-1)", TP, "check", r"softmax needs all of dimension 2, which is split over tp", twin="redistribute(redistribute(self.gate_proj(x), self.mesh.tp, S(2), R).softmax(-1), self.mesh.tp, R, S(2))"),
-    "norm_of_a_slice": Fault(ATTENTION, "self.v_proj(x)", "F.normalize(self.v_proj(x), dim=-1)", TP, "check", r"needs all of dimension 2, which is split over tp", twin="F.normalize(self.v_proj(x).unflatten(-1, (-1, 8)), dim=-1).flatten(2)"),
+    "softmax_of_a_slice": Fault(MLP, "self.activation(gate)", "gate.softmax(-1)", TP, "check", r"softmax needs all of dimension 2, which is split over tp", twin="redistribute(redistribute(gate, self.mesh.tp, S(2), R).softmax(-1), self.mesh.tp, R, S(2))"),
+    "norm_of_a_slice": Fault(ATTENTION, "self._own_kv_heads(v)", "self._own_kv_heads(F.normalize(v, dim=-1))", TP, "check", r"needs all of dimension 2, which is split over tp", twin="F.normalize(self._own_kv_heads(v), dim=-1)"),
     "labels_not_offset": Fault("layers.head:_ChunkedLoss.forward", "own_token_ids(head.mesh, head.vocab_size)", "torch.arange(len(weight))", TP, "check", r"pairs up different elements on tp"),
     "positions_not_offset": Fault("layers.block:Block.forward", "self.input_layernorm(x)", "self.input_layernorm(x + torch.arange(x.shape[1])[:, None].cos())", TP, "check", r"pairs up different elements on tp(?s:.*)block\.py", twin="self.input_layernorm(x + redistribute(torch.arange(batch.tokens.shape[1]), self.mesh.tp, R, S(0))[:, None].to(x.dtype).cos())"),
     "positions_not_offset_under_cp": Fault(ATTENTION, "batch.rope_positions()", "torch.arange(x.shape[1])[None]", CP, "check", r"pairs up different elements on cp(?s:.*)rope\.py"),
@@ -142,7 +142,7 @@ FAULTS = {
     "tokens_left_in_the_ranks_order": Fault("layers.block:Block.forward", "self.input_layernorm(x)", "self.input_layernorm(redistribute(redistribute(x, self.mesh.cp, S(1), R).cumsum(1), self.mesh.cp, R, S(1)))", CP, "verify", r"forward of model\.layers\.0\b", twin="self.input_layernorm(own_tokens(whole_rows(x, self.mesh.cp).cumsum(1), self.mesh.cp))"),
     "offset_by_the_wrong_length": Fault("layers.embedding:own_token_ids", "torch.arange(padded, device=mesh.device)", "torch.arange(padded) - mesh.tp.rank", TP, "check", r"numbers \[0, 1\] on rank 0 .* \[1, 1\] on rank 1"),
     "bias_of_the_first_rank_alone": Fault(MLP, "return self.down_proj(", "x = x + 1 if self.mesh.tp.rank == 0 else x; return self.down_proj(", TP, "check", r"runs 1 times on rank 0 .* and 0 on rank 1"),
-    "fused_projection_cut_across_its_parts": Fault(MLP, GATED, "torch.mul(*self.up_proj(x).chunk(2, -1)).repeat(1, 1, 2) + self.gate_proj(x)", TP, "check", r"cuts or joins along dimension 2, which is split over tp", twin="self.up_proj(x).unflatten(-1, (-1, 2)).flip(-1).flatten(2) * self.gate_proj(x)"),
+    "fused_projection_cut_across_its_parts": Fault(MLP, GATED, "torch.mul(*up.chunk(2, -1)).repeat(1, 1, 2) + gate", TP, "check", r"cuts or joins along dimension 2, which is split over tp", twin="up.unflatten(-1, (-1, 2)).flip(-1).flatten(2) * gate"),
     "gather_on_the_wrong_axis": Fault(MLP, GATHER, GATHER.replace("mesh.tp", "mesh.dp"), "dp_shard=2,tp=2", "check", r"should be S\(1\) on dp_shard, but is S\(0\)"),
     "gather_on_the_wrong_dimension": Fault(ATTENTION, GATHER, "redistribute(x, self.mesh.tp, S(0), R).view(len(x), -1, x.shape[2])", TP, "check", r"should be S\(0\) on tp, but is S\(1\)"),
     "vocabulary_padding_not_masked": Fault(LOSS, "head.vocab_size % tp.size", "False", TP, "verify", r"forward of lm_head"),

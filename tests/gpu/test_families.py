@@ -18,7 +18,7 @@ def test_gradients(gpu, tmp_path, record_property, family):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        ("qwen3", "train.compile=full"),
+        ("qwen3", "train.compile=full,train.recompute=selective"),
         ("gpt-oss", "train.compile=blocks,train.recompute=full"),
         ("deepseek-v3", "train.compile=blocks,lora.rank=4"),
         ("qwen3.5-moe", "train.compile=blocks"),

@@ -6,10 +6,10 @@ from tests.gpu.runs import FAMILIES, compare_with_float32, expected_kernels, key
 
 LAYOUTS = [
     ("qwen3", "dp_shard=2,train.micro_batch=1"),
-    ("llama", "dp_shard=2,lora.rank=4"),
+    ("llama", "dp_shard=2,lora.rank=4,train.compile=blocks"),
     ("llama", "dp_replicate=2,train.weights=graph,train.micro_batch=1"),
-    ("deepseek-v3", "tp=2,ep=2"),
-    ("qwen3-moe", "dp_shard=2,ep=2,train.recompute=full,train.compile=blocks"),
+    ("qwen3-moe", "tp=2,ep=2"),
+    ("deepseek-v3", "dp_shard=2,ep=2,train.recompute=full,train.compile=blocks"),
     ("qwen3", "pp=2"),
     ("gpt-oss", "pp=2,schedule=zero_bubble,train.micro_batch=1"),
     *((family, "cp=2") for family in FAMILIES),

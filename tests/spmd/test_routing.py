@@ -1,7 +1,10 @@
 """The types that the checker gives a routed computation are the ones that real ranks' numbers have."""
 
+from datetime import timedelta
+
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from truemesh.kernels.grouped import grouped_linear
 from truemesh.parallel.launch import launch
@@ -19,6 +22,7 @@ from truemesh.spmd import (
     redistribute,
     typecheck,
 )
+from truemesh.spmd.routing import dispatch_during
 from truemesh.spmd.types import dual
 
 SIZES, EXPERTS, TOP_K = {"dp_shard": 4, "tp": 3, "ep": 2}, 6, 2
@@ -77,6 +81,37 @@ def _on_real_ranks():
 
 def test_real_ranks_give_each_token_its_own_experts():
     assert launch(_on_real_ranks, 12, "cpu")
+
+
+class _Events(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if (name := op.overloadpacket.__name__) in ("all_to_all_single", "wait_tensor", "sin", "cos"):
+            self.seen.append(name)
+        return op(*args, **(kwargs or {}))
+
+
+def _beside_other_work():
+    mesh = Mesh.connect(dp_shard=2, ep=2)
+    draw = torch.manual_seed(mesh.rank)
+    route = plan_route(torch.rand(1, 9, EXPERTS, generator=draw).topk(TOP_K).indices, EXPERTS, mesh.ep)
+    x = torch.randn(1, 9, 3, generator=draw).double().requires_grad_()
+
+    def with_gradient(rows, other):
+        return rows, other, *torch.autograd.grad(rows.square().sum() + other.sum(), x)
+
+    with _Events() as events:
+        got = with_gradient(*dispatch_during(x.sin, x, route))
+    torch.testing.assert_close(got, with_gradient(dispatch(x, route), x.sin()))
+    return events.seen
+
+
+def test_rows_and_their_gradients_travel_while_other_work_runs():
+    start, wait = "all_to_all_single", "wait_tensor"
+    assert launch(_beside_other_work, 2, "cpu", timedelta(minutes=1)) == [start, "sin", wait, start, "cos", wait]
 
 
 def fakes(mesh):

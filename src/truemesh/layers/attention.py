@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from truemesh.data.batch import Batch
 from truemesh.errors import InputError
 from truemesh.layers.context import attend_across
-from truemesh.layers.linear import ColumnLinear, RowLinear
+from truemesh.layers.linear import ColumnLinear, RowLinear, project
 from truemesh.layers.norm import RMSNorm
 from truemesh.layers.parameter import Contract, Initialiser, Layer, share
 from truemesh.layers.rope import Rope
@@ -71,11 +71,11 @@ class Attention(Layer):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         x = redistribute(x, self.mesh.tp, self.mesh.stream, R)
-        q, gate = self.q_proj(x).unflatten(-1, (-1, self.head_dim * (2 if self.gated else 1))), None
+        q, k, v = project(x, self.q_proj, self.k_proj, self.v_proj)
+        q, gate = q.unflatten(-1, (-1, self.head_dim * (2 if self.gated else 1))), None
         if self.gated:
             q, gate = q.chunk(2, -1)
-        k = self.k_norm(self._own_kv_heads(self.k_proj(x)))
-        v = self._own_kv_heads(self.v_proj(x))
+        k, v = self.k_norm(self._own_kv_heads(k)), self._own_kv_heads(v)
         q, k = self.rope(self.q_norm(q), k, batch.rope_positions())
         y = attend_across(q, k, v, batch.places, self.mesh.cp, window=self.window, sinks=self.sinks)
         return self.o_proj((y if gate is None else y * gate.sigmoid()).flatten(HEADS))

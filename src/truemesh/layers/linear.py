@@ -1,8 +1,11 @@
 """Projections: the two halves of a tensor-parallel pair, and one that is not split."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from truemesh.devices import is_gpu
+from truemesh.kernels.joint import joint_linear
 from truemesh.layers.parameter import Contract, Initialiser, Layer, constant, on_stream, uniform
 from truemesh.spmd import Mesh, P, R, S, redistribute
 
@@ -29,7 +32,9 @@ class Linear(Layer):
         self.lora_scale = scale
 
     def _product(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        y = F.linear(x, self.weight, bias)
+        return self._adapted(x, F.linear(x, self.weight, bias))
+
+    def _adapted(self, x: Tensor, y: Tensor) -> Tensor:
         return y + F.linear(F.linear(x, self.lora_A) * self.lora_scale, self.lora_B) if self.lora_scale else y
 
     def flops_per_token(self, seq_len: int) -> int:
@@ -69,6 +74,21 @@ class ColumnLinear(Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         return self._product(x, self.bias)
+
+    def _completed(self, x: Tensor, product: Tensor) -> Tensor:
+        """The result, from the product of `x` and the weight."""
+        bias = self.bias
+        return self._adapted(x, product if bias is None else product + bias)
+
+
+def project(x: Tensor, *layers: ColumnLinear) -> list[Tensor]:
+    """Each layer's result. Compiled for a GPU they share a matmul; eager code would pay to join their gradients."""
+    are_plain = all(type(layer).forward is ColumnLinear.forward for layer in layers)
+    if not (torch.compiler.is_compiling() and is_gpu(x.device) and are_plain):
+        return [layer(x) for layer in layers]
+    weights = [layer.weight for layer in layers]
+    products = joint_linear(x, weights).split([len(weight) for weight in weights], -1)
+    return [layer._completed(x, product) for layer, product in zip(layers, products, strict=True)]
 
 
 class RowLinear(Linear):

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from truemesh.data.batch import Batch
-from truemesh.layers.linear import ColumnLinear, RowLinear
+from truemesh.layers.linear import ColumnLinear, RowLinear, project
 from truemesh.layers.parameter import Contract, Initialiser, Layer
 from truemesh.spmd import Mesh, R, redistribute
 
@@ -35,4 +35,5 @@ class GatedMLP(Layer):
 
     def forward(self, x: Tensor, batch: Batch | None = None) -> Tensor:
         x = redistribute(x, self.mesh.tp, self.mesh.stream, R)
-        return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
+        gate, up = project(x, self.gate_proj, self.up_proj)
+        return self.down_proj(self.activation(gate) * up)

@@ -12,6 +12,7 @@ from truemesh.layers.parameter import Contract, Initialiser, Layer, constant
 from truemesh.layers.router import Router
 from truemesh.spmd import I, Mesh, P, R, S, combine, dispatch, plan_route, redistribute
 from truemesh.spmd.mesh import TOKENS
+from truemesh.spmd.routing import dispatch_during
 
 
 def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -89,12 +90,19 @@ class MoE(Layer):
         gates, choices = getattr(self, self.router_name)(own, batch)
         tokens, gates, choices = (redistribute(t, mesh.expert_tp, S(TOKENS), R) for t in (own, gates, choices))
         route = plan_route(choices, self.count, mesh.ep)
-        rows = self.experts(dispatch(tokens, route), dispatch(gates.unsqueeze(-1), route), route.sizes)
+        row_gates, has_shared = dispatch(gates.unsqueeze(-1), route), getattr(self, self.shared_name) is not None
+        if has_shared:
+            rows, of_shared = dispatch_during(lambda: self._shared(x), tokens, route)
+        else:
+            rows = dispatch(tokens, route)
+        rows = self.experts(rows, row_gates, route.sizes)
         y = redistribute(combine(rows, route), mesh.expert_tp, P, S(TOKENS))
         y = redistribute(y, mesh.tp, S(TOKENS), mesh.stream)
-        if (shared := getattr(self, self.shared_name)) is None:
-            return y
-        return y + (shared(x) if self.shared_expert_gate is None else shared(x) * self.shared_expert_gate(x).sigmoid())
+        return y + of_shared if has_shared else y
+
+    def _shared(self, x: Tensor) -> Tensor:
+        y = getattr(self, self.shared_name)(x)
+        return y if self.shared_expert_gate is None else y * self.shared_expert_gate(x).sigmoid()
 
     def flops_per_token(self, seq_len: int) -> int:
         return 6 * self.top_k * self.experts.width * self.experts.hidden

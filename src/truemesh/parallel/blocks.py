@@ -14,7 +14,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import truemesh.kernels.attention
 import truemesh.kernels.delta_rule
-import truemesh.kernels.grouped  # noqa: F401  (these register the ops)
+import truemesh.kernels.grouped
+import truemesh.kernels.joint  # noqa: F401  (these register the ops)
 from truemesh.data.batch import Batch
 from truemesh.layers.head import Head
 from truemesh.layers.model import Model, reads_images
@@ -31,6 +32,7 @@ _KEPT = [
     torch.ops.truemesh.attention.default,
     torch.ops.truemesh.delta_rule.default,
     torch.ops.truemesh.grouped_linear.default,
+    torch.ops.truemesh.joint_linear.default,
     torch.ops.truemesh.summed_part.default,
 ]
 # Any recomputation keeps the routers' choices. A GPU may round the scores otherwise the second time.

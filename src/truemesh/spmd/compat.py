@@ -34,7 +34,16 @@ def reduce_scatter(x: Tensor, size: int, group: str) -> Tensor:
 
 def all_to_all(x: Tensor, sent: Sequence[int], received: Sequence[int], group: str) -> Tensor:
     """`sent` and `received` count the rows that go to and come from each rank."""
-    return _c10d.wait_tensor(_c10d.all_to_all_single(x.contiguous(), list(received), list(sent), group))
+    return wait_for(start_all_to_all(x, sent, received, group))
+
+
+def start_all_to_all(x: Tensor, sent: Sequence[int], received: Sequence[int], group: str) -> Tensor:
+    """Nothing may read the result before `wait_for`."""
+    return _c10d.all_to_all_single(x.contiguous(), list(received), list(sent), group)
+
+
+def wait_for(in_flight: Tensor) -> Tensor:
+    return _c10d.wait_tensor(in_flight)
 
 
 def fsdp_collectives() -> tuple[type, type]:

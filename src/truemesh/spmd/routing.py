@@ -3,6 +3,7 @@
 `dispatch` and `combine` are linear, and each is the other's backward. On an axis of one rank they only permute.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -46,6 +47,15 @@ def dispatch(x: Tensor, route: Route) -> Tensor:
     return _Dispatch.apply(x, route)
 
 
+def dispatch_during(work: Callable[[], Tensor], x: Tensor, route: Route) -> tuple[Tensor, Tensor]:
+    """`dispatch(x, route)` and `work()`. The rows travel while the work runs, and so do their gradients."""
+    if route.axis.size == 1 or route.axis.checker is not None:
+        return dispatch(x, route), work()
+    in_flight, ticket = _Depart.apply(x, route)
+    result = work()
+    return _Arrive.apply(in_flight, ticket, route), result
+
+
 def combine(rows: Tensor, route: Route) -> Tensor:
     """For each token, the sum of the rows that were sent for it: [..., features]."""
     return _Combine.apply(rows, route)
@@ -72,6 +82,37 @@ class _Combine(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return _to_rows(grad, _saved(ctx)), None
+
+
+class _Depart(torch.autograd.Function):
+    """With `_Arrive`, a dispatch in two halves. Each half's backward is the other half of a `combine`.
+
+    Gradients in flight have the shape of the rows that were sent, so they go back by way of a `ticket` of that shape.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, route: Route) -> tuple[Tensor, Tensor]:
+        _save(ctx, route)
+        ctx.summed, rows = x.ndim == len(route.shape), _by_expert(x, route)
+        in_flight = compat.start_all_to_all(rows, route.sent, route.received, group_of(route.axis))
+        ctx.mark_non_differentiable(in_flight)
+        ctx.set_materialize_grads(False)
+        return in_flight, rows.new_empty(()).expand_as(rows)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor, in_flight: Tensor) -> tuple[Tensor, None]:
+        return _by_token(compat.wait_for(in_flight), _saved(ctx), ctx.summed), None
+
+
+class _Arrive(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, in_flight: Tensor, ticket: Tensor, route: Route) -> Tensor:
+        _save(ctx, route)
+        return compat.wait_for(in_flight).index_select(0, route.orders[2])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
+        return None, _start_return(grad, _saved(ctx)), None
 
 
 def _save(ctx: Any, route: Route) -> None:
@@ -114,8 +155,7 @@ def _sorting(keys: Tensor) -> tuple[Tensor, Tensor]:
 
 def _to_rows(x: Tensor, route: Route) -> Tensor:
     def run() -> Tensor:
-        order = route.orders[0] // route.shape[-1] if x.ndim == len(route.shape) else route.orders[0]
-        rows = x.reshape(-1, x.shape[-1]).index_select(0, order)
+        rows = _by_expert(x, route)
         if route.axis.size == 1:
             return rows
         return compat.all_to_all(rows, route.sent, route.received, group_of(route.axis)).index_select(
@@ -127,11 +167,21 @@ def _to_rows(x: Tensor, route: Route) -> Tensor:
 
 def _to_tokens(rows: Tensor, route: Route, summed: bool) -> Tensor:
     def run() -> Tensor:
-        own = rows
-        if route.axis.size > 1:
-            by_sender = rows.index_select(0, route.orders[3])
-            own = compat.all_to_all(by_sender, route.received, route.sent, group_of(route.axis))
-        each = own.index_select(0, route.orders[1]).view(*route.shape, rows.shape[-1])
-        return each.sum(-2) if summed else each
+        return _by_token(rows if route.axis.size == 1 else compat.wait_for(_start_return(rows, route)), route, summed)
 
     return run() if route.axis.checker is None else route.axis.checker.combine(rows, route, summed, run)
+
+
+def _by_expert(x: Tensor, route: Route) -> Tensor:
+    order = route.orders[0] // route.shape[-1] if x.ndim == len(route.shape) else route.orders[0]
+    return x.reshape(-1, x.shape[-1]).index_select(0, order)
+
+
+def _by_token(own: Tensor, route: Route, summed: bool) -> Tensor:
+    each = own.index_select(0, route.orders[1]).view(*route.shape, own.shape[-1])
+    return each.sum(-2) if summed else each
+
+
+def _start_return(rows: Tensor, route: Route) -> Tensor:
+    by_sender = rows.index_select(0, route.orders[3])
+    return compat.start_all_to_all(by_sender, route.received, route.sent, group_of(route.axis))
