@@ -9,7 +9,7 @@ INTERPRETED := .venv/interpreted/installed
 PYTEST_FLAGS := --numprocesses 2 --dist worksteal
 TORCH_VERSIONS ?= 2.9.1 2.11.0 2.13.0 newest
 
-.PHONY: demo test test-slow test-versions lint docs benchmark gpu gpu-simulated
+.PHONY: demo test test-slow test-versions lint docs benchmark gpu gpu-simulated gpu-coverage
 
 demo: $(INSTALLED)
 	$(BIN)/truemesh train
@@ -59,6 +59,11 @@ gpu:
 
 gpu-simulated: $(INTERPRETED)
 	$(BIN)/python benchmarks/gpu.py --simulated --minutes 20
+
+# Of one process, so the tests of several ranks count for nothing.
+gpu-coverage: $(INSTALLED)
+	$(BIN)/coverage run --source truemesh --module pytest tests/gpu --simulated --ignore tests/gpu/test_interpreted.py
+	$(BIN)/coverage report --show-missing --skip-covered
 
 # Out of sight of the other tests, in which transformers would take to fla.
 $(INTERPRETED): $(INSTALLED)

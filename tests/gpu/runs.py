@@ -13,15 +13,15 @@ from truemesh.devices import nvidia_generation
 from truemesh.kernels import attention, delta_fla, grouped
 from truemesh.models.registry import PRESETS
 
-# With the kernels that each gets on an H100.
+# With the kernels that each gets on an H100, for packed rows.
 FAMILIES = {
-    "llama": {"cudnn"},
-    "qwen3": {"cudnn"},
-    "qwen3-moe": {"cudnn", "grouped_mm"},
-    "deepseek-v3": {"cudnn", "grouped_mm"},
-    "gpt-oss": {"cudnn", "flash", "grouped_mm"},
-    "qwen3.5": {"cudnn", "fla"},
-    "qwen3.5-moe": {"cudnn", "fla", "grouped_mm"},
+    "llama": {"flash"},
+    "qwen3": {"flash"},
+    "qwen3-moe": {"flash", "grouped_mm"},
+    "deepseek-v3": {"flash", "grouped_mm"},
+    "gpt-oss": {"flash", "grouped_mm"},
+    "qwen3.5": {"flash", "fla"},
+    "qwen3.5-moe": {"flash", "fla", "grouped_mm"},
 }
 # bfloat16 keeps 8 bits, so a rounding is off by 2**-8 at most, and by 0.42 of that in the mean square. A gradient has
 # been through about 25 in each of four blocks, forward and back. Such errors add in quadrature, to 1.6%.
@@ -105,8 +105,11 @@ def relative_error(got, right):
     return (got.cpu().double() - right.cpu().double()).norm() / right.cpu().double().norm()
 
 
-def expected_kernels(family, gpu, cp=False):
-    is_hopper = (nvidia_generation(gpu) or 0) >= 9
-    replaced = {} if is_hopper else {"grouped_mm": "loop"}
-    replaced |= {} if is_hopper and not cp else {"cudnn": "flash"}
-    return {replaced.get(kernel, kernel) for kernel in FAMILIES[family]}
+def expected_kernels(family, gpu):
+    has_grouped_mm = nvidia_generation(gpu) in (9, 10)
+    return {"loop" if kernel == "grouped_mm" and not has_grouped_mm else kernel for kernel in FAMILIES[family]}
+
+
+def with_whole_rows(keys, folder):
+    rows = [{"input_ids": random.Random(seed).choices(range(256), k=128)} for seed in range(12)]
+    return keys | {"data.train": [str(write_jsonl(folder / "whole.jsonl", rows))], "data.seq_len": 128}

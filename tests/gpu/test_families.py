@@ -6,13 +6,29 @@ import pytest
 import torch
 
 from tests.fixtures import metrics, opened, validation
-from tests.gpu.runs import FAMILIES, ROUNDING, compare_with_float32, expected_kernels, keys_of
+from tests.gpu.runs import FAMILIES, ROUNDING, compare_with_float32, expected_kernels, keys_of, with_whole_rows
 from tests.tracing import assert_same, trace
+from truemesh.devices import nvidia_generation
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_gradients(gpu, tmp_path, record_property, family):
     assert compare_with_float32(keys_of(family, tmp_path), tmp_path, record_property) == expected_kernels(family, gpu)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "on_hopper"),
+    [
+        ("qwen3", "", {"cudnn"}),
+        ("deepseek-v3", "", {"cudnn", "grouped_mm"}),
+        ("gpt-oss", "", {"cudnn", "flash", "grouped_mm"}),
+        ("llama", "cp=2", {"flash"}),
+    ],
+)
+def test_gradients_of_rows_that_are_one_document(gpu, tmp_path, record_property, family, options, on_hopper):
+    keys = with_whole_rows(keys_of(family, tmp_path, options), tmp_path)
+    expected = on_hopper if nvidia_generation(gpu) in (9, 10) else expected_kernels(family, gpu)
+    assert compare_with_float32(keys, tmp_path, record_property) == expected
 
 
 @pytest.mark.parametrize(
@@ -27,6 +43,16 @@ def test_gradients(gpu, tmp_path, record_property, family):
 def test_compiled_gradients(gpu, is_simulated, tmp_path, record_property, family, options):
     keys = keys_of(family, tmp_path, options) | {"train.compiler": "aot_eager" if is_simulated else "inductor"}
     assert compare_with_float32(keys, tmp_path, record_property) == expected_kernels(family, gpu)
+
+
+def test_frozen_weights_are_saved_as_they_came(truemesh, awkward, tmp_path):
+    keys = awkward() | {"train.device": "cuda", "train.dtype": "bfloat16", "train.compile": "none", "train.steps": 1}
+    truemesh("train", "--out", tmp_path / "run", "--model.freeze", "*mlp*", keys=keys)
+    truemesh("export", tmp_path / "run", tmp_path / "export")
+    before, after = (
+        opened(folder).model.layers[0].mlp.state_dict() for folder in (keys["model.name"], tmp_path / "export")
+    )
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("model", ["gpt-oss", "qwen3.5-moe-vision"])

@@ -5,6 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from tests.gpu.runs import ROUNDING, relative_error
+from tests.gpu.simulated import runtime
 from tests.kernels.test_attention import places_of
 from tests.kernels.test_delta_rule import operands, with_gradients
 from truemesh.devices import nvidia_generation
@@ -16,6 +17,7 @@ from truemesh.spmd import compat
 
 # With a document of one token, and one that is longer than a kernel's tile.
 PLACES = places_of([[300, 1, 83], [17, 367]])
+WHOLE_ROWS = places_of([[384], [384]])
 
 
 def assert_matches_plain_code(function, inputs, gpu, tolerance, dtype=torch.bfloat16):
@@ -32,12 +34,13 @@ def attention_case(
     gpu, heads=(4, 2), widths=(64, 64), queries=slice(None), sinks=False, dtype=torch.bfloat16, **options
 ):
     torch.manual_seed(0)
+    on_host = options.pop("places", PLACES)
     q = torch.randn(*PLACES[:, queries].shape, heads[0], widths[0])
     k, v = (torch.randn(*PLACES.shape, heads[1], width) for width in widths)
 
     def function(q, k, v, *rest):
         *sinks, device = rest
-        places = PLACES.to(device)
+        places = on_host.to(device)
         return attend(q, k, v, places[:, queries], places, sinks=next(iter(sinks), None), **options)
 
     # The weights, the result, its gradient and that of the scores are each rounded once.
@@ -46,6 +49,9 @@ def attention_case(
 
 ATTENTION = {
     "qwen3": {"heads": (16, 8), "widths": (128, 128)},
+    "qwen3 whole rows": {"heads": (16, 8), "widths": (128, 128), "places": WHOLE_ROWS},
+    "sinks whole rows": {"heads": (8, 1), "sinks": True, "places": WHOLE_ROWS},
+    "qwen3.5 whole rows": {"heads": (8, 2), "widths": (256, 256), "places": WHOLE_ROWS},
     "qwen3.5": {"heads": (8, 2), "widths": (256, 256)},
     "latent": {"heads": (2, 2), "widths": (192, 128)},
     "sinks": {"heads": (8, 1), "sinks": True},
@@ -120,9 +126,18 @@ def test_without_a_sound_fla(gpu, untried, capfd, monkeypatch, kernel, said):
 
 
 def test_a_wrong_kernel_gives_way_to_the_next(gpu, untried, capfd, monkeypatch):
-    """Here each ignores the causal mask."""
+    """Here one has another scale, and the other no causal mask."""
     cudnn, flash = compat.cudnn_attention, compat.gpu_flash
-    monkeypatch.setattr(compat, "cudnn_attention", lambda *each: cudnn(*each[:-2], False, each[-1]))
+    monkeypatch.setattr(compat, "cudnn_attention", lambda *each, scale: cudnn(*each, scale=2 * scale))
     monkeypatch.setattr(compat, "gpu_flash", lambda *each: flash(*each[:-2], False, each[-1]))
-    attention_case(gpu)
+    attention_case(gpu, places=WHOLE_ROWS)
     assert capfd.readouterr().err.count("gives wrong results") == 1 + ((nvidia_generation(gpu) or 0) >= 9)
+
+
+def test_an_a100_is_told_of_its_grouped_matmul(gpu, is_simulated, untried, capfd, monkeypatch):
+    monkeypatch.setattr(runtime.state, "capability", (8, 0))
+    grouped_case(gpu)
+    attention_case(gpu, places=WHOLE_ROWS)
+    said = capfd.readouterr().err
+    assert said.count("warning") == said.count("synchronizing") == (nvidia_generation(gpu) not in (9, 10))
+    assert said or not is_simulated

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.gpu.runs import FAMILIES, compare_with_float32, expected_kernels, keys_of
+from truemesh import devices
 
 LAYOUTS = [
     ("qwen3", "dp_shard=2,train.micro_batch=1"),
@@ -19,4 +20,15 @@ LAYOUTS = [
 @pytest.mark.parametrize(("family", "layout"), LAYOUTS)
 def test_gradients(gpu, is_simulated, tmp_path, record_property, family, layout):
     keys = keys_of(family, tmp_path, layout) | {"train.compiler": "aot_eager" if is_simulated else "inductor"}
-    assert compare_with_float32(keys, tmp_path, record_property) == expected_kernels(family, gpu, "cp=" in layout)
+    assert compare_with_float32(keys, tmp_path, record_property) == expected_kernels(family, gpu)
+
+
+@pytest.mark.parametrize("under_torchrun", [False, True])
+def test_more_ranks_than_gpus_are_refused(truemesh, tmp_path, monkeypatch, under_torchrun):
+    ranks = devices.gpu_count() + 1
+    if under_torchrun:  # it is refused before the ranks meet
+        for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "RANK"):
+            monkeypatch.setenv(name, {"RANK": "0", "MASTER_ADDR": "127.0.0.1"}.get(name, str(ranks)))
+    keys = keys_of("llama", tmp_path, f"dp_shard={ranks},train.batch={2 * ranks}")
+    said = truemesh("train", "--out", tmp_path / "run", keys=keys, status=2).err
+    assert (f"machine with {ranks - 1} GPUs" if under_torchrun else f"which has {ranks - 1}") in said

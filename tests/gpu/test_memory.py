@@ -1,10 +1,12 @@
-"""The peak of a step's tensors, beside `plan`."""
+"""`plan` on a GPU: its peak beside a real step's, and its measurement of the device."""
 
 import gc
+import json
 
 import pytest
 import torch
 
+from tests.audit.faults import edit
 from tests.audit.measuring import estimate, keys_of
 from tests.parallel.test_graph import on_ranks
 from truemesh import devices
@@ -33,3 +35,13 @@ def test_the_peak_is_as_planned(tmp_path, record_property, model, options):
     planned, peak = estimate(keys, known_hardware()["h100"]).memory, on_ranks(_peak_of_a_step, keys, tmp_path / "run")
     record_property("plan over measured", f"{planned / peak:.3f}")
     assert planned == pytest.approx(peak, rel=0.1)
+
+
+def test_plan_measures_this_gpu(truemesh, is_simulated, record_property):
+    if is_simulated:
+        edit("train.device:measured_matmul_rate", "4096", "64")
+        edit("audit.plan.local:_measure_rank", "8192", "128")
+    keys = {"model.name": "llama-tiny", "data.seq_len": 64, "train.compiler": "aot_eager"}
+    found = json.loads(truemesh("plan", "--json", "--hardware", "local", "--devices", 1, keys=keys).out)
+    record_property("bfloat16 TFLOP/s", round(found["hardware"]["bfloat16_teraflops"]))
+    assert found["hardware"]["device"] == "cuda" and found["layouts"][0]["train"]["compile"] == "blocks"

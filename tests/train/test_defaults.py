@@ -3,7 +3,9 @@ import shutil
 import pytest
 
 from truemesh import devices
+from truemesh.errors import InputError
 from truemesh.train.job import settle
+from truemesh.train.layout import check_machine
 from truemesh.train.recipe_file import read_recipe
 
 
@@ -36,3 +38,6 @@ def test_a_gpu_that_cannot_compile_says_why(monkeypatch, tmp_path, capfd, missin
     (tmp_path / ("other.h" if missing == "Python.h" else "Python.h")).touch()
     assert compile_default() == ("none" if missing else "blocks")
     assert (said := capfd.readouterr().err).count("not compiled") == bool(missing) and (missing or "") in said
+    if missing:
+        with pytest.raises(InputError, match=missing):
+            check_machine(read_recipe(None, {"train.device": "cuda", "train.compile": "blocks"}))

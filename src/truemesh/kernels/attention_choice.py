@@ -1,6 +1,7 @@
 """Which kernel runs attention. It is never chosen by timing, so that runs repeat."""
 
 import functools
+import math
 from collections.abc import Iterator
 from types import ModuleType
 
@@ -18,35 +19,31 @@ def kernel_for(q: Tensor, k: Tensor, sight: Sight) -> ModuleType:
     """A module with a `forward` and a `backward`. Operands are [tokens of all rows, heads, width]."""
     if not is_gpu(q.device):
         return tiled
-    if cudnn.suits(sight) and _has_cudnn(q.device, q.dtype, (q.shape[1], *k.shape[1:]), sight.causal):
+    if cudnn.suits(sight) and _has_cudnn(q.device, q.dtype, (q.shape[1], *k.shape[1:])):
         return cudnn
     return flash if _has_flash(q.device, q.dtype, q.shape[-1]) else tiled
 
 
 @functools.cache
-def _has_cudnn(device: torch.device, dtype: torch.dtype, sizes: tuple[int, int, int], causal: bool) -> bool:
-    # Before Hopper it is no faster than the flash kernel.
-    if (nvidia_generation(device) or 0) < 9 or dtype != torch.bfloat16:
+def _has_cudnn(device: torch.device, dtype: torch.dtype, sizes: tuple[int, int, int]) -> bool:
+    # Before Hopper it has no lead over the flash kernel.
+    if (nvidia_generation(device) or 0) < 9 or dtype != torch.bfloat16 or sizes[-1] > cudnn.WIDEST_HEAD:
         return False
-    sight = Sight.of(places := _three_documents(), places, causal=causal)
-    if fault := fault_in(lambda: _beside_plain_code(cudnn, [sight], device, dtype, sizes)):
-        report_slow_path(f"Attention with heads of {sizes[-1]} does not run in cuDNN, which is fastest: it {fault}.")
+    places = torch.arange(256).repeat(2, 1)
+    if fault := fault_in(lambda: _beside_plain_code(cudnn, [Sight.of(places, places)], device, dtype, sizes)):
+        report_slow_path(f"Attention over whole rows does not run in cuDNN, which is fastest: it {fault}.")
     return not fault
 
 
 @functools.cache
 def _has_flash(device: torch.device, dtype: torch.dtype, width: int) -> bool:
     """Builds differ in which corner a causal mask starts from, and in having windows."""
-    places = _three_documents()
+    index = torch.arange(320)[None]
+    places = index // 150 * DOCUMENT_STRIDE + index % 150
     sights = [Sight.of(places[:, 40:], places, window) for window in (None, 9)]
     if fault := fault_in(lambda: _beside_plain_code(flash, sights, device, dtype, (4, 2, width))):
         report_slow_path(f"Attention runs as plain matmuls, which is much slower: torch's flash attention {fault}.")
     return not fault
-
-
-def _three_documents() -> Tensor:
-    index = torch.arange(320)[None]
-    return index // 150 * DOCUMENT_STRIDE + index % 150
 
 
 def _beside_plain_code(
@@ -54,8 +51,8 @@ def _beside_plain_code(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     (heads, kv_heads, width), draw = sizes, torch.Generator().manual_seed(0)
     for sight in sights:
-        grad, q = torch.randn(2, sight.queries.shape[1], heads, width, generator=draw).to(device, dtype)
-        k, v = torch.randn(2, sight.keys.shape[1], kv_heads, width, generator=draw).to(device, dtype)
+        grad, q = torch.randn(2, math.prod(sight.queries.shape), heads, width, generator=draw).to(device, dtype)
+        k, v = torch.randn(2, math.prod(sight.keys.shape), kv_heads, width, generator=draw).to(device, dtype)
         options = sight, width**-0.5
         right = tiled.forward(q, k, v, *options)
         yield from zip(kernel.forward(q, k, v, *options), right, strict=True)

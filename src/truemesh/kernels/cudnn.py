@@ -1,47 +1,44 @@
-"""Attention in one call of cuDNN's kernel, which uses Hopper's own instructions. Operands are as in `flash`."""
+"""Attention over whole rows in cuDNN's kernel, which uses Hopper's own instructions. Operands are as in `flash`.
+
+torch has an op for packed documents too, but that builds cuDNN's graph again in every call.
+"""
 
 import functools
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from truemesh.devices import send
-from truemesh.kernels.places import DOCUMENT_STRIDE, HostPlaces
+from truemesh.kernels.places import DOCUMENT_STRIDE
 from truemesh.kernels.tiles import Sight
 from truemesh.spmd import compat
 
-# torch's op refuses a longest document of 128 tokens or fewer.
-_LEAST_LONGEST = 256
+# Wider heads and other lengths depend on the version of cuDNN.
+WIDEST_HEAD, _TILE = 128, 128
 
 
+@functools.lru_cache(maxsize=64)
 def suits(sight: Sight) -> bool:
-    """Through torch it has no window, and its causal mask starts from the first key, which is wrong under cp."""
-    return sight.window is None and sight.queries == sight.keys
+    """Whether each row is one document, under a plain causal mask."""
+    rows, tokens = sight.keys.shape
+    is_plain = sight.causal and sight.window is None and sight.queries == sight.keys
+    return is_plain and tokens % _TILE == 0 and (sight.keys.flattened() % DOCUMENT_STRIDE == 0).sum() == rows
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, sight: Sight, scale: float) -> tuple[Tensor, Tensor]:
-    return compat.cudnn_attention(q, k, v, *_plan(sight.keys, q.device), sight.causal, scale)
+    out, lse = compat.cudnn_attention(*_by_row(sight, q, k, v), scale=scale)
+    return _by_token(out), _by_token(lse)
 
 
 def backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, sight: Sight, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return compat.cudnn_attention_backward(grad, q, k, v, out, lse, *_plan(sight.keys, q.device), sight.causal, scale)
+    dq, dk, dv = map(_by_token, compat.cudnn_attention_backward(*_by_row(sight, grad, q, k, v, out, lse), scale=scale))
+    return dq, dk, dv
 
 
-@functools.lru_cache(maxsize=64)
-def _plan(places: HostPlaces, device: torch.device) -> tuple[Tensor, int]:
-    """cu_seqlens, and a length that no document exceeds.
-
-    cuDNN builds a kernel for each number of documents and each such length, so both are rounded up to a power of two.
-    """
-    flat = places.flattened()
-    starts = np.flatnonzero(flat % DOCUMENT_STRIDE == 0)
-    bounds = np.full(_rounded_up(len(starts)) + 1, len(flat), np.int32)
-    bounds[: len(starts)] = starts
-    return send(torch.from_numpy(bounds), device), max(_LEAST_LONGEST, _rounded_up(int(np.diff(bounds).max())))
+def _by_row(sight: Sight, *tensors: Tensor) -> list[Tensor]:
+    """[tokens of all rows, heads, ...] -> [rows, heads, tokens, ...]"""
+    return [t.unflatten(0, sight.keys.shape).transpose(1, 2) for t in tensors]
 
 
-def _rounded_up(count: int) -> int:
-    return 1 << (count - 1).bit_length()
+def _by_token(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).flatten(0, 1).contiguous()

@@ -228,31 +228,18 @@ def _stretch_and_position(bounds: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
     return stretch, token - bounds[stretch]
 
 
-def cudnn_attention(
-    q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, causal: bool, scale: float
-) -> tuple[Tensor, Tensor]:
-    """Operands are dense, and [tokens, heads, width]. `bounds` has those of the documents."""
-    out, lse, *_ = _aten._cudnn_attention_forward(
-        q, k, v, None, bounds, bounds, longest, longest, True, 0.0, causal, False, scale=scale
-    )
-    return out, lse.squeeze(-1) if lse.ndim == 3 else lse.T.contiguous()
+def cudnn_attention(*operands: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """Causal. The queries, keys and values are [rows, heads, tokens, width]."""
+    out, lse, *_ = _aten._scaled_dot_product_cudnn_attention(*operands, None, True, 0.0, True, scale=scale)
+    return out, lse.flatten(2)
 
 
-def cudnn_attention_backward(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    bounds: Tensor,
-    longest: int,
-    causal: bool,
-    scale: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    seed, lse = q.new_empty((), dtype=torch.int64), lse.unsqueeze(-1)
-    return _aten._cudnn_attention_backward(
-        grad, q, k, v, out, lse, seed, seed, None, bounds, bounds, longest, longest, 0.0, causal, scale=scale
+def cudnn_attention_backward(*operands: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Of the result's gradient, the forward's operands, and its two results."""
+    *others, lse = operands
+    seed, tokens = lse.new_empty((), dtype=torch.int64), lse.shape[2]
+    return _aten._scaled_dot_product_cudnn_attention_backward(
+        *others, lse.contiguous().unsqueeze(-1), seed, seed, None, None, None, tokens, tokens, 0.0, True, scale=scale
     )
 
 

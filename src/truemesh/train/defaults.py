@@ -16,7 +16,7 @@ from truemesh.parallel.torchrun import torchrun_ranks
 from truemesh.spmd import Mesh
 from truemesh.train.device import device_type, dtype_of
 from truemesh.train.layout import check_ep, check_mesh, check_pipeline
-from truemesh.train.recipe import MoeTable, Recipe
+from truemesh.train.recipe import MoeTable, Recipe, TrainTable
 
 _DEFAULT_SEQ_LEN = 2048
 
@@ -46,7 +46,7 @@ def fill_defaults(recipe: Recipe, config: Config, model: Model) -> Recipe:
     train.device = device_type(recipe)
     train.dtype = train.dtype or devices.fastest_dtype(train.device)
     # A user's layer need not be one that compiles.
-    train.compile = train.compile or ("blocks" if train.device != "cpu" and is_family and _can_compile() else "none")
+    train.compile = train.compile or ("blocks" if is_family and _compiles_by_default(train) else "none")
     train.micro_batch = train.micro_batch or mesh.default_micro_batch(train.batch, data.seq_len)
     check_pipeline(recipe, model)
     if train.hold_weights is None:
@@ -58,9 +58,11 @@ def fill_defaults(recipe: Recipe, config: Config, model: Model) -> Recipe:
     return recipe
 
 
-def _can_compile() -> bool:
+def _compiles_by_default(train: TrainTable) -> bool:
     """Where a recipe for GPUs is read on a machine without one, they are taken to have what it needs."""
-    if fault := devices.gpu_count() and devices.why_no_compiler():
+    if train.device == "cpu":
+        return False
+    if fault := train.compiler == "inductor" and devices.gpu_count() and devices.why_no_compiler():
         warn(f'The blocks are not compiled, which is slower: {fault}. train.compile = "none" silences this.')
     return not fault
 

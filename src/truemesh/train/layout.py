@@ -30,8 +30,11 @@ def check_machine(recipe: Recipe) -> None:
             f"This would work: {_flags_for(recipe, gpus, mesh.tp)}, or --train.device cpu."
         )
     train = recipe.train
-    needs_compiler = train.compile != "none" and train.compiler == "inductor" and train.device == "cpu"
-    if needs_compiler and not any(shutil.which(name) for name in (os.environ.get("CXX", "g++"), "clang++")):
+    if train.compile == "none" or train.compiler != "inductor":
+        return
+    if train.device == "cuda" and (fault := devices.why_no_compiler()):
+        raise InputError(f'train.compile cannot run here: {fault}. Install it, or set train.compile = "none".')
+    if train.device == "cpu" and not any(shutil.which(name) for name in (os.environ.get("CXX", "g++"), "clang++")):
         raise InputError('train.compile needs a C++ compiler on a CPU. Install g++, or set train.compile = "none".')
 
 

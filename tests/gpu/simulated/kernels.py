@@ -32,12 +32,12 @@ def _documents(q, k, v, query_bounds, key_bounds, longest):
     return list(zip(*spans, strict=True))
 
 
-def _scores(q, k, documents, causal, window, scale, from_the_last_key=True):
+def _scores(q, k, documents, causal, window, scale):
     """[heads, queries, keys]"""
     seen = torch.zeros(len(q), len(k), dtype=torch.bool)
     for queries, keys in documents:
         block = seen[queries, keys].fill_(True)
-        diagonal = block.shape[1] - block.shape[0] if from_the_last_key else 0
+        diagonal = block.shape[1] - block.shape[0]
         if causal:
             block.tril_(diagonal)
         if window is not None and window >= 0:
@@ -81,25 +81,31 @@ def flash_backward(grad, q, k, v, out, lse, *arguments, scale, **window):
     return _attend_backward(grad, q, k, v, out, lse, _flash_scores(q, k, v, bounds, causal, scale, **window), scale)
 
 
-def _cudnn_scores(q, k, v, bounds, causal, scale):
-    _require(runtime.state.capability >= (9, 0), "No execution plans support the graph.")
-    _require(min(bounds[2:]) > 128, "cuDNN varlen attention does not support query sequence length <= 128.")
-    # torch works out the documents' offsets as if these were dense.
-    assert all(t.is_contiguous() for t in (q, k, v))
-    return _scores(q, k, _documents(q, k, v, *bounds[:2], bounds[2:]), causal, None, scale, from_the_last_key=False)
+def _as_documents(*operands):
+    """From [rows, heads, tokens, ...]. Also gives the rows' bounds, as the flash kernel takes them."""
+    rows, _, tokens, width = operands[0].shape
+    _require(runtime.state.capability >= (8, 0) and width <= 128, "No execution plans support the graph.")
+    bounds = torch.arange(rows + 1, dtype=torch.int32) * tokens
+    return [t.transpose(1, 2).flatten(0, 1) for t in operands], (bounds, bounds, tokens, tokens)
 
 
-def cudnn_forward(q, k, v, bias, of_queries, of_keys, max_q, max_k, wants_lse, dropout=0.0, causal=False, *, scale):
-    bounds = of_queries, of_keys, max_q, max_k
-    out, lse = _attend(q, v, _cudnn_scores(q, k, v, bounds, causal, scale))
-    seed = torch.empty((), dtype=torch.int64)
-    return out, lse.T.contiguous().unsqueeze(-1), *bounds, seed, seed.clone(), torch.empty(0)
+def _as_rows(x, like):
+    return x.unflatten(0, (len(like), -1)).transpose(1, 2)
 
 
-def cudnn_backward(grad, q, k, v, out, lse, seed, offset, bias, *arguments, scale):
-    *bounds, _, causal = arguments
-    assert lse.shape == (*q.shape[:2], 1) and all(t.is_contiguous() for t in (grad, out, lse))
-    return _attend_backward(grad, q, k, v, out, lse[..., 0].T, _cudnn_scores(q, k, v, bounds, causal, scale), scale)
+def cudnn_forward(q, k, v, bias, wants_lse, dropout=0.0, causal=False, *, scale):
+    assert bias is None and wants_lse and q.shape[2] == k.shape[2]  # its mask starts from the first key
+    operands, bounds = _as_documents(q, k, v)
+    out, lse = _attend(operands[0], operands[2], _flash_scores(*operands, bounds, causal, scale))
+    seed, lse = torch.empty((), dtype=torch.int64), _as_rows(lse.T, q).unsqueeze(-1).contiguous()
+    return _as_rows(out, q), lse, None, None, *bounds[2:], seed, seed.clone(), None
+
+
+def cudnn_backward(grad, q, k, v, out, lse, *arguments, scale):
+    assert lse.shape == (*q.shape[:3], 1) and lse.is_contiguous()
+    (*operands, lse), bounds = _as_documents(grad, q, k, v, out, lse)
+    scores = _flash_scores(*operands[1:4], bounds, arguments[-1], scale)
+    return tuple(_as_rows(each, q) for each in _attend_backward(*operands, lse[..., 0].T, scores, scale))
 
 
 def grouped_mm(left, right, ends):
@@ -160,8 +166,8 @@ def chunk_gated_delta_rule(q, k, v, g, beta, *, scale, cu_seqlens, chunk_indices
 OPS = {
     "_flash_attention_forward": flash_forward,
     "_flash_attention_backward": flash_backward,
-    "_cudnn_attention_forward": cudnn_forward,
-    "_cudnn_attention_backward": cudnn_backward,
+    "_scaled_dot_product_cudnn_attention": cudnn_forward,
+    "_scaled_dot_product_cudnn_attention_backward": cudnn_backward,
     "_grouped_mm": grouped_mm,
     "_fused_adamw_": fused_adamw,
     "_fused_rms_norm": fused_rms_norm,
