@@ -11,6 +11,7 @@ from tests.gpu import ranks, simulated
 from truemesh import devices
 from truemesh.kernels import attention_choice, delta_fla, grouped, trials
 from truemesh.parallel import launch
+from truemesh.spmd import compat
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +47,7 @@ def untried():
         for each in (attention_choice._has_cudnn, attention_choice._has_flash, grouped._has_fused_kernel):
             each.cache_clear()
         trials.report_slow_path.cache_clear()
+        compat._pads_logsumexp.cache_clear()
 
     forget()
     yield

@@ -141,3 +141,18 @@ def test_an_a100_is_told_of_its_grouped_matmul(gpu, is_simulated, untried, capfd
     said = capfd.readouterr().err
     assert said.count("warning") == said.count("synchronizing") == (nvidia_generation(gpu) not in (9, 10))
     assert said or not is_simulated
+
+
+def test_a_logsumexp_that_is_padded_as_on_rocm(gpu, untried, capfd, monkeypatch):
+    monkeypatch.setattr(runtime.state, "pads_logsumexp", True)
+    attention_case(gpu, **ATTENTION["cp window"])
+    assert "warning" not in capfd.readouterr().err
+
+
+def test_running_out_of_memory_is_not_blamed_on_a_kernel(gpu, untried, monkeypatch):
+    def out_of_memory(*arguments):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(compat, "gpu_flash", out_of_memory)
+    with pytest.raises(torch.OutOfMemoryError):
+        attention_case(gpu)

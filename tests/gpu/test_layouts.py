@@ -1,9 +1,13 @@
 """Each axis on two ranks, beside float32 on one CPU."""
 
+from functools import partial
+
 import pytest
 
 from tests.gpu.runs import FAMILIES, compare_with_float32, expected_kernels, keys_of
+from tests.tracing import trace
 from truemesh import devices
+from truemesh.kernels import trials
 
 LAYOUTS = [
     ("qwen3", "dp_shard=2,train.micro_batch=1"),
@@ -32,3 +36,13 @@ def test_more_ranks_than_gpus_are_refused(truemesh, tmp_path, monkeypatch, under
     keys = keys_of("llama", tmp_path, f"dp_shard={ranks},train.batch={2 * ranks}")
     said = truemesh("train", "--out", tmp_path / "run", keys=keys, status=2).err
     assert (f"machine with {ranks - 1} GPUs" if under_torchrun else f"which has {ranks - 1}") in said
+
+
+def test_a_slow_path_is_reported_by_one_rank(tmp_path):
+    keys = keys_of("llama", tmp_path, "dp_shard=2,train.dtype=float32")
+    trace(keys, partial(_warn_into, tmp_path / "warnings"))
+    assert (tmp_path / "warnings").read_text().count("plain matmuls") == 1
+
+
+def _warn_into(path):
+    trials.warn = partial(print, file=path.open("a"), flush=True)

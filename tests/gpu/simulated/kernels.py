@@ -3,6 +3,7 @@
 import itertools
 
 import torch
+import torch.nn.functional as F
 
 from tests.gpu.simulated import runtime
 from truemesh.kernels.places import DOCUMENT_STRIDE
@@ -72,11 +73,16 @@ def _flash_scores(q, k, v, bounds, causal, scale, window_size_left=None, window_
 def flash_forward(q, k, v, *arguments, scale=None, **window):
     *bounds, _, causal, _ = arguments
     out, lse = _attend(q, v, _flash_scores(q, k, v, bounds, causal, scale or q.shape[-1] ** -0.5, **window))
+    if runtime.state.pads_logsumexp:  # as some of ROCm's builds do: [documents, heads, longest]
+        parts = lse.split(bounds[0].diff().tolist(), 1)
+        lse = torch.stack([F.pad(part, (0, bounds[2] - part.shape[1]), value=torch.nan) for part in parts])
     return out, lse.contiguous(), torch.empty(2, dtype=torch.uint64), torch.empty(()), torch.empty(0)
 
 
 def flash_backward(grad, q, k, v, out, lse, *arguments, scale, **window):
     *bounds, _, causal, _, _ = arguments
+    if runtime.state.pads_logsumexp:
+        lse = torch.cat([part[:, :length] for part, length in zip(lse, bounds[0].diff(), strict=True)], 1)
     assert lse.shape == (q.shape[1], len(q)) and lse.is_contiguous()
     return _attend_backward(grad, q, k, v, out, lse, _flash_scores(q, k, v, bounds, causal, scale, **window), scale)
 
