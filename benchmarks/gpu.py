@@ -18,8 +18,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 TESTS = ["kernels", "families", "waiting", "memory", "layouts"]
 CASES = ["dense", "moe", "hybrid", "lora"]
-# Of the time that there is. The rest is for the benchmarks.
-TESTS_SHARE = 0.65
+# Of the time that there is: by when the tests must have ended, and the benchmarks have compiled.
+TESTS_SHARE, READY_SHARE = 0.65, 0.72
 DESCRIBE = """
 import torch, transformers
 name = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
@@ -27,13 +27,22 @@ print(f"{name}, torch {torch.__version__}, transformers {transformers.__version_
 """
 
 
-def start(*arguments, seconds, **options):
-    """Python, in a process group that is ended after so many seconds."""
+def start(stack, *arguments, seconds, **options):
+    """Python, in a process group that is ended after so many seconds, or when `stack` closes."""
     process = subprocess.Popen([sys.executable, *arguments], cwd=ROOT, text=True, process_group=0, **options)
-    timer = threading.Timer(seconds, stop, [process])
-    timer.daemon = True
-    timer.start()
+    stack.callback(stop, process)
+    stack.enter_context(stopped_after(process, seconds))
     return process
+
+
+@contextlib.contextmanager
+def stopped_after(process, seconds):
+    timer = threading.Timer(seconds, stop, [process])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def stop(process):
@@ -51,17 +60,17 @@ def pytest_arguments(simulated):
 def run(options, write, stack):
     """Whether all went well."""
     seconds, flags = 60 * options.minutes - 10, ["--simulated"] * options.simulated
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    cases = {name: start("benchmarks/gpu_step.py", name, "--wait", *flags, seconds=seconds, **pipes) for name in CASES}
-    tests = start(*pytest_arguments(options.simulated), seconds=TESTS_SHARE * seconds)
-    for process in (*cases.values(), tests):
-        stack.callback(stop, process)
+    started, each = time.monotonic(), {"seconds": seconds, "stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    cases = {name: start(stack, "benchmarks/gpu_step.py", name, "--wait", *flags, **each) for name in CASES}
+    tests = start(stack, *pytest_arguments(options.simulated), seconds=TESTS_SHARE * seconds)
 
     write("\n## Tests\n\n| Test | Result | Seconds | Figures |\n|---|---|---|---|")
     if tests.wait() == -signal.SIGKILL:
         write("\n**The tests ran out of time.** Those that are not listed did not finish.")
     for process in cases.values():
-        any(line == "ready\n" for line in process.stdout)  # it has compiled, or ended
+        # One that is still compiling would spoil the others' timings, and take their time.
+        with stopped_after(process, max(1, READY_SHARE * seconds - (time.monotonic() - started))):
+            any(line == "ready\n" for line in process.stdout)  # it has compiled, or ended
     for name, process in cases.items():
         write(process.communicate("go\n")[0])
         if process.returncode:

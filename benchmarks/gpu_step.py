@@ -5,6 +5,7 @@ for both at once, so one follows the other.
 """
 
 import argparse
+import contextlib
 import gc
 import os
 import random
@@ -129,8 +130,11 @@ class Benchmark:
             few = config_of(
                 f"{self.case.model.partition('/')[0]}/{self.case.layers_of_each_kind}", self.case.vocab_size
             )
-            for side in self.sides:
-                self.build(side, save_config(few, self.folder / "few")).step()
+            self.build(Truemesh, folder := save_config(few, self.folder / "few")).step()
+            # A failure here must not cost truemesh's figures. It comes again, and is reported, after those.
+            if Transformers in self.sides:
+                with contextlib.suppress(Exception):
+                    self.build(Transformers, folder).step()
         save_config(self.config, self.folder)
         if Transformers in self.sides:
             save_random_model(self.config, self.folder, self.mesh.device)

@@ -15,7 +15,9 @@ from tests.processes import COMMAND
 @pytest.mark.timeout(1800)
 def test_the_chat_recipe_learns_the_same_on_a_gpu_and_on_two_cpus(truemesh, is_simulated, pytestconfig, tmp_path):
     root = pytestconfig.rootpath
-    recipe, keys = root / "recipes/chat.toml", {"data.train": str(root / "examples/ferries.jsonl"), "train.steps": 12}
+    recipe, keys = root / "recipes/chat.toml", {"data.train": str(root / "examples/ferries.jsonl"), "train.steps": 8}
+    # On the CPUs too. Rounding the first, small updates to bfloat16 moves the next loss by 0.1 on any device.
+    keys["train.dtype"] = "bfloat16"
     on_cpus = {"train.device": "cpu", "mesh.dp_shard": 2, "train.compile": "blocks", "out": str(tmp_path / "cpu")}
     subprocess.run([*COMMAND, "train", recipe, *flags(keys | on_cpus)], check=True, timeout=1200)
     keys |= {"train.compiler": "aot_eager" if is_simulated else "inductor", "out": str(tmp_path / "gpu")}

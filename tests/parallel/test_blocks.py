@@ -1,13 +1,19 @@
+import re
+from datetime import timedelta
+
 import pytest
 import torch
+from torch._inductor.utils import run_and_get_code
 from torch.profiler import ProfilerActivity, profile
 
 from tests.audit.faults import recomputing
 from tests.tracing import assert_same, trace
 from truemesh.data.batch import Batch
-from truemesh.layers import Router
+from truemesh.layers import Experts, GatedMLP, MoE, Router, normal
 from truemesh.models.config import read_config
 from truemesh.models.registry import PRESETS, build_model
+from truemesh.parallel import blocks
+from truemesh.parallel.launch import launch
 from truemesh.spmd import Mesh
 from truemesh.train.recipe import Recipe, TrainTable
 from truemesh.train.step import parallelise
@@ -44,3 +50,18 @@ def test_equal_blocks_compile_once_whatever_the_documents(truemesh, awkward, tmp
     keys["model.name"] = "llama-tiny"
     # One for its four blocks, and one for the final norm.
     assert '"graphs": 2,' in truemesh("train", "--json", "--out", tmp_path, keys=awkward() | keys).out
+
+
+def _calls_of_a_compiled_moe():
+    mesh, init = Mesh.connect(dp_shard=2, ep=2), normal(1.0)
+    router, experts = Router(mesh, 8, experts=6, top_k=2, init=init), Experts(mesh, 8, experts=6, hidden=8, init=init)
+    moe = MoE(mesh, router, experts, GatedMLP(mesh, 8, 8, init)).to_empty(device="cpu")
+    for tensor in moe.state_dict().values():
+        tensor.normal_()
+    _, (code, *_) = run_and_get_code(blocks._compiled(moe, "inductor"), torch.randn(1, 9, 8), None)
+    return " ".join(re.findall(r"\.(all_to_all_single|wait_tensor|mm)(?:\.default)?\(", code))
+
+
+@pytest.mark.slow
+def test_inductor_runs_the_shared_experts_while_the_rows_travel():
+    assert "all_to_all_single mm" in launch(_calls_of_a_compiled_moe, 2, "cpu", timedelta(minutes=3))

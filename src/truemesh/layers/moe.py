@@ -83,6 +83,7 @@ class MoE(Layer):
         self.experts, self.shared_name = experts, shared_name
         self.add_module(shared_name, shared)
         self.shared_expert_gate = shared_gate
+        self.overlaps_dispatch = shared is not None and mesh.ep.size > 1
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         mesh = self.mesh

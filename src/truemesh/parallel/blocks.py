@@ -19,6 +19,7 @@ import truemesh.kernels.joint  # noqa: F401  (these register the ops)
 from truemesh.data.batch import Batch
 from truemesh.layers.head import Head
 from truemesh.layers.model import Model, reads_images
+from truemesh.layers.moe import MoE
 from truemesh.layers.router import Router
 from truemesh.spmd.compat import SUMMING_COLLECTIVES, allow_graphs, allow_sizes_from_values, mark_varying, saving_less
 from truemesh.spmd.mesh import TOKENS
@@ -58,13 +59,13 @@ def compiled_units(model: Model, mode: str, device_type: str) -> list[nn.Module]
 def compile_blocks(model: Model, backend: str, device_type: str) -> None:
     """Equal blocks share one graph."""
     for block in compiled_units(model, "blocks", device_type):
-        compiled = _compiled(block.forward, backend)
+        compiled = _compiled(block, backend)
         block.forward = partial(_for_any_patches, compiled) if reads_images(block) else compiled
 
 
 def compile_whole(model: Model, backend: str) -> None:
     """One graph, from the tokens to the loss, with its collectives. Call it once the model has its weights."""
-    compiled = _compiled(model.forward, backend)
+    compiled = _compiled(model, backend)
 
     def forward(batch: Batch, x: Tensor | None = None) -> Tensor:
         _mark_patches(batch)
@@ -73,12 +74,15 @@ def compile_whole(model: Model, backend: str) -> None:
     model.forward = forward  # type: ignore[method-assign]
 
 
-def _compiled(forward: Callable[..., Tensor], backend: str) -> Callable[..., Tensor]:
+def _compiled(module: nn.Module, backend: str) -> Callable[..., Tensor]:
     # All blocks run one function, in a graph for each kind of block, with and without images and gradients.
     allow_graphs(64)
     allow_sizes_from_values()
+    # Left to reorder, inductor waits for the experts' rows before it runs the shared experts that should hide that.
+    overlaps = any(isinstance(layer, MoE) and layer.overlaps_dispatch for layer in module.modules())
+    options: Any = {"reorder_for_peak_memory": False} if overlaps and backend == "inductor" else None
     # `fullgraph` turns code that would silently stay eager into an error.
-    return saving_less(torch.compile(forward, backend=backend, fullgraph=True, dynamic=False))
+    return saving_less(torch.compile(module.forward, backend=backend, fullgraph=True, dynamic=False, options=options))
 
 
 def _for_any_patches(forward: Forward, x: Tensor, batch: Batch) -> Tensor:

@@ -6,6 +6,7 @@ torch is imported only inside functions, so that `warm_up` can run before the la
 import multiprocessing
 import multiprocessing.forkserver
 import os
+import pickle
 import signal
 import socket
 import sys
@@ -152,12 +153,14 @@ def _run_rank(
     # The ranks meet through a file and talk over loopback, so nothing listens on the network.
     loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
     os.environ.update(launcher.recv(), GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    # Before anything can fail: the launcher sends to one rank after another, and would wait for this one for ever.
+    pickled_work = launcher.recv_bytes()
     try:
         import torch.distributed as dist
 
         from truemesh.parallel.process import join_group, set_up_process
 
-        work = launcher.recv()
+        work = pickle.loads(pickled_work)
         set_up_process(device_type, rank, ranks)
         join_group(
             device_type, store=dist.FileStore(str(store), ranks), rank=rank, world_size=ranks, timeout=longest_wait

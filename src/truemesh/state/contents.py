@@ -27,7 +27,7 @@ class State:
     def keep_unrounded(self, load: Callable[[Mapping[str, Piece]], None]) -> None:
         """`load` fills pieces from where the weights came."""
         for name, shard in self.shards.items():
-            if shard.tensor.dtype == torch.bfloat16:
+            if shard.tensor.dtype == torch.bfloat16 and shard.is_first_copy:
                 held = shard.piece(shard.tensor)
                 original = held._replace(values=torch.empty(held.values.shape, dtype=torch.float32))
                 load({name: original})

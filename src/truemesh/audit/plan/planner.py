@@ -16,6 +16,7 @@ from truemesh.audit.plan.search import Found, Search
 from truemesh.console import console
 from truemesh.errors import RunError
 from truemesh.files import write_atomically
+from truemesh.train.defaults import can_hold
 from truemesh.train.device import device_type
 from truemesh.train.job import settle_for_audit
 from truemesh.train.recipe import Recipe
@@ -31,10 +32,10 @@ class Plan(NamedTuple):
 
     def train_keys(self, layout: Layout) -> dict[str, Any]:
         """Those of [train] that its figures rest on."""
-        train = layout.applied_to(self.recipe).train
+        recipe = layout.applied_to(self.recipe)
         keys = {"batch", "micro_batch", "dtype", "recompute", "compile", "weights"}
-        matters = train.weights == "graph" or self.question.recipe.train.hold_weights
-        return train.model_dump(include=keys | {"hold_weights"} if matters else keys)
+        matters = can_hold(recipe) or self.question.recipe.train.hold_weights
+        return recipe.train.model_dump(include=keys | {"hold_weights"} if matters else keys)
 
 
 def make_plan(recipe: Recipe, devices: int | None, hardware: str | None, flags: Mapping[str, Any]) -> Plan:
