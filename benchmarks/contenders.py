@@ -7,17 +7,18 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from truemesh.data.batch import NO_TARGET, Batch
+from truemesh.batch import NO_TARGET, Batch
 from truemesh.devices import is_gpu
+from truemesh.engine import RankEngine
+from truemesh.hf.pretrained import find_pretrained
 from truemesh.kernels.blas import fastest_matmul
 from truemesh.kernels.places import DOCUMENT_STRIDE
 from truemesh.models.config import read_config
 from truemesh.models.family import text_of
 from truemesh.models.registry import PRESETS
-from truemesh.state.pretrained import find_pretrained
-from truemesh.train.job import settle
-from truemesh.train.recipe_file import read_recipe
-from truemesh.train.step import Trainer
+from truemesh.run.recipe_file import read_recipe
+from truemesh.run.reports.flops import FlopCounter
+from truemesh.run.resolving import resolve
 
 LR, BETAS, EPS, WEIGHT_DECAY, CLIP = 3e-4, [0.9, 0.95], 1e-8, 0.1, 1.0
 
@@ -36,7 +37,7 @@ class Truemesh:
         return ["eager", "compiled"]
 
     def __init__(self, folder, mesh, tokens, mode, **keys):
-        self.mode, self.tokens, self.number, (passes, rows, length) = mode, tokens, 0, tokens.shape
+        self.mode, self.tokens, (passes, rows, length) = mode, tokens, tokens.shape
         self.keys = keys | {
             "model.name": str(folder),
             "model.tokenizer": "bytes",
@@ -59,12 +60,13 @@ class Truemesh:
             "moe.aux_loss": 0.0,
             "moe.bias_rate": 0.0,
         }
-        recipe, source, whole = settle(read_recipe(None, self.keys))
-        self.trainer = Trainer(source.build(mesh), mesh, recipe)
+        settings, source, whole = resolve(read_recipe(None, self.keys))
+        self.engine = RankEngine(source.build(mesh), mesh, settings.options, settings.optim_options)
+        self.flop_counter = FlopCounter(whole, length)
         if has_weights(folder):
-            find_pretrained(folder, whole, source.config).load_weights(self.trainer.state.pieces_of_weights())
+            find_pretrained(folder, whole, source.config).load_weights(self.engine.state.pieces_of_weights())
         else:  # quicker than truemesh's own way, which draws on the host
-            for shard in self.trainer.shards.values():
+            for shard in self.engine.shards.values():
                 shard.tensor.normal_(float(shard.tensor.ndim == 1), 0.02)
         self.use_places(torch.arange(length).repeat(passes, rows, 1))
 
@@ -75,19 +77,19 @@ class Truemesh:
 
     def flops(self):
         """What a step needs, on all ranks."""
-        return self.trainer.flops.needed_by(self.batches) * self.trainer.mesh.size
+        return self.flop_counter.needed_by(self.batches) * self.engine.mesh.size
 
     def step(self):
-        self.number += 1
-        batches = [batch.to(self.trainer.mesh.device) for batch in self.batches]
-        return self.trainer.step(self.number, batches).loss.item()
+        batches = [batch.to(self.engine.mesh.device) for batch in self.batches]
+        self.engine.forward_backward(batches)
+        return self.engine.step()["loss"].item()
 
     def drop_gradients(self):
-        self.trainer.model.zero_grad()
+        """Its step has done that."""
 
     def bytes_between_steps(self):
         """The weights and their two moments."""
-        return 3 * sum(shard.tensor.nbytes for shard in self.trainer.shards.values())
+        return 3 * sum(shard.tensor.nbytes for shard in self.engine.shards.values())
 
 
 class Transformers:

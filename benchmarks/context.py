@@ -14,15 +14,16 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from truemesh.data.batch import Batch
+from truemesh.batch import Batch
+from truemesh.launch.local import launch
 from truemesh.layers import Model
 from truemesh.models.config import read_config
-from truemesh.models.registry import PRESETS, build_model
-from truemesh.parallel.launch import launch
-from truemesh.parallel.process import gather_objects
-from truemesh.parallel.weights import Engine, Weights
+from truemesh.models.registry import FAMILIES, PRESETS
+from truemesh.parallel.initialise import initialise
+from truemesh.parallel.options import Options
+from truemesh.parallel.ranks import gather_objects
+from truemesh.parallel.weights import Weights
 from truemesh.spmd import Mesh
-from truemesh.state.initialise import initialise
 
 # A preset and which of its layers.
 MIXERS = {
@@ -69,10 +70,10 @@ class LiveTensors(TorchDispatchMode):
 def measure(config, layer, cp, tokens, count_flops=False):
     mesh, units = Mesh.connect(cp=cp), {}
     for index in range(DEPTH):
-        block = build_model(config, mesh).blocks[layer]
+        block = FAMILIES[config["model_type"]].build(config, mesh).blocks[layer]
         units[f"mixer{index}"] = getattr(block, block.mixer_name)
     model = Model(units, vocab_size=1)
-    initialise(Weights(model, mesh, Engine("fsdp2", torch.float32)).shards, seed=0)
+    initialise(Weights(model, mesh, Options(weights="fsdp2")).shards, seed=0)
     batch = Batch(*[torch.arange(tokens)[None]] * 4).share_of(mesh.cp.rank, cp)
     shape, flops = (1, tokens // cp, config["hidden_size"]), 1
     with LiveTensors() as live:

@@ -18,23 +18,23 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from truemesh.parallel.memory import prefer_expandable_segments
+from truemesh.launch.memory import allocator_settings
 
-prefer_expandable_segments()
+os.environ.update(allocator_settings())
 # Offline, transformers could not fetch its kernels from the hub.
 os.environ.update(USE_HUB_KERNELS="0", TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-import torch  # noqa: E402
-from contenders import Transformers, Truemesh, config_of, save_config, save_random_model  # noqa: E402
-from torch.profiler import ProfilerActivity, profile  # noqa: E402
+import torch
+from contenders import Transformers, Truemesh, config_of, save_config, save_random_model
+from torch.profiler import ProfilerActivity, profile
 
-from tests.audit.measuring import estimate  # noqa: E402
-from truemesh import devices  # noqa: E402
-from truemesh.audit.plan.hardware import known_hardware  # noqa: E402
-from truemesh.kernels.places import DOCUMENT_STRIDE  # noqa: E402
-from truemesh.spmd import Mesh  # noqa: E402
-from truemesh.train.device import matmul_peak  # noqa: E402
+from tests.plan.measuring import estimate
+from truemesh import devices
+from truemesh.kernels.peak import matmul_peak
+from truemesh.kernels.places import DOCUMENT_STRIDE
+from truemesh.plan.hardware import known_hardware
+from truemesh.spmd import Mesh
 
 
 class Case(NamedTuple):

@@ -12,11 +12,11 @@ ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))
 os.environ["OMP_NUM_THREADS"] = "1"
 
-from tests.audit.measuring import RUNS, estimate, keys_of, measure  # noqa: E402
-from truemesh.audit.plan.hardware import find_hardware  # noqa: E402
-from truemesh.audit.plan.local import measure_here  # noqa: E402
-from truemesh.parallel.launch import warm_up  # noqa: E402
-from truemesh.train.recipe_file import read_recipe  # noqa: E402
+from tests.plan.measuring import RUNS, estimate, keys_of, measure  # noqa: E402
+from truemesh.launch.local import warm_up  # noqa: E402
+from truemesh.plan.hardware import find_hardware  # noqa: E402
+from truemesh.plan.local import measure_here  # noqa: E402
+from truemesh.run.recipe_file import read_recipe  # noqa: E402
 
 # Llama 3.1 8B, sharded, compiled and selectively recomputed: GPUs, tokens/s a GPU, and GiB.
 TORCHTITAN = [(8, 6667, 77.0), (128, 6514, 62.0)]
@@ -68,6 +68,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only
-    warm_up("truemesh.train.loop")
+    warm_up("truemesh.run.loop")
     for part in [parts[only]] if only else parts.values():
         part()

@@ -17,21 +17,21 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
-from truemesh.parallel.memory import prefer_huge_pages, release_free_memory
+from truemesh.launch.memory import allocator_settings, release_free_memory
 
-prefer_huge_pages()
+os.environ.update(allocator_settings())
 os.environ.update(OMP_NUM_THREADS="1", TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
 
-import torch  # noqa: E402
-import transformers  # noqa: E402
-from contenders import Transformers, TransformersInOurBlas, Truemesh, config_of, save_random_model  # noqa: E402
+import torch
+import transformers
+from contenders import Transformers, TransformersInOurBlas, Truemesh, config_of, save_random_model
 
-from truemesh.kernels.blas import better_blas  # noqa: E402
-from truemesh.models.registry import PRESETS  # noqa: E402
-from truemesh.parallel.launch import launch  # noqa: E402
-from truemesh.parallel.process import gather_objects  # noqa: E402
-from truemesh.spmd import Mesh  # noqa: E402
-from truemesh.train.device import matmul_peak  # noqa: E402
+from truemesh.kernels.blas import better_blas
+from truemesh.kernels.peak import matmul_peak
+from truemesh.launch.local import launch
+from truemesh.models.registry import PRESETS
+from truemesh.parallel.ranks import gather_objects
+from truemesh.spmd import Mesh
 
 SMALL = ["llama", "qwen3-moe", "qwen3.5-text", "qwen3.5-moe-text", "deepseek-v3", "gpt-oss"]
 DEFAULTS = {"models": [f"{name}-small" for name in SMALL], "vocab_size": 8192, "seq_len": 512, "rows": 2, "passes": 1}
@@ -99,7 +99,7 @@ def ratio(slower, faster):
 
 def report(name, pair, seconds, memory, tokens, peak, ending=""):
     ranks, flops = (
-        pair[0].trainer.mesh.size,
+        pair[0].engine.mesh.size,
         pair[0].flops(),
     )
     line = f"{name:23}{ranks:6}"

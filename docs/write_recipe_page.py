@@ -4,7 +4,7 @@ import json
 import typing
 from pathlib import Path
 
-from truemesh.train.recipe import GroupTable, SourceTable, recipe_keys
+from truemesh.run.recipe import GroupTable, SourceTable, recipe_keys
 
 INTRODUCTION = """\
 # Recipe keys

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 
 from tests import fixtures
-from truemesh.parallel.launch import warm_up
+from truemesh.launch.local import warm_up
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -22,7 +22,7 @@ def _private_cache_and_quick_ranks(tmp_path_factory):
     os.environ["HF_HOME"] = constants.HF_HOME  # downloads stay where they are
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["OMP_NUM_THREADS"] = "1"
-    warm_up("truemesh.train.loop", "pytest")
+    warm_up("truemesh.run.loop", "pytest")
 
 
 @pytest.fixture(scope="session")

@@ -284,3 +284,14 @@ def metrics(out):
     """A run's metrics, without the timings."""
     lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     return [{key: value for key, value in line.items() if key != "seconds"} for line in lines]
+
+
+def build_model(config, mesh):
+    from truemesh.models.registry import FAMILIES
+
+    return FAMILIES[config["model_type"]].build(config, mesh)
+
+
+def step(engine, batches):
+    engine.forward_backward(batches)
+    return engine.step()

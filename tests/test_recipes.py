@@ -22,7 +22,7 @@ RECIPES = {
 
 
 def test_every_recipe_is_tested():
-    # tests/train/test_vision.py has the one with pictures.
+    # tests/run/test_vision.py has the one with pictures.
     assert {path.stem for path in (ROOT / "recipes").iterdir()} == {*RECIPES, "pictures"}
 
 

@@ -7,18 +7,17 @@ from functools import partial
 import torch
 
 from truemesh.kernels.precision import sum_dtype
-from truemesh.parallel.launch import launch
-from truemesh.parallel.process import gather_objects
-from truemesh.train.job import prepare_training
-from truemesh.train.recipe_file import read_recipe
-from truemesh.train.step import Trainer
+from truemesh.launch.local import launch
+from truemesh.parallel.ranks import gather_objects
+from truemesh.run.job import prepare_training
+from truemesh.run.recipe_file import read_recipe
 
 
 def trace(keys, prepare_rank=None):
-    """The initial weights, then for each step its loss, gradient norm, clipped gradients and updated weights."""
+    """The initial weights, then for each step its loss, gradient norm, gradients and updated weights."""
     with tempfile.TemporaryDirectory() as out, ExitStack() as held:
         job = prepare_training(read_recipe(None, {"out": out, **keys}), held)
-        arrays = launch(partial(_trace_rank, job, prepare_rank), job.recipe.mesh.ranks, job.recipe.train.device)
+        arrays = launch(partial(_trace_rank, job, prepare_rank), job.settings.mesh.ranks, job.settings.train.device)
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
@@ -34,16 +33,14 @@ def _trace_rank(job, prepare_rank):
     if prepare_rank:
         prepare_rank()
     mesh = job.connect()
-    trainer = Trainer(job.source.build(mesh), mesh, job.recipe)
-    job.fill(trainer.state)
-    record = _assemble(trainer.shards, "tensor", "initial")
-    for step in range(1, job.recipe.train.steps + 1):
-        result = trainer.step(step, job.micro_batches(step, mesh))
-        record |= {f"{step}/{name}": value.cpu().numpy() for name, value in result.by_name().items()}
-        record |= _buffers(trainer.model, f"{step}/buffer")
-        record |= _assemble(trainer.shards, "grad", f"{step}/grad") | _assemble(
-            trainer.shards, "tensor", f"{step}/weight"
-        )
+    engine = job.build_engine(mesh)
+    record = _assemble(engine.shards, "tensor", "initial")
+    for step in range(1, job.settings.train.steps + 1):
+        engine.forward_backward(job.micro_batches(step, mesh))
+        record |= _assemble(engine.shards, "grad", f"{step}/grad")
+        record |= {f"{step}/{name}": value.cpu().numpy() for name, value in engine.step().items()}
+        record |= _buffers(engine.model, f"{step}/buffer")
+        record |= _assemble(engine.shards, "tensor", f"{step}/weight")
     return record
 
 

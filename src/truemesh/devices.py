@@ -55,6 +55,16 @@ def use_device(device: torch.device) -> None:
         use_gpu(device.index)
 
 
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Within this, random numbers come from `seed`. After it, they go on as if none had been drawn."""
+    with torch.random.fork_rng([device] if is_gpu(device) else [], device_type=GPU_TYPE):
+        torch.default_generator.manual_seed(seed)
+        if is_gpu(device):
+            _gpus().manual_seed(seed)
+        yield
+
+
 def collective_backend(device_type: str) -> str:
     return "gloo" if device_type == "cpu" else GPU_BACKEND
 

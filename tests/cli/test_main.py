@@ -4,11 +4,10 @@ import sys
 
 import pytest
 
-from truemesh.cli import commands
 from truemesh.cli.flags import recipe_overrides, with_dashes
 from truemesh.cli.main import build_parser
-from truemesh.train.recipe import recipe_keys
-from truemesh.train.recipe_file import read_recipe
+from truemesh.run.recipe import recipe_keys
+from truemesh.run.recipe_file import read_recipe
 
 
 def test_help_lists_every_key_and_imports_no_torch():
@@ -42,7 +41,7 @@ def test_a_flag_wins_over_the_file(tmp_path):
 @pytest.fixture
 def refusal(truemesh, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(commands, "launch", None)  # bad input must not get as far as starting ranks
+    monkeypatch.setattr("truemesh.api.process.LocalRanks", None)  # bad input must not get as far as starting ranks
 
     def message(*arguments):
         output = truemesh(*arguments, status=2)
@@ -99,10 +98,10 @@ def test_bad_recipes(refusal, tmp_path, text, cause):
 
 @pytest.mark.parametrize("flags", ["--mesh.tp 8", "--mesh.tp 5", "--mesh.dp-shard 3", "--train.micro-batch 3"])
 def test_an_impossible_layout_comes_with_one_that_works(refusal, flags):
-    from truemesh.train.job import settle
+    from truemesh.run.resolving import resolve
 
     advice = refusal("train", "--model.name", "llama-tiny", *flags.split()).partition("This would work: ")[2]
     for fix in advice.strip(".\n").split(", or "):
         assert fix.startswith("--")
         overrides = recipe_overrides(build_parser().parse_args(["train", *flags.split(), *fix.split()]))
-        assert settle(read_recipe(None, overrides))[0].train.micro_batch
+        assert resolve(read_recipe(None, overrides))[0].train.micro_batch

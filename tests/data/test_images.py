@@ -11,6 +11,7 @@ import transformers
 from PIL import Image, ImageOps
 
 from tests import fixtures
+from tests.data.reading import batch_of
 from truemesh.data.corpus import open_corpus
 from truemesh.data.images import open_image
 from truemesh.data.packing import Packing
@@ -68,7 +69,7 @@ def rotated():
 @pytest.mark.parametrize("max_pixels", [None, 300])
 def test_pixels_are_those_of_transformers(source, read, tmp_path, name, mode, options, max_pixels):
     noise(tmp_path / name, (43, 21), mode, **options)
-    batch = read(chat("?", images=[name]), max_pixels=max_pixels).batch([0], with_images=True)
+    batch = batch_of(read(chat("?", images=[name]), max_pixels=max_pixels), [0], with_images=True)
     settings = json.loads(source.files["preprocessor_config.json"]) | ({"max_pixels": max_pixels} if max_pixels else {})
     processor = transformers.Qwen2VLImageProcessorPil(**settings)
     expected = processor(ImageOps.exif_transpose(Image.open(tmp_path / name)), return_tensors="pt")
@@ -119,7 +120,7 @@ def test_a_changed_image_is_not_read_from_a_stale_cache(read, tmp_path):
 
 def test_a_document_cut_inside_an_image_keeps_all_of_it(read, tmp_path):
     rows = read({"input_ids": [1, 1, *[IMAGE] * 6, 2, 3], "images": [noise(tmp_path / "a.png", (24, 16))]}, seq_len=6)
-    images = rows.batch([0, 1], with_images=True).images
+    images = batch_of(rows, [0, 1], with_images=True).images
     assert images.slots.tolist() == [[-1, -1, 0, 1, 2, 3], [10, 11, -1, -1, -1, -1]]
     assert images.coordinates[1, :4].tolist() == [[0, 1, 1], [0, 1, 2], [3, 3, 3], [4, 4, 4]]
 
@@ -184,5 +185,5 @@ def test_rows_without_images_are_known_before_any_is_read(read, tmp_path):
     rows = read(
         {"input_ids": [1] * 4}, {"input_ids": [1, IMAGE, IMAGE, 2], "images": [noise(tmp_path / "a.png")]}, seq_len=4
     )
-    assert [rows.have_images([index]) for index in (0, 1)] == [False, True]
-    assert np.all(rows.batch([0], with_images=True).images.slots.numpy() == -1)
+    assert [bool(rows.image_format(range(index, index + 1))) for index in (0, 1)] == [False, True]
+    assert np.all(batch_of(rows, [0], with_images=True).images.slots.numpy() == -1)

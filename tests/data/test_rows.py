@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.data.reading import batch_of
 from tests.fixtures import write_jsonl
 from truemesh.data.corpus import open_corpus
 from truemesh.data.packing import Packing, assign_rows
@@ -30,7 +31,7 @@ def laid_out(*arguments, **options):
 
 
 def first_tokens(rows, indices):
-    return rows.batch(indices).tokens[:, 0].tolist()
+    return batch_of(rows, indices).tokens[:, 0].tolist()
 
 
 def pieces_in(batch):
@@ -47,7 +48,7 @@ def test_each_epoch_has_every_target_once_and_splits_no_document_that_fits(lengt
         documents, corpus = numbered(Path(folder), lengths)
         rows = laid_out(corpus, seq_len, pack=True, seed=seed)
         for epoch in (0, 3):
-            batch = rows.batch(range(epoch * len(rows), (epoch + 1) * len(rows)), multiple_of=4)
+            batch = batch_of(rows, range(epoch * len(rows), (epoch + 1) * len(rows)), tp=4)
             counted = batch.targets != -100
             assert Counter(batch.targets[counted].tolist()) == Counter(token for ids in documents for token in ids[1:])
             assert torch.equal(batch.tokens[counted] + 1, batch.targets[counted])
@@ -58,7 +59,7 @@ def test_each_epoch_has_every_target_once_and_splits_no_document_that_fits(lengt
 
 def test_unpacked_and_unshuffled_rows_are_the_documents_in_order(tmp_path):
     _, corpus = numbered(tmp_path, [2, 6, 3])
-    batch = laid_out(corpus, 4, pack=False, seed=None).batch([0, 1, 2, 3, None])
+    batch = batch_of(laid_out(corpus, 4, pack=False, seed=None), [0, 1, 2, 3, None])
     assert batch.tokens.tolist() == [[1, 2, 0, 0], [3, 4, 5, 6], [9, 10, 11, 0], [1, 2, 0, 0], [0, 0, 0, 0]]
     assert (batch.targets != -100).sum(1).tolist() == [1, 4, 2, 1, 0]
 
@@ -67,7 +68,7 @@ def test_the_order_depends_on_the_seed_and_the_epoch(tmp_path):
     _, corpus = numbered(tmp_path, [4] * 30)
 
     def order(seed, epoch):
-        return laid_out(corpus, 4, True, seed).batch(range(30 * epoch, 30 * epoch + 30)).tokens[:, 0].tolist()
+        return batch_of(laid_out(corpus, 4, True, seed), range(30 * epoch, 30 * epoch + 30)).tokens[:, 0].tolist()
 
     assert order(0, 0) == order(0, 0)
     assert len({tuple(order(*case)) for case in [(0, 0), (0, 1), (1, 0), (None, 0)]}) == 4

@@ -1,29 +1,27 @@
 """These tests run on a real GPU, or with `--simulated` on a simulated one. `benchmarks/gpu.py` runs them."""
 
-import multiprocessing
 import os
 from functools import partial
 
 import pytest
 
-from tests.audit import faults
+from tests.check import faults
 from tests.gpu import ranks, simulated
-from truemesh import devices
+from truemesh import _torch, devices
 from truemesh.kernels import attention_choice, delta_fla, grouped, trials
-from truemesh.parallel import launch
-from truemesh.spmd import compat
+from truemesh.launch import local
 
 
 @pytest.fixture(autouse=True)
 def gpu(monkeypatch, is_simulated):
     if is_simulated:
-        monkeypatch.setattr(launch, "_run_rank", ranks.run_simulated)
+        monkeypatch.setattr(local, "_run_rank", ranks.run_simulated)
         # There is no driver to break, and forked ranks start far sooner.
-        forking = multiprocessing.get_context("forkserver")
-        monkeypatch.setattr(multiprocessing, "get_context", lambda method: forking)
+        server_for = local._server_for
+        monkeypatch.setattr(local, "_server_for", lambda device_type, resources: server_for("cpu", resources))
     elif (count := devices.gpu_count()) < ranks.MOST:
         monkeypatch.setattr(devices, "gpu_count", lambda: ranks.MOST)
-        monkeypatch.setattr(launch, "_run_rank", partial(ranks.run_sharing, count))
+        monkeypatch.setattr(local, "_run_rank", partial(ranks.run_sharing, count))
     yield devices.current_device("cuda")
     faults.restore()
 
@@ -47,7 +45,7 @@ def untried():
         for each in (attention_choice._has_cudnn, attention_choice._has_flash, grouped._has_fused_kernel):
             each.cache_clear()
         trials.report_slow_path.cache_clear()
-        compat._pads_logsumexp.cache_clear()
+        _torch._pads_logsumexp.cache_clear()
 
     forget()
     yield

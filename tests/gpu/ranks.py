@@ -3,7 +3,7 @@
 import os
 
 from truemesh import devices
-from truemesh.parallel import launch
+from truemesh.launch import local
 
 MOST = 2
 
@@ -12,7 +12,7 @@ def run_simulated(*arguments):
     from tests.gpu import simulated
 
     simulated.install()
-    launch._run_rank(*arguments)
+    local._run_rank(*arguments)
 
 
 def run_sharing(gpus, rank, *arguments):
@@ -20,4 +20,4 @@ def run_sharing(gpus, rank, *arguments):
     os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_IB_DISABLE="1")
     use_gpu = devices.use_gpu
     devices.use_gpu = lambda index: use_gpu(index % gpus)
-    launch._run_rank(rank, *arguments)
+    local._run_rank(rank, *arguments)

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 from PIL import Image
 
-from tests.audit.faults import edit
+from tests.check.faults import edit
 from tests.fixtures import mesh_keys, write_jsonl
 from tests.tracing import trace
 from truemesh.devices import nvidia_generation

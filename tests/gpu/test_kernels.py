@@ -8,12 +8,12 @@ from tests.gpu.runs import ROUNDING, relative_error
 from tests.gpu.simulated import runtime
 from tests.kernels.test_attention import places_of
 from tests.kernels.test_delta_rule import operands, with_gradients
+from truemesh import _torch
 from truemesh.devices import nvidia_generation
 from truemesh.kernels import delta_fla
 from truemesh.kernels.attention import attend
 from truemesh.kernels.delta_rule import delta_rule
 from truemesh.kernels.grouped import grouped_linear
-from truemesh.spmd import compat
 
 # With a document of one token, and one that is longer than a kernel's tile.
 PLACES = places_of([[300, 1, 83], [17, 367]])
@@ -127,9 +127,9 @@ def test_without_a_sound_fla(gpu, untried, capfd, monkeypatch, kernel, said):
 
 def test_a_wrong_kernel_gives_way_to_the_next(gpu, untried, capfd, monkeypatch):
     """Here one has another scale, and the other no causal mask."""
-    cudnn, flash = compat.cudnn_attention, compat.gpu_flash
-    monkeypatch.setattr(compat, "cudnn_attention", lambda *each, scale: cudnn(*each, scale=2 * scale))
-    monkeypatch.setattr(compat, "gpu_flash", lambda *each: flash(*each[:-2], False, each[-1]))
+    cudnn, flash = _torch.cudnn_attention, _torch.gpu_flash
+    monkeypatch.setattr(_torch, "cudnn_attention", lambda *each, scale: cudnn(*each, scale=2 * scale))
+    monkeypatch.setattr(_torch, "gpu_flash", lambda *each: flash(*each[:-2], False, each[-1]))
     attention_case(gpu, places=WHOLE_ROWS)
     assert capfd.readouterr().err.count("gives wrong results") == 1 + ((nvidia_generation(gpu) or 0) >= 9)
 
@@ -153,6 +153,6 @@ def test_running_out_of_memory_is_not_blamed_on_a_kernel(gpu, untried, monkeypat
     def out_of_memory(*arguments):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(compat, "gpu_flash", out_of_memory)
+    monkeypatch.setattr(_torch, "gpu_flash", out_of_memory)
     with pytest.raises(torch.OutOfMemoryError):
         attention_case(gpu)

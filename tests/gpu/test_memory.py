@@ -6,23 +6,23 @@ import json
 import pytest
 import torch
 
-from tests.audit.faults import edit
-from tests.audit.measuring import estimate, keys_of
+from tests.check.faults import edit
+from tests.fixtures import step
 from tests.parallel.test_graph import on_ranks
+from tests.plan.measuring import estimate, keys_of
 from truemesh import devices
-from truemesh.audit.plan.hardware import known_hardware
+from truemesh.plan.hardware import known_hardware
 
 
-def _peak_of_a_step(trainer, batches):
+def _peak_of_a_step(engine, batches):
     gpus = torch.get_device_module(devices.GPU_TYPE)
-    trainer.step(1, batches)
-    trainer.model.zero_grad()
+    step(engine, batches)
     gc.collect()
     # What else is there, such as cuBLAS's workspace, is not the planner's to count.
-    state = sum(piece.values.nbytes for piece in trainer.state.pieces().values())
+    state = sum(piece.values.nbytes for piece in engine.state.pieces().values())
     other = gpus.memory_allocated() - state
     gpus.reset_peak_memory_stats()
-    trainer.step(2, batches)
+    step(engine, batches)
     return gpus.max_memory_allocated() - other
 
 
@@ -39,8 +39,8 @@ def test_the_peak_is_as_planned(tmp_path, record_property, model, options):
 
 def test_plan_measures_this_gpu(truemesh, is_simulated, record_property):
     if is_simulated:
-        edit("train.device:measured_matmul_rate", "4096", "64")
-        edit("audit.plan.local:_measure_rank", "8192", "128")
+        edit("kernels.peak:measured_matmul_rate", "4096", "64")
+        edit("plan.local:_measure_rank", "8192", "128")
     keys = {"model.name": "llama-tiny", "data.seq_len": 64, "train.compiler": "aot_eager"}
     found = json.loads(truemesh("plan", "--json", "--hardware", "local", "--devices", 1, keys=keys).out)
     record_property("bfloat16 TFLOP/s", round(found["hardware"]["bfloat16_teraflops"]))

@@ -8,21 +8,21 @@ from functools import partial
 import pytest
 import torch
 
-from tests.audit.faults import edit
+from tests.check.faults import edit
 from tests.gpu.runs import keys_of
 from truemesh import devices
-from truemesh.parallel.launch import launch
-from truemesh.train import loop
-from truemesh.train.job import prepare_training
-from truemesh.train.progress import TrainingProgress
-from truemesh.train.recipe_file import read_recipe
+from truemesh.launch.local import launch
+from truemesh.run import loop
+from truemesh.run.job import prepare_training
+from truemesh.run.recipe_file import read_recipe
+from truemesh.run.reports.progress import TrainingProgress
 
 
 def waits_in_a_step(keys, folder):
     """In the third, which has documents that no earlier one had."""
     with ExitStack() as held:
         job = prepare_training(read_recipe(None, keys | {"out": str(folder / "run"), "train.steps": 3}), held)
-        return launch(partial(_count_waits, job), job.recipe.mesh.ranks, "cuda")
+        return launch(partial(_count_waits, job), job.settings.mesh.ranks, "cuda")
 
 
 def _count_waits(job):

@@ -4,12 +4,12 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from truemesh.data.batch import Batch
+from truemesh import _torch
+from truemesh.batch import Batch
 from truemesh.kernels import tiled, tiles
 from truemesh.kernels.attention import attend, attention
 from truemesh.kernels.places import DOCUMENT_STRIDE
-from truemesh.kernels.tiles import Sight, plan_stretches, plan_tiles
-from truemesh.spmd import compat
+from truemesh.kernels.tiles import Mask, plan_tiles, plan_varlen
 
 
 def places_of(rows):
@@ -52,7 +52,7 @@ def packed_rows(draw, length=12):
 @given(packed_rows(), st.sampled_from([0, 0, 5]), st.none() | st.integers(1, 12), st.booleans())
 def test_matches_attention_with_a_full_mask(rows, first_query, window, flash):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compat, "HAS_CPU_FLASH", flash)
+        patch.setattr(_torch, "HAS_CPU_FLASH", flash)
         use_small_tiles(patch)
         compare(places_of(rows), first_query, window, 1e-12, dtype=torch.float64)
 
@@ -69,7 +69,7 @@ def test_sinks_are_one_more_score_and_values_have_any_width(rows, width, flash):
     weights = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], -1).softmax(-1)[..., :-1]
     expected = torch.einsum("bhts,bshd->bthd", weights, v)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compat, "HAS_CPU_FLASH", flash)
+        patch.setattr(_torch, "HAS_CPU_FLASH", flash)
         got, grad = attend(q, k, v, places, places, 4, sinks, scale=0.3), torch.randn_like(expected)
         results = [(out, *torch.autograd.grad(out, (q, k, v, sinks), grad)) for out in (got, expected)]
     torch.testing.assert_close(*results, rtol=1e-12, atol=1e-12)
@@ -83,7 +83,7 @@ def test_without_causality_a_query_sees_all_of_its_document(rows, first_query, f
     q, k, v = (torch.randn(*t.shape, 2, 8, dtype=torch.float64, requires_grad=True) for t in (queries, places, places))
     expected = with_a_full_mask(q, k, v, queries // DOCUMENT_STRIDE * DOCUMENT_STRIDE + 99, places, None)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compat, "HAS_CPU_FLASH", flash)
+        patch.setattr(_torch, "HAS_CPU_FLASH", flash)
         use_small_tiles(patch)
         got, grad = attend(q, k, v, queries, places, causal=False), torch.randn_like(expected)
         results = [(out, *torch.autograd.grad(out, (q, k, v), grad)) for out in (got, expected)]
@@ -92,7 +92,7 @@ def test_without_causality_a_query_sees_all_of_its_document(rows, first_query, f
 
 def test_nothing_between_documents_is_computed():
     places = places_of([[50, 1950], [1000, 1000]])
-    plan = plan_tiles(Sight.of(places, places), flash=True)
+    plan = plan_tiles(Mask.of(places, places), flash=True)
     shapes = [(tile.queries.length, tile.keys.length, tile.count) for tile in plan]
     assert shapes == [(50, 50, 1), (1950, 1950, 1), (1000, 1000, 2)]
 
@@ -100,7 +100,7 @@ def test_nothing_between_documents_is_computed():
 @pytest.mark.parametrize(("length", "window", "scores"), [(512, None, 0.57 * 512**2), (10_000, 64, 128 * 10_000)])
 def test_masked_blocks_are_skipped(length, window, scores):
     places = places_of([[length]])
-    plan = plan_tiles(Sight.of(places, places, window), flash=True)
+    plan = plan_tiles(Mask.of(places, places, window), flash=True)
     assert sum(tile.queries.length * tile.keys.length for tile in plan) < scores
 
 
@@ -108,10 +108,10 @@ def test_planning_reads_nothing_back_from_the_device():
     """The meta device has no values to read."""
     places, device = places_of([[2, 4], [6]]), torch.device("meta")
     sent = Batch(*[places] * 4).to(device).places
-    plans = [plan_stretches(Sight.of(sent, sent), device) for _ in range(2)]
+    plans = [plan_varlen(Mask.of(sent, sent), device) for _ in range(2)]
     assert plans[0] is plans[1] and plans[0].longest == (6, 6)
     with pytest.raises(NotImplementedError):
-        Sight.of(sent[:, 1:], sent)
+        Mask.of(sent[:, 1:], sent)
 
 
 def test_the_op_is_registered_soundly():

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from threadpoolctl import ThreadpoolController
 
+from truemesh import _torch
 from truemesh.kernels import blas
 from truemesh.kernels.blas import fastest_matmul
-from truemesh.spmd import compat
 
 CPU = torch.device("cpu")
 LAYOUTS = {
@@ -63,9 +63,9 @@ def test_errors_and_other_dtypes_are_as_in_torch(products):
 
 
 def test_a_varying_size_is_compiled_once(products):
-    before, product = compat.compiled_graph_count(), torch.compile(torch.mm, backend="aot_eager", dynamic=True)
+    before, product = _torch.compiled_graph_count(), torch.compile(torch.mm, backend="aot_eager", dynamic=True)
     with pytest.MonkeyPatch.context() as patch, fastest_matmul(CPU, torch.float32):
         patch.setattr(blas, "_SMALLEST", 100)
         for rows in (5, 50):
             assert (product(torch.ones(rows, 3), torch.ones(3, 4)) == 3).all()
-    assert compat.compiled_graph_count() == before + 1
+    assert _torch.compiled_graph_count() == before + 1

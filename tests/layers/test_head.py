@@ -2,10 +2,10 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from truemesh.data.batch import Batch
+from truemesh.batch import Batch
+from truemesh.launch.local import launch
 from truemesh.layers.head import Head
 from truemesh.layers.parameter import constant
-from truemesh.parallel.launch import launch
 from truemesh.spmd import Mesh
 
 TOKENS, VOCABULARY, WIDTH, CHUNK = 40, 101, 4, 6

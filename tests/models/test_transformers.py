@@ -12,10 +12,10 @@ import transformers
 from PIL import Image
 
 from tests import fixtures
-from tests.fixtures import opened
+from tests.fixtures import build_model, opened
 from tests.tracing import trace
 from truemesh.models.config import _OFF, read_config
-from truemesh.models.registry import FAMILIES, PRESETS, build_model
+from truemesh.models.registry import FAMILIES, PRESETS
 from truemesh.spmd import Mesh
 
 

@@ -6,17 +6,18 @@ import torch
 from torch._inductor.utils import run_and_get_code
 from torch.profiler import ProfilerActivity, profile
 
-from tests.audit.faults import recomputing
+from tests.check.faults import recomputing
+from tests.fixtures import build_model
 from tests.tracing import assert_same, trace
-from truemesh.data.batch import Batch
+from truemesh.batch import Batch
+from truemesh.engine import parallelise
+from truemesh.launch.local import launch
 from truemesh.layers import Experts, GatedMLP, MoE, Router, normal
 from truemesh.models.config import read_config
-from truemesh.models.registry import PRESETS, build_model
+from truemesh.models.registry import PRESETS
 from truemesh.parallel import blocks
-from truemesh.parallel.launch import launch
+from truemesh.run.recipe import Recipe, TrainTable
 from truemesh.spmd import Mesh
-from truemesh.train.recipe import Recipe, TrainTable
-from truemesh.train.step import parallelise
 
 
 def bytes_kept_for_backward(recompute):

@@ -11,12 +11,11 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from tests import fixtures
-from tests.fixtures import mesh_keys, with_slow
+from tests.fixtures import mesh_keys, step, with_slow
 from tests.tracing import assert_same, trace
-from truemesh.parallel.launch import launch
-from truemesh.train.job import prepare_training
-from truemesh.train.recipe_file import read_recipe
-from truemesh.train.step import Trainer
+from truemesh.launch.local import launch
+from truemesh.run.job import prepare_training
+from truemesh.run.recipe_file import read_recipe
 
 WHOLE = "train.compile=full,train.compiler=aot_eager"
 EACH_PASS = "train.hold_weights=false"
@@ -26,14 +25,13 @@ DENSE, SPARSE = ["llama", "qwen3", "qwen3.5-vision"], [*fixtures.MOE, "qwen3.5-m
 def on_ranks(work, keys, out):
     with ExitStack() as held:
         job = prepare_training(read_recipe(None, keys | {"out": str(out)}), held)
-        return launch(partial(_with_trainer, work, job), job.recipe.mesh.ranks, job.recipe.train.device)
+        return launch(partial(_with_engine, work, job), job.settings.mesh.ranks, job.settings.train.device)
 
 
-def _with_trainer(work, job):
+def _with_engine(work, job):
     mesh = job.connect()
-    trainer = Trainer(job.source.build(mesh), mesh, job.recipe)
-    job.fill(trainer.state)
-    return work(trainer, job.micro_batches(1, mesh))
+    engine = job.build_engine(mesh)
+    return work(engine, job.micro_batches(1, mesh))
 
 
 class _Heap(ctypes.Structure):
@@ -48,14 +46,13 @@ def _bytes_in_use():
     return counts[4] + counts[7]  # mapped, and on the heap
 
 
-def _share_of_weights_kept(trainer, batches):
+def _share_of_weights_kept(engine, batches):
     """Of the whole model's bytes, what a forward leaves in memory."""
-    trainer.step(1, batches)
-    trainer.model.zero_grad()
-    before, loss = _bytes_in_use(), trainer.model(batches[0])
+    step(engine, batches)
+    before, loss = _bytes_in_use(), engine.pipeline.stages[0].forward(batches[0], None)
     assert loss.requires_grad
     kept = _bytes_in_use() - before
-    return kept / sum(shard.tensor.nbytes * 2 for shard in trainer.shards.values())
+    return kept / sum(shard.tensor.nbytes * 2 for shard in engine.shards.values())
 
 
 @pytest.mark.parametrize("compiled", ["", pytest.param(WHOLE, marks=pytest.mark.slow)])
@@ -65,16 +62,16 @@ def test_weights_are_freed_after_the_forward(awkward, tmp_path, compiled):
     assert on_ranks(_share_of_weights_kept, keys, tmp_path) < 0.2
 
 
-def _collectives_of_a_parameter(trainer, batches):
+def _collectives_of_a_parameter(engine, batches):
     """How often each element is summed over the shards and over the replicas."""
     with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as recorded:
-        trainer.step(1, batches)
+        step(engine, batches)
     over_shards, over_replicas = (
         [math.prod(event.input_shapes[0]) for event in recorded.events() if event.name == f"_c10d_functional::{kind}"]
         for kind in ("reduce_scatter_tensor", "all_reduce")
     )
-    own = sum(shard.tensor.numel() for shard in trainer.shards.values())
-    assert len(over_replicas) < len(trainer.shards), "small parameters do not travel together"
+    own = sum(shard.tensor.numel() for shard in engine.shards.values())
+    assert len(over_replicas) < len(engine.shards), "small parameters do not travel together"
     return [round(sum(over_shards) / own / 2), round(sum(over_replicas) / own)]
 
 

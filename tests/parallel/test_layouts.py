@@ -127,7 +127,7 @@ def test_several_rows_in_a_pass_match_one_device(awkward, one_device):
 def test_the_fixture_is_awkward(one_device, awkward):
     record = one_device("llama")
     assert all(record[f"{step}/grad_norm"] > awkward()["optim.clip"] for step in (1, 2, 3))
-    assert len({int(record[f"{step}/targets"]) for step in (1, 2, 3)}) > 1
+    assert len({int(record[f"{step}/tokens"]) for step in (1, 2, 3)}) > 1
     assert all(tensor.std() > 0.05 for name, tensor in record.items() if name.startswith("initial/"))
 
 

@@ -1,20 +1,19 @@
 import itertools
-import json
 
 import pytest
 import torch
-import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.fixtures import mesh_keys
 from tests.models.test_transformers import compare_packed_evaluation
 from tests.tracing import assert_same, trace
-from truemesh.data.batch import zigzag
+from truemesh import _torch
+from truemesh.batch import zigzag
 from truemesh.layers import Embedding, GatedMLP, Head, Layer, Model, normal
 from truemesh.models.source import find_model
 from truemesh.parallel.partition import _balanced, partition
-from truemesh.spmd import Mesh, compat
+from truemesh.spmd import Mesh
 
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=8), st.integers(1, 4))
@@ -57,7 +56,7 @@ def test_evaluation_goes_through_stages_and_split_rows(truemesh, awkward, tmp_pa
 
 def test_a_recent_torch_is_trusted_to_split_a_backward():
     """A whole backward gives the same gradients, so no comparison would notice if it were always chosen."""
-    assert compat.can_split_backward() or torch.__version__ < "2.13"
+    assert _torch.can_split_backward() or torch.__version__ < "2.13"
 
 
 def test_a_frozen_first_stage_and_bfloat16_go_through(awkward):
@@ -74,25 +73,6 @@ def test_a_frozen_first_stage_and_bfloat16_go_through(awkward):
 def test_too_few_micro_batches_are_refused_with_enough(truemesh, awkward, tmp_path, layout, batch, fits):
     keys = awkward() | mesh_keys(layout) | {"train.batch": batch}
     assert f"--train.batch {fits}," in truemesh("train", "--out", tmp_path, keys=keys, status=2).err
-
-
-class Widen(Layer):
-    def forward(self, x, batch):
-        return F.pad(x, (0, 4))
-
-
-def widening(mesh, small):
-    return Model(
-        {"embed": Embedding(mesh, 8, 4, normal(1)), "widen": Widen(mesh), "head": Head(mesh, 8, 8, normal(1))}, 8
-    )
-
-
-def test_check_holds_what_crosses_stages_to_the_stream(truemesh):
-    keys = {"model.name": f"{__name__}:widening", "mesh.pp": 3, "data.seq_len": 8}
-    assert (
-        "What widen hands to the next pipeline stage"
-        in json.loads(truemesh("check", "--json", keys=keys, status=1).out)["errors"][0]
-    )
 
 
 class Looping(Layer):

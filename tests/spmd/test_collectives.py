@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from truemesh.parallel.launch import launch
-from truemesh.parallel.process import gather_objects
+from truemesh.launch.local import launch
+from truemesh.parallel.ranks import gather_objects
 from truemesh.spmd import I, Mesh, P, R, S, direct, maximum, redistribute
 from truemesh.spmd.types import dual
 

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from truemesh.kernels.grouped import grouped_linear
-from truemesh.parallel.launch import launch
+from truemesh.launch.local import launch
 from truemesh.spmd import (
     I,
     Mesh,

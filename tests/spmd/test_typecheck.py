@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
-from truemesh.parallel.launch import launch
+from truemesh.launch.local import launch
 from truemesh.spmd import (
     I,
     Mesh,

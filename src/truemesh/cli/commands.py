@@ -2,40 +2,32 @@
 
 import json
 import math
+import os
 import re
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from datetime import timedelta
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rich.text import Text
 
+from truemesh.api.process import files_as_input
 from truemesh.cli.flags import recipe_overrides
 from truemesh.console import console, note
 from truemesh.errors import InputError
 from truemesh.files import user_path
-from truemesh.parallel import torchrun
-from truemesh.parallel.launch import launch, warm_up
-from truemesh.parallel.memory import prefer_expandable_segments, prefer_huge_pages
-from truemesh.train.recipe import Recipe
-from truemesh.train.recipe_file import read_recipe
-from truemesh.train.run_folder import RunFolder
+from truemesh.launch import torchrun
+from truemesh.launch.local import warm_up
+from truemesh.launch.memory import allocator_settings
+from truemesh.run.folder import RunFolder
+from truemesh.run.recipe import Recipe
+from truemesh.run.recipe_file import open_recipe
 
 if TYPE_CHECKING:
-    from truemesh.state.checkpoint import Checkpoint
+    from truemesh.checkpoint.reading import Checkpoint
 
-_DEMO = {
-    "out": "runs/demo",
-    "data.seq_len": 256,
-    "train.steps": 200,
-    "train.batch": 8,
-    "train.device": "cpu",
-    "optim.lr": 3e-3,
-}
 _MOST_DEVICES = 1 << 20
 
 
@@ -50,16 +42,9 @@ Command = Callable[[Namespace], Outcome]
 
 def train(arguments: Namespace) -> Outcome:
     recipe = _recipe(arguments)
-    from truemesh.audit.check import check_before_training
-    from truemesh.train import job, loop, reports
+    from truemesh.api.training import run_training
 
-    def prepare(recipe: Recipe, held: ExitStack) -> job.Job:
-        reports.check_reports(recipe)
-        ready = job.prepare_training(recipe, held, check_before_training)
-        held.enter_context(reports.reporting(ready.recipe, ready.run, ready.checkpoint.step if ready.checkpoint else 0))
-        return ready
-
-    result = _on_ranks(recipe, prepare, loop.train)
+    result = run_training(recipe)
     labels = {"loss": "last loss", "validation_loss": "validation loss"}
     losses = "".join(f", {label} {result[key]:.4f}" for key, label in labels.items() if result.get(key) is not None)
     return Outcome(result, f"Trained {result['steps']} steps{losses}. The run is in {result['out']}.")
@@ -70,37 +55,39 @@ def data(arguments: Namespace) -> Outcome:
         raise InputError("--samples must be 0 or more.")
     recipe = _recipe(arguments, starts_ranks=False)
     from truemesh.data.tokenizer import Tokenizer
-    from truemesh.train import data, data_report
-    from truemesh.train.job import settle_for_audit
+    from truemesh.run import data
+    from truemesh.run.reports.data import described, dumped, figures
+    from truemesh.run.resolving import resolve_any_batch
 
-    with _files_as_input():
+    with files_as_input():
         data.check_sources(recipe.data)
-        recipe, source = settle_for_audit(recipe)
-        corpora = data.training_corpora(recipe, source)
+        settings, source, _ = resolve_any_batch(recipe)
+        corpora = data.training_corpora(settings, source)
         if arguments.dump:
-            documents = data_report.dumped(corpora)
+            documents = dumped(corpora)
             return Outcome({"dump": list(documents)} if arguments.json else {}, map(json.dumps, documents))
-        rows = data.training_rows(recipe, corpora)
-        found = data_report.figures(recipe, rows, data.validation_rows(recipe, source, corpora))
-    return Outcome(found, data_report.described(recipe, rows, found, Tokenizer(source.files), arguments.samples))
+        rows = data.training_rows(settings, corpora)
+        found = figures(settings, rows, data.validation_rows(settings, source, corpora))
+    return Outcome(found, described(settings, rows, found, Tokenizer(source.files), arguments.samples))
 
 
 def evaluate(arguments: Namespace) -> Outcome:
     recipe = _recipe(arguments)
-    from truemesh.train import evaluation, job
+    from truemesh.api.training import on_ranks
+    from truemesh.run import evaluation, job
 
-    result = _on_ranks(recipe, job.prepare_evaluation, evaluation.evaluate)
+    result = on_ranks(recipe, job.prepare_evaluation, evaluation.evaluate)
     perplexity = math.exp(min(result["loss"], 700))
     return Outcome(result, f"Loss {result['loss']:.4f} (perplexity {perplexity:.4g}) over {result['tokens']:,} tokens.")
 
 
 def check(arguments: Namespace) -> Outcome:
     recipe = _recipe(arguments, starts_ranks=False)
-    from truemesh.audit import check, explain
-    from truemesh.train.job import settle_for_audit
+    from truemesh.check import explain, step_types
+    from truemesh.run.resolving import resolve_any_batch
 
-    with _files_as_input():
-        report = check.check(*settle_for_audit(recipe))
+    with files_as_input():
+        report = step_types.check(*resolve_any_batch(recipe)[:2])
     result = {
         "ok": not report.errors,
         "ranks": report.ranks,
@@ -120,9 +107,9 @@ def verify(arguments: Namespace) -> Outcome:
     if torchrun.torchrun_ranks():
         raise InputError("verify starts its own ranks. Run it without torchrun.")
     recipe = _recipe(arguments)
-    from truemesh.audit.verify import verify
+    from truemesh.check.verify import verify
 
-    with _files_as_input():
+    with files_as_input():
         verdict = verify(recipe, arguments.full, arguments.timeout)
     if verdict.first_difference:
         summary = f"The layout does not match one device.\n{verdict.first_difference}"
@@ -139,9 +126,9 @@ def plan(arguments: Namespace) -> Outcome:
         raise InputError(f"{path} cannot be a file. Name one in a folder, as in --write best.toml.")
     if path and path.exists() and not arguments.overwrite:
         raise InputError(f"{path} is there already. Name another file, or replace it with --overwrite.")
-    from truemesh.audit.plan import planner, report
+    from truemesh.plan import planner, report
 
-    with _files_as_input():
+    with files_as_input():
         made = planner.make_plan(recipe, arguments.devices, arguments.hardware, recipe_overrides(arguments))
         lines, fits = [*report.described(made, arguments.top)], made.found.estimates[0].fits
         if path and fits:
@@ -159,12 +146,16 @@ def export(arguments: Namespace) -> Outcome:
         raise InputError("--shard-gb must be a positive number.")
     import torch
 
-    from truemesh.state import export
+    from truemesh.hf import export
+    from truemesh.hf.whole_weights import WholeWeights
 
-    with _files_as_input():
+    _import_modules(arguments)
+    with files_as_input():
         export.check_destination(dest, arguments.overwrite)
         source, dtype = _checkpoint_in(run), arguments.dtype and getattr(torch, arguments.dtype)
-        files = export.export(source, dest, dtype, int(arguments.shard_gb * 1e9), arguments.adapter, arguments.model)
+        weights = WholeWeights.saved(source) if arguments.adapter else WholeWeights.merged(source, arguments.model)
+        weights = replace(weights, base_name=source.base and (arguments.model or source.base))
+        files = export.export(weights, dest, dtype, int(arguments.shard_gb * 1e9), arguments.adapter)
     return Outcome({"path": str(dest), "step": source.step, "files": files}, f"Exported step {source.step} to {dest}.")
 
 
@@ -173,9 +164,10 @@ def generate(arguments: Namespace) -> Outcome:
         raise InputError("--max-tokens must be positive, --temperature 0 or more, and --top-p above 0 and at most 1.")
     if arguments.prompt is None and arguments.json:
         raise InputError("--json needs a PROMPT.")
-    from truemesh.train import generation
+    from truemesh import generation
 
-    with _files_as_input():
+    _import_modules(arguments)
+    with files_as_input():
         run = user_path(arguments.run)
         if run.is_dir() and not (run / "config.json").exists():
             speaker = generation.from_checkpoint(_checkpoint_in(run), arguments.model)
@@ -215,61 +207,34 @@ def _typed_lines() -> Iterator[str]:
 
 def _checkpoint_in(run: Path) -> "Checkpoint":
     """The newest sound one of a run's folder, or the one whose folder it is."""
-    from truemesh.state import checkpoint
+    from truemesh.checkpoint.reading import MANIFEST, newest_checkpoint, open_checkpoint
 
-    if (run / checkpoint.MANIFEST).exists() or any(run.glob("rank-*.safetensors")):
-        return checkpoint.open_checkpoint(run)
+    if (run / MANIFEST).exists() or any(run.glob("rank-*.safetensors")):
+        return open_checkpoint(run)
     if (run / "adapter_config.json").exists():
         raise InputError(f"{run} holds an exported adapter. Name the run's folder, or an export without --adapter.")
-    if not (newest := checkpoint.newest_checkpoint(RunFolder(run).checkpoints)):
+    if not (newest := newest_checkpoint(RunFolder(run).checkpoints)):
         raise InputError(f"{run} holds no checkpoint. Name the --out folder of a run that has saved one.")
     return newest
 
 
 def _recipe(arguments: Namespace, starts_ranks: bool = True) -> Recipe:
-    overrides = recipe_overrides(arguments)
-    if arguments.recipe is None and not overrides.keys() & {"model.name", "data.train"}:
-        has_mesh = torchrun.torchrun_ranks() or any(key.startswith("mesh.") for key in overrides)
-        demo = {key: value for key, value in _DEMO.items() if key != "train.steps" or "train.epochs" not in overrides}
-        overrides = demo | ({} if has_mesh else {"mesh.dp_shard": 2}) | overrides
-    recipe = read_recipe(arguments.recipe, overrides)
-    if (
-        arguments.recipe
-        and (run := RunFolder(arguments.recipe.parent)).recipe == arguments.recipe
-        and run.has_own_recipe()
-    ):
-        # A run's own recipe means that run wherever it has moved, and on any mesh.
-        recipe.out = overrides.get("out", str(run.path))
-        if "train.micro_batch" not in overrides and recipe.train.micro_batch:
-            recipe.train.micro_batch = recipe.mesh.micro_batch_for(recipe.train.batch, recipe.train.micro_batch)
-        if "train.hold_weights" not in overrides and any(key.startswith("mesh.") for key in overrides):
-            recipe.train.hold_weights = None
-    prefer_huge_pages()
-    prefer_expandable_segments()
+    """Also sets this process up to be a rank, or starts what the ranks are forked from."""
+    recipe = open_recipe(arguments.recipe, recipe_overrides(arguments), or_demo=True)
+    os.environ.update(allocator_settings())
     if starts_ranks and recipe.mesh.ranks > 1 and not torchrun.torchrun_ranks():
-        warm_up("truemesh.train.loop")
+        warm_up("truemesh.run.loop")
+    from truemesh.launch.process import tune_process
+    from truemesh.run.resolving import device_type
+
+    tune_process(device_type(recipe), torchrun.local_ranks())
+    _import_modules(arguments)
     return recipe
 
 
-def _on_ranks(recipe: Recipe, prepare: Callable[[Recipe, ExitStack], Any], work: Callable[[Any], Any]) -> Any:
-    from truemesh.train.device import device_type
+def _import_modules(arguments: Namespace) -> None:
+    """Those of --import, which may register families."""
+    from truemesh.models.custom import import_users_module
 
-    longest_wait = timedelta(seconds=recipe.train.longest_wait)
-    with ExitStack() as held:
-
-        def prepared() -> Callable[[], Any]:
-            with _files_as_input():
-                return partial(work, prepare(recipe, held))
-
-        if torchrun.torchrun_ranks():
-            return torchrun.join(prepared, device_type(recipe), recipe.train.timeout, longest_wait)
-        return launch(prepared(), recipe.mesh.ranks, device_type(recipe), longest_wait=longest_wait)
-
-
-@contextmanager
-def _files_as_input() -> Iterator[None]:
-    """A path that cannot be read or written is the user's to mend, and needs no traceback."""
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"{error.filename}: {error.strerror}." if error.filename else f"{error}.") from None
+    for name in arguments.imports:
+        import_users_module(name)

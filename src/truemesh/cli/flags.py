@@ -9,7 +9,7 @@ import typing
 from typing import Any, Literal, NoReturn
 
 from truemesh.errors import InputError
-from truemesh.train.recipe import SourceTable, recipe_keys
+from truemesh.run.recipe import SourceTable, recipe_keys
 
 
 class Parser(argparse.ArgumentParser):

@@ -14,8 +14,8 @@ from truemesh.cli import commands
 from truemesh.cli.flags import Parser, add_recipe_flags, with_dashes
 from truemesh.console import note, show
 from truemesh.errors import InputError, RunError, Stopped
-from truemesh.parallel.torchrun import is_first_process, message_for
-from truemesh.train.recipe_file import nearest_key
+from truemesh.launch.torchrun import is_first_process, message_for
+from truemesh.run.recipe_file import nearest_key
 
 _TRAIN = """\
 Train a model, starting the mesh's ranks on this machine. Under torchrun, join the
@@ -95,6 +95,14 @@ def build_parser() -> Parser:
     def add_command(name: str, command: commands.Command, summary: str, description: str, usage: str) -> Parser:
         sub = subparsers.add_parser(name, help=summary, description=description, usage=f"truemesh {name} {usage}")
         sub.add_argument("--json", action="store_true", help="Print the result as one JSON object.")
+        sub.add_argument(
+            "--import",
+            dest="imports",
+            action="append",
+            default=[],
+            metavar="MODULE",
+            help="One that registers a family.",
+        )
         sub.set_defaults(command=command)
         return sub
 
@@ -180,6 +188,8 @@ def _add_plan_flags(sub: Parser) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = _parse(sys.argv[1:] if argv is None else argv)
+        if str(Path.cwd()) not in sys.path:  # for what a user's model imports late
+            sys.path.append(str(Path.cwd()))
         with _printing_to_stderr():
             outcome = arguments.command(arguments)
         if is_first_process():

@@ -13,8 +13,8 @@ from datetime import datetime
 from functools import cache, partial
 from typing import Any
 
+from truemesh.batch import NO_TARGET
 from truemesh.console import warn
-from truemesh.data.batch import NO_TARGET
 from truemesh.data.images import ImageFormat
 from truemesh.data.messages import Message
 from truemesh.data.shapes import FileRow

@@ -12,13 +12,13 @@ from pathlib import Path
 import numpy as np
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
+from truemesh.batch import NO_TARGET
 from truemesh.console import console, note, warn
-from truemesh.data.album import Album, AlbumWriter, Document
-from truemesh.data.batch import NO_TARGET
 from truemesh.data.cache import cached_folder, content_digest, mapped
+from truemesh.data.documents import Document, tokenise
 from truemesh.data.formats import kind_of
+from truemesh.data.image_index import ImageIndex, ImageIndexWriter
 from truemesh.data.images import ImageFormat
-from truemesh.data.messages import spoken
 from truemesh.data.shapes import FileRow, read_rows
 from truemesh.data.sources import DataFile, DataSource
 from truemesh.data.tokenizer import Tokenizer
@@ -28,8 +28,6 @@ from truemesh.files import file_digest, json_digest, read_json_object
 # `tokens` and `targets` have an entry for each token. The others have one for each document: where it ends in those,
 # the label of its first token, which is no target, and a checksum of its tokens.
 _DTYPES = {"tokens": np.int32, "targets": np.int32, "ends": np.int64, "first_labels": np.int32, "checksums": np.uint32}
-# Characters and ids handed to the tokenizer at once: enough to use its threads, and little memory.
-_GROUP_SIZE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -55,6 +53,13 @@ class Corpus:
 
     def lengths(self) -> np.ndarray:
         return np.diff(self.array("ends"), prepend=0)
+
+    def piece(self, start: int, length: int) -> Document:
+        """So many tokens, all of one document."""
+        index, span = ImageIndex(self.folder), slice(start, start + length)
+        images = map(index.entry, index.within(span.start, span.stop)) if self.images else ()
+        own = [image._replace(start=image.start - start) for image in images]
+        return Document(self.array("tokens")[span], self.array("targets")[span], own)
 
     def document(self, index: int) -> tuple[list[int], list[int]]:
         """Its token ids, and their labels as transformers has them: not shifted."""
@@ -87,9 +92,9 @@ def open_corpus(
         if changed := [file.name for file in files if content_digest(file.path, cache) != digests[file.name]]:
             raise InputError(f"{changed[0]} changed while it was being read. Run the command again.")
 
-    folder = cached_folder(cache, "corpus", key, build, lambda built: Album(built).is_current())
+    folder = cached_folder(cache, "corpus", key, build, lambda built: ImageIndex(built).is_current())
     counts = read_json_object(folder / "corpus.json")
-    corpus = Corpus(name, folder, digests, **counts, images=len(Album(folder)), image_format=form)
+    corpus = Corpus(name, folder, digests, **counts, images=len(ImageIndex(folder)), image_format=form)
     if corpus.skipped:
         warn(f"Skipped {corpus.skipped:,} empty document{'s' * (corpus.skipped > 1)} in {name}.")
     return corpus
@@ -102,28 +107,25 @@ def _write(
     counts = dict.fromkeys(["documents", "conversations", "tokens", "targets", "skipped"], 0)
     with ExitStack() as stack:
         outputs = {array: stack.enter_context((folder / array).open("wb")) for array in _DTYPES}
-        album = stack.enter_context(AlbumWriter.into(folder, form))
-        for row, document in _tokenised(rows, tokenizer, form):
-            ids, labels = album.add(row, *document, offset=counts["tokens"])
-            if not ids:
+        images = stack.enter_context(ImageIndexWriter.into(folder))
+        for row, document, first_label in tokenise(rows, tokenizer, vocab_size, form):
+            if document is None:
                 counts["skipped"] += 1
                 continue
-            _check_vocabulary(row, ids, vocab_size)
-            tokens = np.array(ids, np.int32)
-            targets = np.append(np.array(labels, np.int32)[1:] if labels else tokens[1:], NO_TARGET)
-            if row.messages:
-                last_learnt.update(targets[targets != NO_TARGET][-1:].tolist())
+            tokens, targets, _ = document
+            images.add(document, offset=counts["tokens"])
+            last_learnt.update(document.last_target if row.messages else ())
             counts["documents"] += 1
             counts["conversations"] += bool(row.messages)
-            counts["tokens"] += len(ids)
+            counts["tokens"] += len(tokens)
             counts["targets"] += int(np.count_nonzero(targets != NO_TARGET))
-            values = tokens, targets, counts["tokens"], (labels or ids)[0], zlib.crc32(tokens.tobytes())
+            values = tokens, targets, counts["tokens"], first_label, zlib.crc32(tokens.tobytes())
             for array, value in zip(_DTYPES, values, strict=True):
                 outputs[array].write(np.asarray(value, _DTYPES[array]).tobytes())
     if not counts["targets"]:
         raise InputError(f"Nothing to predict in {name}: every document is empty, one token long, or labelled -100.")
-    images = [Album(folder).fingerprint, repr(form)] if len(Album(folder)) else []
-    fingerprint = json_digest([*(file_digest(folder / array) for array in ("tokens", "targets", "ends")), *images])
+    of_images = [ImageIndex(folder).fingerprint, repr(form)] if len(ImageIndex(folder)) else []
+    fingerprint = json_digest([*(file_digest(folder / array) for array in ("tokens", "targets", "ends")), *of_images])
     others = {"turn_ends": tokenizer.special(last_learnt), "fingerprint": fingerprint}
     (folder / "corpus.json").write_text(json.dumps(counts | others))
 
@@ -145,42 +147,3 @@ def _rows_with_progress(files: list[DataFile], cache: Path) -> Iterator[FileRow]
                 yield from itertools.chain([first], rows)
             else:
                 warn(f"{file.name} has no rows.")
-
-
-def _tokenised(
-    rows: Iterator[FileRow], tokenizer: Tokenizer, form: ImageFormat | None
-) -> Iterator[tuple[FileRow, Document]]:
-    for group in _groups(rows):
-        texts = [row for row in group if row.text.strip()]
-        if not tokenizer.exists and (first := next((row for row in group if row.text.strip() or row.messages), None)):
-            raise InputError(
-                f"{first.where} is text, but the model has no tokenizer. Set model.tokenizer to a folder, a hub id "
-                'or "bytes", or give rows of input_ids.'
-            )
-        encoded = iter(tokenizer.encode([row.text for row in texts]) if texts else ())
-        for row in group:
-            if row.messages:
-                yield row, tokenizer.encode_chat(row, form)
-            else:
-                yield row, (next(encoded) if row.text.strip() else row.input_ids, row.labels)
-
-
-def _groups(rows: Iterator[FileRow]) -> Iterator[list[FileRow]]:
-    group: list[FileRow] = []
-    size = 0
-    for row in rows:
-        group.append(row)
-        size += 1 + len(row.text) + len(row.input_ids) + sum(100 + len(spoken(each)) for each in row.messages)
-        if size >= _GROUP_SIZE:
-            yield group
-            group, size = [], 0
-    yield group
-
-
-def _check_vocabulary(row: FileRow, ids: Sequence[int], vocab_size: int) -> None:
-    labels = [label for label in row.labels or () if label != NO_TARGET]
-    for kind, values in (("token", ids), ("label", labels)):
-        if values and not 0 <= min(values) <= max(values) < vocab_size:
-            value = next(value for value in values if not 0 <= value < vocab_size)
-            fix = "Tokenise with this model's tokenizer." if row.input_ids else "The tokenizer does not fit this model."
-            raise InputError(f"{row.where}: {kind} {value} is outside the model's vocabulary of {vocab_size}. {fix}")

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from truemesh.data.album import Album
-from truemesh.data.batch import NO_TARGET
+from truemesh.batch import NO_TARGET
 from truemesh.data.cache import cached_folder, mapped
 from truemesh.data.corpus import Corpus
+from truemesh.data.image_index import ImageIndex
 from truemesh.errors import InputError
 
 # Rows that still take documents. More would pack tighter, and stray further from the documents' order.
@@ -115,8 +115,8 @@ def assign_rows(lengths: np.ndarray, seq_len: int) -> np.ndarray:
 
 def _refuse_images_longer_than(seq_len: int, corpus: Corpus) -> None:
     if corpus.images and (form := corpus.image_format):
-        album = Album(corpus.folder)
-        _, (height, width), path = album.entry(album.largest())
+        image_index = ImageIndex(corpus.folder)
+        _, (height, width), path = image_index.entry(image_index.largest())
         if height * width > seq_len:
             pixels = seq_len // 2 * (form.patch_size * form.merge_size) ** 2
             raise InputError(

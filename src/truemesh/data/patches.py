@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from truemesh.data.batch import Images, Patches
+from truemesh.batch import Images, Patches
 from truemesh.data.images import ImageFormat
 from truemesh.kernels.places import DOCUMENT_STRIDE
 

@@ -47,26 +47,29 @@ class FileRow:
 
 def read_rows(file: DataFile, cache: Path, on_share: Callable[[float], None] = lambda share: None) -> Iterator[FileRow]:
     own_names = {key: name.strip().lower() for key, name in file.columns.items()}
-    wanted = {*(own_names.values() or ROW_KEYS)}
-    for number, record in read_records(file.path, file.name, wanted, on_share):
-        where = f"{file.name}:{number}"
-        try:
-            if not isinstance(record, dict):
-                raise BadRow('the row is not a JSON object, such as {"text": "..."}.')
-            value = fold_keys(record, wanted)
-            if missing := [name for name in own_names.values() if name not in value]:
-                raise BadRow(f'the row has no "{missing[0]}". Its keys are {_listed(record)}.')
-            value = {key: value[name] for key, name in own_names.items()} or value
-            if not (value.keys() & _WHOLE or (value.keys() & _PROMPTS and value.keys() & _ANSWERS)):
-                raise BadRow(
-                    f"the row's keys are {_listed(value if own_names else record)}. A row has text, messages, "
-                    f"conversations, prompt and completion, instruction and output, or input_ids. {_NAMING}"
-                )
-            row = _parse_content(value, where)
-            images = _images(value, row, file.path.parent, cache)
-        except BadRow as error:
-            raise InputError(f"{where}: {error}") from None
-        yield replace(row, images=images) if images else row
+    for number, record in read_records(file.path, file.name, {*(own_names.values() or ROW_KEYS)}, on_share):
+        yield parse_row(record, f"{file.name}:{number}", file.path.parent, cache, own_names)
+
+
+def parse_row(record: Any, where: str, folder: Path, cache: Path, own_names: Mapping[str, str]) -> FileRow:
+    """Images are named relative to `folder`. `own_names` has the record's name for each key, if those differ."""
+    try:
+        if not isinstance(record, dict):
+            raise BadRow('the row is not a JSON object, such as {"text": "..."}.')
+        value = fold_keys(record, own_names.values() or ROW_KEYS)
+        if missing := [name for name in own_names.values() if name not in value]:
+            raise BadRow(f'the row has no "{missing[0]}". Its keys are {_listed(record)}.')
+        value = {key: value[name] for key, name in own_names.items()} or value
+        if not (value.keys() & _WHOLE or (value.keys() & _PROMPTS and value.keys() & _ANSWERS)):
+            raise BadRow(
+                f"the row's keys are {_listed(value if own_names else record)}. A row has text, messages, "
+                f"conversations, prompt and completion, instruction and output, or input_ids. {_NAMING}"
+            )
+        row = _parse_content(value, where)
+        images = _images(value, row, folder, cache)
+    except BadRow as error:
+        raise InputError(f"{where}: {error}") from None
+    return replace(row, images=images) if images else row
 
 
 def _parse_content(value: dict[str, Any], where: str) -> FileRow:

@@ -11,7 +11,7 @@ from typing import Any
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 
-from truemesh.data.batch import NO_TARGET
+from truemesh.batch import NO_TARGET
 from truemesh.data.chat import encode_chat
 from truemesh.data.images import ImageFormat
 from truemesh.data.shapes import FileRow

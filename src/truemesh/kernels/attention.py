@@ -12,7 +12,7 @@ from torch import Tensor
 
 from truemesh.kernels.attention_choice import kernel_for
 from truemesh.kernels.precision import sum_dtype
-from truemesh.kernels.tiles import Sight
+from truemesh.kernels.tiles import Mask
 from truemesh.spmd import register_signature
 
 
@@ -54,8 +54,8 @@ def attention(
     scale: float,
 ) -> tuple[Tensor, Tensor]:
     """The output, and the logsumexp of each query's scores."""
-    (queries, keys, values), sight = _flat(q, k, v), Sight.of(query_places, key_places, window, causal)
-    results = kernel_for(queries, keys, sight).forward(queries, keys, values, sight, scale)
+    (queries, keys, values), mask = _flat(q, k, v), Mask.of(query_places, key_places, window, causal)
+    results = kernel_for(queries, keys, mask).forward(queries, keys, values, mask, scale)
     out, lse = (t.unflatten(0, q.shape[:2]) for t in results)
     if sinks is None:
         return out, lse
@@ -79,8 +79,8 @@ def attention_backward(
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     grad, queries, keys, values, out, lse = _flat(grad, q, k, v, out, lse)
-    sight = Sight.of(query_places, key_places, window, causal)
-    dq, dk, dv = kernel_for(queries, keys, sight).backward(grad, queries, keys, values, out, lse, sight, scale)
+    mask = Mask.of(query_places, key_places, window, causal)
+    dq, dk, dv = kernel_for(queries, keys, mask).backward(grad, queries, keys, values, out, lse, mask, scale)
     return dq.view(q.shape), dk.to(k.dtype).view(k.shape), dv.to(v.dtype).view(v.shape)
 
 

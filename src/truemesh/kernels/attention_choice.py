@@ -11,15 +11,15 @@ from torch import Tensor
 from truemesh.devices import is_gpu, nvidia_generation
 from truemesh.kernels import cudnn, flash, tiled
 from truemesh.kernels.places import DOCUMENT_STRIDE
-from truemesh.kernels.tiles import Sight
+from truemesh.kernels.tiles import Mask
 from truemesh.kernels.trials import fault_in, report_slow_path
 
 
-def kernel_for(q: Tensor, k: Tensor, sight: Sight) -> ModuleType:
+def kernel_for(q: Tensor, k: Tensor, mask: Mask) -> ModuleType:
     """A module with a `forward` and a `backward`. Operands are [tokens of all rows, heads, width]."""
     if not is_gpu(q.device):
         return tiled
-    if cudnn.suits(sight) and _has_cudnn(q.device, q.dtype, (q.shape[1], *k.shape[1:])):
+    if cudnn.suits(mask) and _has_cudnn(q.device, q.dtype, (q.shape[1], *k.shape[1:])):
         return cudnn
     return flash if _has_flash(q.device, q.dtype, q.shape[-1]) else tiled
 
@@ -30,7 +30,7 @@ def _has_cudnn(device: torch.device, dtype: torch.dtype, sizes: tuple[int, int, 
     if (nvidia_generation(device) or 0) < 9 or dtype != torch.bfloat16 or sizes[-1] > cudnn.WIDEST_HEAD:
         return False
     places = torch.arange(256).repeat(2, 1)
-    if fault := fault_in(lambda: _beside_plain_code(cudnn, [Sight.of(places, places)], device, dtype, sizes)):
+    if fault := fault_in(lambda: _beside_plain_code(cudnn, [Mask.of(places, places)], device, dtype, sizes)):
         report_slow_path(f"Attention over whole rows does not run in cuDNN, which is fastest: it {fault}.")
     return not fault
 
@@ -40,20 +40,20 @@ def _has_flash(device: torch.device, dtype: torch.dtype, width: int) -> bool:
     """Builds differ in which corner a causal mask starts from, and in having windows."""
     index = torch.arange(320)[None]
     places = index // 150 * DOCUMENT_STRIDE + index % 150
-    sights = [Sight.of(places[:, 40:], places, window) for window in (None, 9)]
-    if fault := fault_in(lambda: _beside_plain_code(flash, sights, device, dtype, (4, 2, width))):
+    masks = [Mask.of(places[:, 40:], places, window) for window in (None, 9)]
+    if fault := fault_in(lambda: _beside_plain_code(flash, masks, device, dtype, (4, 2, width))):
         report_slow_path(f"Attention runs as plain matmuls, which is much slower: torch's flash attention {fault}.")
     return not fault
 
 
 def _beside_plain_code(
-    kernel: ModuleType, sights: list[Sight], device: torch.device, dtype: torch.dtype, sizes: tuple[int, int, int]
+    kernel: ModuleType, masks: list[Mask], device: torch.device, dtype: torch.dtype, sizes: tuple[int, int, int]
 ) -> Iterator[tuple[Tensor, Tensor]]:
     (heads, kv_heads, width), draw = sizes, torch.Generator().manual_seed(0)
-    for sight in sights:
-        grad, q = torch.randn(2, math.prod(sight.queries.shape), heads, width, generator=draw).to(device, dtype)
-        k, v = torch.randn(2, math.prod(sight.keys.shape), kv_heads, width, generator=draw).to(device, dtype)
-        options = sight, width**-0.5
+    for mask in masks:
+        grad, q = torch.randn(2, math.prod(mask.queries.shape), heads, width, generator=draw).to(device, dtype)
+        k, v = torch.randn(2, math.prod(mask.keys.shape), kv_heads, width, generator=draw).to(device, dtype)
+        options = mask, width**-0.5
         right = tiled.forward(q, k, v, *options)
         yield from zip(kernel.forward(q, k, v, *options), right, strict=True)
         yield from zip(*(each.backward(grad, q, k, v, *right, *options) for each in (kernel, tiled)), strict=True)

@@ -4,8 +4,9 @@ torch's x86 builds have MKL, which leaves its tuned kernels to Intel's processor
 """
 
 import functools
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -14,20 +15,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truemesh.spmd import compat
+from truemesh import _torch
 
 # Multiplications. A smaller product takes less time than is lost on the way through Python.
 _SMALLEST = 1 << 22
+# One engine's loss may call another, and an op can be replaced only once.
+_IN_USE = threading.Lock()
 
 
 @contextmanager
 def fastest_matmul(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
     """Within this, `torch.mm` may run in OpenBLAS. The choice is never made by timing, so that runs repeat."""
     # On several threads, the two libraries' pools would wait for each other's cores.
-    if device.type == "cpu" and dtype == torch.float32 and torch.get_num_threads() == 1 and (blas := better_blas()):
-        with blas.limit(limits=1), np.errstate(all="ignore"), compat.replacing_mm(_suits, _multiply):
-            yield
-    else:
+    suits = device.type == "cpu" and dtype == torch.float32 and torch.get_num_threads() == 1
+    with ExitStack() as stack:
+        if suits and (blas := better_blas()) and _IN_USE.acquire(blocking=False):
+            stack.callback(_IN_USE.release)
+            for context in (blas.limit(limits=1), np.errstate(all="ignore"), _torch.replacing_mm(_suits, _multiply)):
+                stack.enter_context(context)
         yield
 
 

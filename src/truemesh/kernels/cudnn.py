@@ -7,37 +7,37 @@ import functools
 
 from torch import Tensor
 
+from truemesh import _torch
 from truemesh.kernels.places import DOCUMENT_STRIDE
-from truemesh.kernels.tiles import Sight
-from truemesh.spmd import compat
+from truemesh.kernels.tiles import Mask
 
 # Wider heads and other lengths depend on the version of cuDNN.
 WIDEST_HEAD, _TILE = 128, 128
 
 
 @functools.lru_cache(maxsize=64)
-def suits(sight: Sight) -> bool:
+def suits(mask: Mask) -> bool:
     """Whether each row is one document, under a plain causal mask."""
-    rows, tokens = sight.keys.shape
-    is_plain = sight.causal and sight.window is None and sight.queries == sight.keys
-    return is_plain and tokens % _TILE == 0 and (sight.keys.flattened() % DOCUMENT_STRIDE == 0).sum() == rows
+    rows, tokens = mask.keys.shape
+    is_plain = mask.causal and mask.window is None and mask.queries == mask.keys
+    return is_plain and tokens % _TILE == 0 and (mask.keys.flattened() % DOCUMENT_STRIDE == 0).sum() == rows
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, sight: Sight, scale: float) -> tuple[Tensor, Tensor]:
-    out, lse = compat.cudnn_attention(*_by_row(sight, q, k, v), scale=scale)
+def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tuple[Tensor, Tensor]:
+    out, lse = _torch.cudnn_attention(*_by_row(mask, q, k, v), scale=scale)
     return _by_token(out), _by_token(lse)
 
 
 def backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, sight: Sight, scale: float
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Mask, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dq, dk, dv = map(_by_token, compat.cudnn_attention_backward(*_by_row(sight, grad, q, k, v, out, lse), scale=scale))
+    dq, dk, dv = map(_by_token, _torch.cudnn_attention_backward(*_by_row(mask, grad, q, k, v, out, lse), scale=scale))
     return dq, dk, dv
 
 
-def _by_row(sight: Sight, *tensors: Tensor) -> list[Tensor]:
+def _by_row(mask: Mask, *tensors: Tensor) -> list[Tensor]:
     """[tokens of all rows, heads, ...] -> [rows, heads, tokens, ...]"""
-    return [t.unflatten(0, sight.keys.shape).transpose(1, 2) for t in tensors]
+    return [t.unflatten(0, mask.keys.shape).transpose(1, 2) for t in tensors]
 
 
 def _by_token(x: Tensor) -> Tensor:

@@ -2,31 +2,31 @@
 
 from torch import Tensor
 
-from truemesh.kernels.tiles import Sight, Stretches, plan_stretches
-from truemesh.spmd import compat
+from truemesh import _torch
+from truemesh.kernels.tiles import Mask, VarlenPlan, plan_varlen
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, sight: Sight, scale: float) -> tuple[Tensor, Tensor]:
-    plan = plan_stretches(sight, q.device)
-    return compat.gpu_flash(q, _picked(k, plan), _picked(v, plan), _bounds(plan), sight.window, sight.causal, scale)
+def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tuple[Tensor, Tensor]:
+    plan = plan_varlen(mask, q.device)
+    return _torch.gpu_flash(q, _picked(k, plan), _picked(v, plan), _bounds(plan), mask.window, mask.causal, scale)
 
 
 def backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, sight: Sight, scale: float
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Mask, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    plan = plan_stretches(sight, q.device)
+    plan = plan_varlen(mask, q.device)
     keys, values = _picked(k, plan), _picked(v, plan)
-    dq, dk, dv = compat.gpu_flash_backward(
-        grad, q, keys, values, out, lse, _bounds(plan), sight.window, sight.causal, scale
+    dq, dk, dv = _torch.gpu_flash_backward(
+        grad, q, keys, values, out, lse, _bounds(plan), mask.window, mask.causal, scale
     )
     if plan.keys is not None:
         dk, dv = (t.new_zeros(k.shape).index_add_(0, plan.keys, t) for t in (dk, dv))
     return dq, dk, dv
 
 
-def _picked(x: Tensor, plan: Stretches) -> Tensor:
+def _picked(x: Tensor, plan: VarlenPlan) -> Tensor:
     return x if plan.keys is None else x.index_select(0, plan.keys)
 
 
-def _bounds(plan: Stretches) -> tuple[Tensor, Tensor, int, int]:
+def _bounds(plan: VarlenPlan) -> tuple[Tensor, Tensor, int, int]:
     return plan.query_bounds, plan.key_bounds, *plan.longest

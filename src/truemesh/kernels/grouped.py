@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from truemesh import devices
+from truemesh import _torch, devices
 from truemesh.kernels.trials import fault_in, report_slow_path
-from truemesh.spmd import compat, register_signature
+from truemesh.spmd import register_signature
 
 _ALIGNMENT_BYTES = 16
 
@@ -21,7 +21,7 @@ _ALIGNMENT_BYTES = 16
 def grouped_linear(x: Tensor, weight: Tensor, sizes: Tensor) -> Tensor:
     """`x` is [rows, inputs] and `weight` is [experts, outputs, inputs]. `sizes` counts each expert's rows, in order."""
     if _is_fused(x):
-        out = compat.grouped_mm(_aligned(x), _aligned(weight).mT, _ends(sizes))
+        out = _torch.grouped_mm(_aligned(x), _aligned(weight).mT, _ends(sizes))
         return out[:, : weight.shape[1]].contiguous()
     out, counts = x.new_empty(len(x), weight.shape[1]), sizes.tolist()
     for rows, matrix, result in zip(x.split(counts), weight.mT.unbind(), out.split(counts), strict=True):
@@ -33,7 +33,7 @@ def grouped_linear(x: Tensor, weight: Tensor, sizes: Tensor) -> Tensor:
 def grouped_outer(grad: Tensor, x: Tensor, sizes: Tensor) -> Tensor:
     """The gradient of the weight. An expert with no row gets zeros."""
     if _is_fused(x):
-        out = compat.grouped_mm(_aligned(grad).T, _aligned(x), _ends(sizes))
+        out = _torch.grouped_mm(_aligned(grad).T, _aligned(x), _ends(sizes))
         # Some builds leave an empty group's result unwritten.
         return out[:, : grad.shape[1], : x.shape[1]].masked_fill((sizes == 0)[:, None, None], 0).contiguous()
     out, counts = x.new_empty(len(sizes), grad.shape[1], x.shape[1]), sizes.tolist()
@@ -58,7 +58,7 @@ def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, sizes = ctx.saved_tensors
-    wants_dx, wants_dweight = compat.wants_gradient(ctx, 0), compat.wants_gradient(ctx, 1)
+    wants_dx, wants_dweight = _torch.wants_gradient(ctx, 0), _torch.wants_gradient(ctx, 1)
     dx = grouped_linear(grad, weight.mT, sizes) if wants_dx else None
     return dx, grouped_outer(grad, x, sizes) if wants_dweight else None, None
 
@@ -81,7 +81,7 @@ def _has_fused_kernel(device: torch.device, dtype: torch.dtype) -> bool:
 
     def trial() -> list[tuple[Tensor, Tensor]]:
         with devices.refusing_to_wait():
-            return [(compat.grouped_mm(x, weight.mT, ends), torch.cat([x[:8] @ weight[0].T, x[8:] @ weight[1].T]))]
+            return [(_torch.grouped_mm(x, weight.mT, ends), torch.cat([x[:8] @ weight[0].T, x[8:] @ weight[1].T]))]
 
     if fault := fault_in(trial):
         report_slow_path(

@@ -2,17 +2,17 @@
 
 from torch import Tensor
 
+from truemesh import _torch
 from truemesh.kernels.precision import sum_dtype
-from truemesh.kernels.tiles import Sight, Tile, plan_tiles
-from truemesh.spmd import compat
+from truemesh.kernels.tiles import Mask, Tile, plan_tiles
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, sight: Sight, scale: float) -> tuple[Tensor, Tensor]:
-    flash = q.is_cpu and compat.HAS_CPU_FLASH
-    kernel = compat.cpu_flash if flash else _plain_forward
+def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tuple[Tensor, Tensor]:
+    flash = q.is_cpu and _torch.HAS_CPU_FLASH
+    kernel = _torch.cpu_flash if flash else _plain_forward
     out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=sum_dtype(q.dtype))
-    for tile in plan_tiles(sight, flash):
-        masking = _masking(tile, sight.window, sight.causal, q, flash)
+    for tile in plan_tiles(mask, flash):
+        masking = _masking(tile, mask.window, mask.causal, q, flash)
         results = kernel(tile.of_queries(q), tile.of_keys(k), tile.of_keys(v), *masking, scale)
         for whole, part in zip((out, lse), results, strict=True):
             tile.of_queries(whole).copy_(part)
@@ -20,15 +20,15 @@ def forward(q: Tensor, k: Tensor, v: Tensor, sight: Sight, scale: float) -> tupl
 
 
 def backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, sight: Sight, scale: float
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Mask, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    flash = q.is_cpu and compat.HAS_CPU_FLASH
-    kernel = compat.cpu_flash_backward if flash else _plain_backward
+    flash = q.is_cpu and _torch.HAS_CPU_FLASH
+    kernel = _torch.cpu_flash_backward if flash else _plain_backward
     dq = q.new_empty(q.shape)
     dk, dv = (t.new_zeros(t.shape, dtype=lse.dtype) for t in (k, v))
-    for tile in plan_tiles(sight, flash):
+    for tile in plan_tiles(mask, flash):
         rows, keys = tile.of_queries, tile.of_keys
-        masking = _masking(tile, sight.window, sight.causal, q, flash)
+        masking = _masking(tile, mask.window, mask.causal, q, flash)
         parts = kernel(rows(grad), rows(q), keys(k), keys(v), rows(out), rows(lse), *masking, scale)
         rows(dq).copy_(parts[0])
         keys(dk).add_(parts[1])

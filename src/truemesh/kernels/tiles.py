@@ -25,7 +25,7 @@ _SMALL_BLOCK = 64
 _kept = functools.lru_cache(maxsize=64)
 
 
-class Sight(NamedTuple):
+class Mask(NamedTuple):
     """All that decides which keys a query sees."""
 
     queries: HostPlaces
@@ -34,7 +34,7 @@ class Sight(NamedTuple):
     causal: bool = True
 
     @classmethod
-    def of(cls, query_places: Tensor, key_places: Tensor, window: int | None = None, causal: bool = True) -> "Sight":
+    def of(cls, query_places: Tensor, key_places: Tensor, window: int | None = None, causal: bool = True) -> "Mask":
         return cls(on_host(query_places), gathered_on_host(query_places, key_places), window, causal)
 
 
@@ -76,17 +76,17 @@ class Tile:
 
 
 @_kept
-def plan_tiles(sight: Sight, flash: bool) -> tuple[Tile, ...]:
+def plan_tiles(mask: Mask, flash: bool) -> tuple[Tile, ...]:
     """Cover every query once. `flash` is for a kernel that does attention without a score matrix."""
     runs: list[tuple[Tile, int]] = []
-    for start, length, own, first, end in _runs(sight).T.tolist():
-        keys = Span(first, (own + length if sight.causal else end) - first, end - first)
+    for start, length, own, first, end in _runs(mask).T.tolist():
+        keys = Span(first, (own + length if mask.causal else end) - first, end - first)
         tile = Tile(Span(start, length, length), keys)
         if runs and _continues(runs[-1][0], tile):
             runs[-1] = replace(runs[-1][0], count=runs[-1][0].count + 1), runs[-1][1]
         else:
             runs.append((tile, own))
-    return tuple(part for tile, own in runs for part in _parts(tile, own, sight, flash))
+    return tuple(part for tile, own in runs for part in _parts(tile, own, mask, flash))
 
 
 def _continues(previous: Tile, tile: Tile) -> bool:
@@ -94,22 +94,22 @@ def _continues(previous: Tile, tile: Tile) -> bool:
     return previous.queries.length == tile.queries.length and following == tile.keys
 
 
-def _parts(tile: Tile, own: int, sight: Sight, flash: bool) -> Iterator[Tile]:
+def _parts(tile: Tile, own: int, mask: Mask, flash: bool) -> Iterator[Tile]:
     """`own` is the first query's key."""
-    queries, keys, window = tile.queries, tile.keys, sight.window
-    small = flash and sight.causal and min(keys.length, window or keys.length) < _FEW_KEYS
-    if flash and not small and (not sight.causal or tile.is_plain_causal(window)):
+    queries, keys, window = tile.queries, tile.keys, mask.window
+    small = flash and mask.causal and min(keys.length, window or keys.length) < _FEW_KEYS
+    if flash and not small and (not mask.causal or tile.is_plain_causal(window)):
         yield tile
         return
     size = _SMALL_BLOCK if small else _BLOCK
     for offset in range(0, queries.length, size):
         block = min(size, queries.length - offset)
         oldest = keys.start if window is None else max(keys.start, own + offset - window + 1)
-        end = own + offset + block if sight.causal else keys.start + keys.length
+        end = own + offset + block if mask.causal else keys.start + keys.length
         yield Tile(Span(queries.start + offset, block, queries.step), Span(oldest, end - oldest, keys.step), tile.count)
 
 
-class Stretches(NamedTuple):
+class VarlenPlan(NamedTuple):
     """Runs of queries, each with its own run of keys, whose last is the last query's own if attention is causal."""
 
     query_bounds: Tensor
@@ -121,23 +121,23 @@ class Stretches(NamedTuple):
 
 
 @_kept
-def plan_stretches(sight: Sight, device: torch.device) -> Stretches:
+def plan_varlen(mask: Mask, device: torch.device) -> VarlenPlan:
     """For a kernel that does all of a batch's documents in one call."""
-    _, lengths, own, first, end = _runs(sight)
-    if sight.causal:
-        first, end = first if sight.window is None else np.maximum(first, own - sight.window + 1), own + lengths
+    _, lengths, own, first, end = _runs(mask)
+    if mask.causal:
+        first, end = first if mask.window is None else np.maximum(first, own - mask.window + 1), own + lengths
     bounds = np.pad(np.cumsum([lengths, end - first], 1), ((0, 0), (1, 0)))
     keys = None
-    if bounds[1, -1] != np.prod(sight.keys.shape) or (first != bounds[1, :-1]).any():
+    if bounds[1, -1] != np.prod(mask.keys.shape) or (first != bounds[1, :-1]).any():
         keys = send(torch.from_numpy(np.arange(bounds[1, -1]) + np.repeat(first - bounds[1, :-1], end - first)), device)
     query_bounds, key_bounds = send(torch.from_numpy(bounds).int(), device)
     # Told of single queries, the kernel would take a path for generation.
-    return Stretches(query_bounds, key_bounds, keys, (max(2, int(lengths.max())), max(2, int((end - first).max()))))
+    return VarlenPlan(query_bounds, key_bounds, keys, (max(2, int(lengths.max())), max(2, int((end - first).max()))))
 
 
-def _runs(sight: Sight) -> np.ndarray:
+def _runs(mask: Mask) -> np.ndarray:
     """Of each run of queries: its start, its length, its first query's key, and its document's first key and end."""
-    queries, keys = sight.queries.flattened(), sight.keys.flattened()
+    queries, keys = mask.queries.flattened(), mask.keys.flattened()
     starts = np.flatnonzero(np.diff(queries, prepend=-2) != 1)
     documents = queries[starts] // DOCUMENT_STRIDE * DOCUMENT_STRIDE
     among_keys = np.searchsorted(keys, [queries[starts], documents, documents + DOCUMENT_STRIDE])

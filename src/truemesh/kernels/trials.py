@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
+from truemesh import _torch
 from truemesh.console import warn
-from truemesh.spmd import compat
 
 # Of a result's norm. bfloat16's rounding makes under a fifth of this, and a wrong mask or state far more.
 _TOLERANCE = 0.05
@@ -27,5 +27,5 @@ def fault_in(trial: Callable[[], Iterable[tuple[Tensor, Tensor]]]) -> str:
 @functools.cache
 def report_slow_path(message: str) -> None:
     """Once in the job, by whichever rank meets it first."""
-    if compat.is_first_to_claim(message):
+    if _torch.is_first_to_claim(message):
         warn(message)

@@ -1,6 +1,6 @@
 """The parts that models are assembled from: plain tensors and explicit collectives."""
 
-from truemesh.data.batch import Batch
+from truemesh.batch import Batch
 from truemesh.layers.attention import Attention
 from truemesh.layers.block import Block
 from truemesh.layers.context import own_tokens, whole_rows
@@ -8,15 +8,18 @@ from truemesh.layers.embedding import Embedding
 from truemesh.layers.head import Head
 from truemesh.layers.linear import ColumnLinear, RowLinear
 from truemesh.layers.mlp import GatedMLP
-from truemesh.layers.model import Model
+from truemesh.layers.model import Model, Named
 from truemesh.layers.moe import Experts, MoE
 from truemesh.layers.norm import RMSNorm
 from truemesh.layers.parameter import Contract, Layer, constant, normal
+from truemesh.layers.plain import whole
+from truemesh.layers.reporting import AuxLoss, Metric
 from truemesh.layers.rope import Rope
 from truemesh.layers.router import Balancing, Router
 
 __all__ = [
     "Attention",
+    "AuxLoss",
     "Balancing",
     "Batch",
     "Block",
@@ -27,8 +30,10 @@ __all__ = [
     "GatedMLP",
     "Head",
     "Layer",
+    "Metric",
     "MoE",
     "Model",
+    "Named",
     "RMSNorm",
     "Rope",
     "Router",
@@ -36,5 +41,6 @@ __all__ = [
     "constant",
     "normal",
     "own_tokens",
+    "whole",
     "whole_rows",
 ]

@@ -5,7 +5,7 @@ import math
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from truemesh.data.batch import Batch
+from truemesh.batch import Batch
 from truemesh.errors import InputError
 from truemesh.layers.context import attend_across
 from truemesh.layers.linear import ColumnLinear, RowLinear, project

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from truemesh.data.batch import Batch
+from truemesh.batch import Batch
 from truemesh.layers.norm import RMSNorm
 from truemesh.layers.parameter import Contract, Layer
 from truemesh.spmd import Mesh

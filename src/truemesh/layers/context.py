@@ -1,4 +1,4 @@
-"""What a sequence mixer needs under context parallelism, where each rank has two stretches of every row."""
+"""What a sequence mixer needs under context parallelism, where each rank has two chunks of every row."""
 
 from functools import partial
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truemesh.data.batch import zigzag
+from truemesh.batch import zigzag
 from truemesh.kernels.attention import attend, attention, attention_backward, gradient_of_sinks
 from truemesh.spmd import Axis, P, R, S, redistribute
 from truemesh.spmd.mesh import TOKENS
@@ -16,7 +16,7 @@ from truemesh.spmd.types import Sharding
 def whole_rows(x: Tensor, cp: Axis, to: Sharding = R) -> Tensor:
     """All tokens, in their order. With `to` = S(d), each rank gets only its slice of dimension d."""
     order = zigzag(cp.size)
-    return _rearranged(redistribute(x, cp, S(TOKENS), to), [order.index(stretch) for stretch in range(len(order))])
+    return _rearranged(redistribute(x, cp, S(TOKENS), to), [order.index(chunk) for chunk in range(len(order))])
 
 
 def own_tokens(x: Tensor, cp: Axis, of: Sharding = R) -> Tensor:
@@ -27,8 +27,8 @@ def own_tokens(x: Tensor, cp: Axis, of: Sharding = R) -> Tensor:
 def _rearranged(x: Tensor, order: list[int]) -> Tensor:
     if order == sorted(order):
         return x
-    stretches = x.chunk(len(order), TOKENS)
-    return torch.cat([stretches[index] for index in order], TOKENS)
+    chunks = x.chunk(len(order), TOKENS)
+    return torch.cat([chunks[index] for index in order], TOKENS)
 
 
 def attend_across(q: Tensor, k: Tensor, v: Tensor, places: Tensor, cp: Axis, **options: Any) -> Tensor:
@@ -77,7 +77,7 @@ class _AttentionAcross(torch.autograd.Function):
 
 
 def _gathered(x: Tensor, cp: Axis, causal: bool) -> Tensor:
-    """Without causality there is nothing to balance, and each rank has one stretch."""
+    """Without causality there is nothing to balance, and each rank has one chunk."""
     return whole_rows(x, cp) if causal else redistribute(x, cp, S(TOKENS), R)
 
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from truemesh.data.batch import Batch
+from truemesh.batch import Batch
 from truemesh.kernels.convolution import convolve
 from truemesh.kernels.delta_rule import delta_rule
 from truemesh.kernels.precision import sum_dtype

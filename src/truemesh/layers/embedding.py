@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from truemesh.data.batch import Batch
+from truemesh.batch import Batch
 from truemesh.kernels.vocabulary import lookup
 from truemesh.layers.parameter import Contract, Initialiser, Layer, on_stream, share
 from truemesh.spmd import Mesh, P, R, S, redistribute

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truemesh.data.batch import NO_TARGET, Batch
+from truemesh.batch import NO_TARGET, Batch
 from truemesh.kernels.precision import sum_dtype
 from truemesh.kernels.vocabulary import add_at_, pick
 from truemesh.layers.embedding import Embedding, own_token_ids
@@ -20,7 +20,10 @@ def chunk_tokens(device_type: str) -> int:
 
 
 class Head(Layer):
-    """The last unit: returns the cross-entropy summed over the batch's targets. The vocabulary is split over tp."""
+    """The last unit. The vocabulary is split over tp.
+
+    It returns the cross-entropy summed over the batch's targets, or if the batch asks, each target's log-probability.
+    """
 
     weight: Tensor
 
@@ -39,48 +42,72 @@ class Head(Layer):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         x, weight = redistribute(x, self.mesh.tp, self.mesh.stream, R), self.weight
         wanted = [torch.is_grad_enabled() and t.requires_grad for t in (x, weight)]
-        return _ChunkedLoss.apply(x, weight, batch.targets, self, *wanted)
+        return (_LogProbs if batch.wants_logprobs else _CrossEntropy).apply(x, weight, batch.targets, self, wanted)
 
     def flops_per_token(self, seq_len: int) -> int:
         return 2 * self.vocab_size * self.width
 
 
-class _ChunkedLoss(torch.autograd.Function):
+class _CrossEntropy(torch.autograd.Function):
     """Takes both gradients during the forward, while a chunk's logits are at hand, so nothing is computed twice."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, head: Head, wants_dx: bool, wants_dweight: bool
-    ) -> Tensor:
-        wide = sum_dtype(x.dtype)
-        ids = own_token_ids(head.mesh, head.vocab_size)
-        losses, dx, dweight = [], [], None
-        # Chunks are cut within each rank's tokens. The dimension in front of those stands for the ranks of cp.
-        length = max(1, head.chunk // len(x))
-        chunks = (t.unflatten(TOKENS, (1, -1)).split(length, TOKENS + 1) for t in (x, targets))
-        for part, labels in zip(*chunks, strict=True):
-            hidden = part.flatten(0, -2)
-            loss, dlogits, scale = _cross_entropy((hidden @ weight.T).to(wide), labels.flatten(), ids, head)
-            losses.append(loss)
-            # The scale goes on the narrow operands, which saves a pass over the logits.
-            dlogits = dlogits.to(x.dtype)
-            if wants_dx:
-                dx.append((dlogits @ weight * scale).view(part.shape))
-            if wants_dweight:
-                dweight = _add_product(dweight, dlogits.T, (hidden * scale).to(x.dtype), wide)
-            del dlogits  # before the next chunk's are made
+    def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, head: Head, wanted: list[bool]) -> Tensor:
+        losses, dx, dweight = _in_chunks(x, weight, targets, head, targets != NO_TARGET, *wanted)
         ctx.dtype = x.dtype
-        ctx.save_for_backward(torch.cat(dx, TOKENS + 1).view(x.shape) if wants_dx else None, dweight)
-        return torch.stack(losses).sum()
+        ctx.save_for_backward(dx, dweight)
+        return losses.sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         dx, dweight = (None if saved is None else (saved * grad).to(ctx.dtype) for saved in ctx.saved_tensors)
-        return dx, dweight, None, None, None, None
+        return dx, dweight, None, None, None
+
+
+class _LogProbs(torch.autograd.Function):
+    """Each token's weight in the loss is known only in the backward, which makes the logits again."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, head: Head, wanted: list[bool]) -> Tensor:
+        ctx.head, ctx.wanted = head, wanted
+        ctx.save_for_backward(x, weight, targets)
+        return -_in_chunks(x, weight, targets, head, targets != NO_TARGET, False, False)[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, targets = ctx.saved_tensors
+        grads = _in_chunks(x, weight, targets, ctx.head, -grad * (targets != NO_TARGET), *ctx.wanted)[1:]
+        dx, dweight = (None if each is None else each.to(x.dtype) for each in grads)
+        return dx, dweight, None, None, None
+
+
+def _in_chunks(
+    x: Tensor, weight: Tensor, targets: Tensor, head: Head, token_weights: Tensor, wants_dx: bool, wants_dweight: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Each token's cross-entropy, and the gradients of their weighted sum."""
+    wide, ids = sum_dtype(x.dtype), own_token_ids(head.mesh, head.vocab_size)
+    losses, dx, dweight = [], [], None
+    # Chunks are cut within each rank's tokens. A leading dimension of size 1 carries the cp sharding, so that the
+    # checker can type the split.
+    length = max(1, head.chunk // len(x))
+    chunks = (t.unflatten(TOKENS, (1, -1)).split(length, TOKENS + 1) for t in (x, targets, token_weights))
+    for part, labels, weights in zip(*chunks, strict=True):
+        hidden = part.flatten(0, -2)
+        loss, dlogits, total = _cross_entropy((hidden @ weight.T).to(wide), labels.flatten(), ids, head)
+        losses.append(loss.view(labels.shape))
+        # The scale goes on the narrow operands, which saves a pass over the logits.
+        dlogits, scale = dlogits.to(x.dtype), (weights.flatten() / total).unsqueeze(1)
+        if wants_dx:
+            dx.append((dlogits @ weight * scale).view(part.shape))
+        if wants_dweight:
+            dweight = _add_product(dweight, dlogits.T, (hidden * scale).to(x.dtype), wide)
+        del dlogits  # before the next chunk's are made
+    whole_dx = torch.cat(dx, TOKENS + 1).view(x.shape) if wants_dx else None
+    return torch.cat(losses, TOKENS + 1).view(targets.shape), whole_dx, dweight
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor, ids: Tensor, head: Head) -> tuple[Tensor, Tensor, Tensor]:
-    """The summed loss, and its gradient as a matrix (in the logits' memory) times a scale for each token."""
+    """Each token's loss, and its gradient as a matrix (in the logits' memory) over the softmax's denominator."""
     tp = head.mesh.tp
     if head.vocab_size % tp.size:
         logits.masked_fill_(ids >= head.vocab_size, -torch.inf)
@@ -88,9 +115,8 @@ def _cross_entropy(logits: Tensor, targets: Tensor, ids: Tensor, head: Head) -> 
     picked = pick(logits, targets, ids)
     odds = logits.exp_()
     total, picked = redistribute(torch.stack([odds.sum(1), picked]), tp, P, I).unbind()
-    counted = targets != NO_TARGET
     add_at_(odds, -total, targets, ids)
-    return ((total.log() - picked) * counted).sum(), odds, (counted / total).unsqueeze(1)
+    return (total.log() - picked) * (targets != NO_TARGET), odds, total
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from truemesh.data.batch import Batch
+from truemesh.batch import Batch
 from truemesh.layers.attention import HEADS, mean_keys_seen
 from truemesh.layers.context import attend_across
 from truemesh.layers.linear import ColumnLinear, RowLinear, WholeLinear

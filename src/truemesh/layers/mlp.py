@@ -6,7 +6,7 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor
 
-from truemesh.data.batch import Batch
+from truemesh.batch import Batch
 from truemesh.layers.linear import ColumnLinear, RowLinear, project
 from truemesh.layers.parameter import Contract, Initialiser, Layer
 from truemesh.spmd import Mesh, R, redistribute

@@ -1,42 +1,68 @@
 """A model is a list of units."""
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from truemesh.data.batch import Batch
+from truemesh.batch import Batch
 from truemesh.errors import InputError
 from truemesh.layers.embedding import Embedding
-from truemesh.layers.parameter import Declaration, Layer
+from truemesh.layers.parameter import Declaration, Layer, declarations_of
 from truemesh.layers.router import Router
 
 
+class Named(NamedTuple):
+    """A unit's result, with tensors for the later units that list their names in `reads_named`."""
+
+    x: Any
+    tensors: dict[str, Tensor]
+
+
 class Declared(NamedTuple):
-    """One parameter: its declaration, and each (name, layer, attribute) that holds it. Tied ones have several."""
+    """One parameter: its declaration, and each (name, module, attribute) that holds it. Tied ones have several."""
 
     declaration: Declaration
-    holders: list[tuple[str, Layer, str]]
+    holders: list[tuple[str, nn.Module, str]]
+
+    def matches(self, pattern: str) -> bool:
+        """A tied parameter answers to each of its names."""
+        return any(fnmatchcase(name, pattern) for name, _, _ in self.holders)
+
+    def hold(self, parameter: nn.Parameter) -> None:
+        for _, module, attribute in self.holders:
+            module.register_parameter(attribute, parameter)
 
 
 def reads_images(unit: nn.Module) -> bool:
     return isinstance(unit, Layer) and unit.reads_images
 
 
-def flops_per_token(unit: nn.Module, seq_len: int) -> int:
-    return sum(layer.flops_per_token(seq_len) for layer in unit.modules() if isinstance(layer, Layer))
+def reads_named(unit: nn.Module) -> Sequence[str]:
+    return getattr(unit, "reads_named", ())
+
+
+def flops_per_token(module: nn.Module, seq_len: int) -> int:
+    """Of the forward, without that of the modules inside."""
+    if isinstance(module, nn.Linear):
+        return 2 * module.in_features * module.out_features
+    return module.flops_per_token(seq_len) if isinstance(module, Layer) else 0
 
 
 class Model(nn.Module):
     """Units run in order, each as `x = unit(x, batch)`: the first takes the tokens, the last gives the summed loss.
 
-    A unit is the boundary for gathering weights, recomputation and compilation. Its dotted name is its place in the
-    module tree, so a family that names its units as transformers does has transformers' parameter names.
+    A unit is the boundary for gathering weights, activation checkpointing and compilation. Its dotted name is its place
+    in the module tree, so a family that names its units as transformers does has transformers' parameter names.
     """
 
-    # Set by the families, which are known to read each weight once in a unit.
+    # The families set these two. Each of their units reads a weight once, and hands on only a residual stream.
     uses_weights_once = False
+    stream_width: int | None = None
+    # Of a pipeline stage: the named tensors that later stages read.
+    read_later: Sequence[str] = ()
 
     def __init__(self, units: Mapping[str, nn.Module], vocab_size: int) -> None:
         super().__init__()
@@ -51,13 +77,19 @@ class Model(nn.Module):
                 parent = parent.get_submodule(part)
             parent.add_module(leaf, unit)
 
-    def forward(self, batch: Batch, x: Tensor | None = None) -> Tensor:
+    def forward(self, batch: Batch, x: Any = None) -> Any:
         """`x` is for a pipeline stage, which is a model of some of the units."""
-        x = batch.tokens if x is None else x
-        for unit in self.units.values():
-            if batch.images is not None or not reads_images(unit):
-                x = unit(x, batch)
-        return x
+        x, named = x if isinstance(x, Named) else (batch.tokens if x is None else x, {})
+        for name, unit in self.units.items():
+            if batch.images is None and reads_images(unit):
+                continue
+            if missing := [key for key in reads_named(unit) if key not in named]:
+                raise InputError(f'{name} reads "{missing[0]}", and no unit before it returns that in a Named.')
+            x = unit(x, batch, *[named[key] for key in reads_named(unit)])
+            if isinstance(x, Named):
+                x, named = x.x, {**named, **x.tensors}
+        handed_on = {key: named[key] for key in self.read_later if key in named}
+        return Named(x, handed_on) if handed_on else x
 
     @property
     def blocks(self) -> list[nn.Module]:
@@ -72,11 +104,6 @@ class Model(nn.Module):
     def expert_multiple(self) -> int:
         """What ep must divide. 0 for a model without experts."""
         return math.gcd(*(entry.shape[0] for entry, _ in self.declared().values() if entry.per_expert))
-
-    def use_kernels(self, kernels: str) -> None:
-        for layer in self.modules():
-            if isinstance(layer, Layer):
-                layer.kernels = kernels
 
     def remove_unit(self, name: str) -> None:
         parent, _, leaf = name.rpartition(".")
@@ -96,25 +123,25 @@ class Model(nn.Module):
     def declared(self) -> dict[str, Declared]:
         """Every parameter once, under the first of its names."""
         found: dict[int, Declared] = {}
-        for name, layer, attribute, parameter in self._holders():
-            if not isinstance(layer, Layer) or attribute not in layer.declarations:
-                raise InputError(
-                    f"The parameter {name} has no declaration, so nothing says how it is split. Make it with "
-                    "Layer.declare, or use a layer of truemesh.layers."
-                )
-            entry = found.setdefault(id(parameter), Declared(layer.declarations[attribute], []))
-            entry.holders.append((name, layer, attribute))
+        for name, module, attribute, parameter in self._holders():
+            entry = found.setdefault(id(parameter), Declared(declarations_of(module)[attribute], []))
+            entry.holders.append((name, module, attribute))
         return {entry.holders[0][0]: entry for entry in found.values()}
+
+    def matching(self, patterns: Sequence[str]) -> list[str]:
+        """The parameters that one of these globs matches."""
+        return (
+            [name for name, entry in self.declared().items() if any(map(entry.matches, patterns))] if patterns else []
+        )
 
     def training_flops_per_token(self, seq_len: int) -> int:
         """Forward and backward, without recomputation: the numerator of MFU. Images are left out."""
-        layers = (layer for unit in self.units.values() if not reads_images(unit) for layer in unit.modules())
-        # A frozen weight needs no gradient, which is one of its three matmuls.
-        return sum(
-            layer.flops_per_token(seq_len) * (2 if layer.has_frozen_weight() else 3)
-            for layer in layers
-            if isinstance(layer, Layer)
-        )
+        total = 0
+        for module in (each for unit in self.units.values() if not reads_images(unit) for each in unit.modules()):
+            # A frozen weight needs no gradient, which is one of its three matmuls.
+            matmuls = 2 if isinstance(module, Layer) and module.has_frozen_weight() else 3
+            total += matmuls * flops_per_token(module, seq_len)
+        return total
 
     def _holders(self) -> Iterator[tuple[str, nn.Module, str, nn.Parameter]]:
         for prefix, module in self.named_modules():

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from truemesh.data.batch import Batch
+from truemesh.batch import Batch
 from truemesh.kernels.grouped import grouped_linear
 from truemesh.layers.parameter import Contract, Initialiser, Layer, constant
 from truemesh.layers.router import Router

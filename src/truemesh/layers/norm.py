@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from truemesh.data.batch import Batch
+from truemesh.batch import Batch
 from truemesh.kernels.precision import sum_dtype
 from truemesh.layers.parameter import Contract, Layer, constant, on_stream
 from truemesh.spmd import I, Mesh, R

@@ -36,7 +36,8 @@ def share(size: int, ranks: int, multiple_of: int = 1) -> int:
 class Declaration:
     # Whole and unpadded, as in checkpoints.
     shape: tuple[int, ...]
-    init: Initialiser
+    # None for a plain module's, which starts as the module made it.
+    init: Initialiser | None
     # S(d): split. I: every tp rank gets the whole gradient. R: each gets a term, and the step sums them.
     tp: Sharding
     # A split falls only between blocks of this size, such as heads.
@@ -81,6 +82,8 @@ class Layer(nn.Module):
 
     # A unit of the vision tower: its tokens are the batch's patches, and a step without images skips it.
     reads_images = False
+    # Of a unit: the named tensors of earlier units that its forward takes, in this order, after the batch.
+    reads_named: tuple[str, ...] = ()
     # The recipe's `train.kernels`, for a layer that has a choice of them.
     kernels = "auto"
 
@@ -100,7 +103,10 @@ class Layer(nn.Module):
         *,
         per_expert: bool = False,
     ) -> None:
-        """Add the parameter `name`. It takes no memory until a weight engine gives each rank its slice."""
+        """Add the parameter `name`. It takes no memory until a weight engine gives each rank its slice.
+
+        A rank's slice of the split dimension is a multiple of `multiple_of`, so that no split falls inside a head.
+        """
         if not shape or tp is P or (isinstance(tp, S) and not per_expert <= tp.dim < len(shape)):
             raise ValueError(
                 f"parameter {name} of shape {shape} cannot be {tp}: use I, R, or S of one of its dimensions"
@@ -121,6 +127,10 @@ class Layer(nn.Module):
     def has_frozen_weight(self) -> bool:
         """Of the weight whose FLOPs `flops_per_token` counts, if it counts any."""
         return "weight" in self.declarations and not self.get_parameter("weight").requires_grad
+
+
+def declarations_of(module: nn.Module) -> dict[str, Declaration]:
+    return vars(module).get("declarations", {})
 
 
 def on_stream(mesh: Mesh) -> Sharding:

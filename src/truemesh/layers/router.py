@@ -1,19 +1,19 @@
 """Choosing each token's experts, and keeping their loads even."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from truemesh.data.batch import Batch
+from truemesh.batch import Batch, Reports
 from truemesh.errors import InputError
 from truemesh.kernels.precision import sum_dtype
 from truemesh.layers.parameter import Initialiser, Layer
 from truemesh.spmd import Mesh, P, R, S, redistribute
 from truemesh.spmd.mesh import TOKENS
 
-ROUTING_BIAS = "e_score_correction_bias"
+ROUTING_BIAS, AUX_LOSS = "e_score_correction_bias", "aux_loss"
 
 
 class Balancing(NamedTuple):
@@ -62,9 +62,8 @@ class Router(Layer):
         else:
             self.bias = None
         self.register_buffer(ROUTING_BIAS, torch.zeros(experts))
-        # The trainer sets these two. The gradient of `tally` is each expert's count, and then the auxiliary loss.
-        self.tally: Tensor | None = None
-        self.aux_weight = 0.0
+        # The engine sets these two.
+        self.aux_weight, self.counts_key = 0.0, ""
 
     def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         wide, bias = sum_dtype(x.dtype), self.bias
@@ -73,8 +72,8 @@ class Router(Layer):
         choices = self._choose(scores.detach() + self.e_score_correction_bias)
         gates = scores.gather(-1, choices)
         gates = (_normalised(gates) if self.renormalise else gates) * self.scale
-        if self.tally is not None:
-            gates = _AlsoMinimise.apply(gates, self._balancing_term(scores, choices, batch, self.tally))
+        if batch.reports is not None:
+            self._report(scores, choices, ~batch.is_padding(), batch.reports)
         return gates.to(x.dtype), choices
 
     def _choose(self, scores: Tensor) -> Tensor:
@@ -86,24 +85,22 @@ class Router(Layer):
             scores = grouped.masked_fill(closed.unsqueeze(-1), -torch.inf).flatten(-2)
         return scores.topk(self.top_k).indices
 
-    def _balancing_term(self, scores: Tensor, choices: Tensor, batch: Batch, tally: Tensor) -> Tensor:
-        """A term of the objective, on every axis.
-
-        The counts leave as the gradient of `tally`. A backward runs once however often the forward is recomputed, and
-        gradients add up over micro-batches, so nothing is counted twice and the forward changes no state.
-        """
-        tp = self.mesh.tp
-        real = redistribute(~batch.is_padding(), tp, R, S(TOKENS)).unsqueeze(-1)
-        chosen = torch.zeros_like(scores, dtype=torch.bool).scatter(-1, choices, True)
-        counts = (chosen & real).sum(TOKENS)
-        aux_loss = scores.new_zeros(())
+    def _report(self, scores: Tensor, choices: Tensor, is_real: Tensor, reports: Reports) -> None:
+        is_real = redistribute(is_real, self.mesh.tp, R, S(TOKENS)).unsqueeze(-1)
+        is_chosen = torch.zeros_like(scores, dtype=torch.bool).scatter(-1, choices, True)
+        counts = (is_chosen & is_real).sum(TOKENS)
+        reports.add_sum(self.counts_key, counts.sum(0))
         if self.aux_weight:
-            of_rows = redistribute(redistribute(counts, tp, P, R), self.mesh.cp, P, R).to(scores.dtype)
-            tokens = (of_rows.sum(-1, keepdim=True) / self.top_k).clamp(min=1)
-            shares = ((scores if self.scoring == "softmax" else _normalised(scores)) * real).sum(TOKENS)
-            aux_loss = self.experts * (of_rows / tokens * shares / tokens).sum()
-        reported = torch.cat([counts.sum(0).to(tally.dtype), aux_loss.detach().to(tally.dtype).unsqueeze(0)])
-        return (tally * reported).sum() + self.aux_weight * aux_loss
+            shares = (scores if self.scoring == "softmax" else _normalised(scores)) * is_real
+            term = self._balancing_loss(shares.sum(TOKENS), counts)
+            reports.add_sum(AUX_LOSS, term)
+            reports.add_loss("rows", self.aux_weight * term)
+
+    def _balancing_loss(self, shares: Tensor, counts: Tensor) -> Tensor:
+        """This rank's term of the sum over rows. Both arguments are [rows, experts], of its own tokens."""
+        of_rows = redistribute(redistribute(counts, self.mesh.tp, P, R), self.mesh.cp, P, R).to(shares.dtype)
+        tokens = (of_rows.sum(-1, keepdim=True) / self.top_k).clamp(min=1)
+        return self.experts * (of_rows / tokens * shares / tokens).sum()
 
     def flops_per_token(self, seq_len: int) -> int:
         return 2 * self.experts * self.declarations["weight"].shape[1]
@@ -111,16 +108,3 @@ class Router(Layer):
 
 def _normalised(scores: Tensor) -> Tensor:
     return scores / (scores.sum(-1, keepdim=True) + 1e-20)
-
-
-class _AlsoMinimise(torch.autograd.Function):
-    """Returns `x`, and gives `term` the gradient that it would get if it were added to the loss."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, term: Tensor) -> Tensor:
-        ctx.dtype = term.dtype
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        return grad, grad.new_ones((), dtype=ctx.dtype)

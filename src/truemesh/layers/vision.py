@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from truemesh.data.batch import Batch, Patches
+from truemesh.batch import Batch, Patches
 from truemesh.kernels.precision import sum_dtype
 from truemesh.layers.attention import HEADS
 from truemesh.layers.context import attend_across

@@ -55,15 +55,18 @@ def read_config(raw: Config, origin: str) -> dict[str, Any]:
     _refuse_features(raw, allowed, origin)
     raw = _without_quantisation(raw, origin)
 
-    from transformers import AutoConfig
+    from transformers import CONFIG_MAPPING, AutoConfig
 
+    # A family that transformers does not know has Llama's keys and defaults, and any of its own.
+    is_known = kind in CONFIG_MAPPING
     try:
-        parsed = AutoConfig.for_model(**copy.deepcopy(dict(raw)))
+        parsed = AutoConfig.for_model(**copy.deepcopy(dict(raw)) | {"model_type": kind if is_known else "llama"})
     except Exception as error:  # its validators raise many kinds
         raise InputError(f"{origin} is not a valid {kind} config: {' '.join(str(error).split())}") from None
     known = type(parsed)().to_dict() | dict.fromkeys(["head_dim", "original_max_position_embeddings", *family.assumed])
-    config = json.loads(parsed.to_json_string(use_diff=False))
-    if unknown := sorted(key for key in config.keys() - known.keys() - _BOOKKEEPING - _OFF.keys() if config[key]):
+    config = json.loads(parsed.to_json_string(use_diff=False)) | {"model_type": kind}
+    unknown = sorted(key for key in config.keys() - known.keys() - _BOOKKEEPING - _OFF.keys() if config[key])
+    if unknown and is_known:
         warn(f"{origin}: neither transformers nor truemesh reads {', '.join(unknown)} for a {kind} model.")
     config["architectures"] = [architecture]
     try:

@@ -4,13 +4,13 @@ import importlib
 import re
 import sys
 import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-import torch
-
 from truemesh.errors import InputError, did_you_mean
-from truemesh.files import json_digest
 from truemesh.layers.model import Model
 from truemesh.models.family import Config
 from truemesh.spmd import Mesh
@@ -26,34 +26,47 @@ def is_custom(config: Config) -> bool:
     return config["model_type"] == MODEL_TYPE
 
 
-def build(name: str, mesh: Mesh, small: bool) -> Model:
-    module_name, _, function_name = name.partition(":")
-    # As `python -m` would have it, but last, so that a stray file cannot stand in for a library.
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    try:
+class ModelFunction:
+    """It travels to the ranks by its name. One of a script or a notebook, which they cannot import, travels whole."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.of_main = self._find() if name.startswith("__main__:") else None
+
+    def __call__(self, mesh: Mesh, small: bool) -> Model:
+        with _users_code(f"Cannot build the model {self.name}", "called as function(mesh, small)"):
+            model = (self.of_main or self._find())(mesh, small)
+        if not isinstance(model, Model):
+            raise InputError(f"{self.name} returned a {type(model).__name__}. It must return a truemesh.layers.Model.")
+        return model
+
+    def _find(self) -> Callable[[Mesh, bool], Any]:
+        module_name, _, function_name = self.name.partition(":")
         module = importlib.import_module(module_name)
         if not callable(function := getattr(module, function_name, None)):
-            raise InputError(
-                f"{module_name} has no function {function_name}.{did_you_mean(function_name, dir(module))}"
-            )
-        # Whatever the function draws, such as a buffer, must be the same on every rank.
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            model = function(mesh, small)
+            advice = did_you_mean(function_name, dir(module))
+            raise InputError(f"{module_name} has no function {function_name}.{advice}")
+        return function
+
+
+def import_users_module(name: str) -> ModuleType:
+    with _users_code(f"Cannot import {name}", "named without .py"):
+        return importlib.import_module(name)
+
+
+@contextmanager
+def _users_code(failure: str, usage: str) -> Iterator[None]:
+    # As `python -m` would have it, but last, so that a stray file cannot stand in for a library.
+    sys.path.append(folder := str(Path.cwd()))
+    try:
+        yield
     except InputError:
         raise
     except Exception as error:
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if "importlib" not in frame.filename]
-        where = "".join(f"\n  at {frame.filename}:{frame.lineno}: {frame.line}" for frame in reversed(frames[-3:]))
-        hint = "" if frames else " It is looked for here and on PYTHONPATH, and called as function(mesh, small)."
-        raise InputError(f"Cannot build the model {name}: {type(error).__name__}: {error}.{hint}{where}") from None
-    if not isinstance(model, Model):
-        raise InputError(f"{name} returned a {type(model).__name__}. It must return a truemesh.layers.Model.")
-    return model
-
-
-def describe(name: str, small: bool) -> dict[str, Any]:
-    """What stands in for its config.json."""
-    model = build(name, Mesh(), small)
-    return {"model_type": MODEL_TYPE, "vocab_size": model.vocab_size, "shapes_digest": json_digest(model.shapes())[:16]}
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if "importlib" not in frame.filename and frame.filename != __file__]
+        where = "".join(f"\n  at {frame.filename}:{frame.lineno}: {frame.line}" for frame in reversed(own[-3:]))
+        hint = "" if own else f" It is looked for here and on PYTHONPATH, and {usage}."
+        raise InputError(f"{failure}: {type(error).__name__}: {error}.{hint}{where}") from None
+    finally:
+        del sys.path[max(index for index, entry in enumerate(sys.path) if entry == folder)]

@@ -45,7 +45,7 @@ def decoder(
         "lm_head": Head(mesh, vocab_size, width, init, embedding if config["tie_word_embeddings"] else None),
     }
     model = Model(units, vocab_size)
-    model.uses_weights_once = True
+    model.uses_weights_once, model.stream_width = True, width
     return model
 
 

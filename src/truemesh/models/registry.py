@@ -1,27 +1,46 @@
-"""The families that truemesh has."""
+"""The model families: truemesh's own, and those that are added from outside."""
 
-from truemesh.layers.model import Model
+import functools
+import importlib.metadata
+
+from truemesh.errors import InputError, first_line
 from truemesh.models.deepseek_v3 import DEEPSEEK_V3
-from truemesh.models.family import Config
+from truemesh.models.family import Config, Family
 from truemesh.models.gpt_oss import GPT_OSS
 from truemesh.models.llama import LLAMA
 from truemesh.models.qwen3 import QWEN3
 from truemesh.models.qwen3_5 import QWEN3_5_MOE_TEXT, QWEN3_5_TEXT
 from truemesh.models.qwen3_5_vision import QWEN3_5, QWEN3_5_MOE
 from truemesh.models.qwen3_moe import QWEN3_MOE
-from truemesh.spmd import Mesh
 
-FAMILIES = {
-    family.model_type: family
-    for family in (LLAMA, QWEN3, QWEN3_MOE, DEEPSEEK_V3, GPT_OSS, QWEN3_5, QWEN3_5_MOE, QWEN3_5_TEXT, QWEN3_5_MOE_TEXT)
-}
-PRESETS: dict[str, Config] = {
-    name: {"model_type": family.model_type, **config}
-    for family in FAMILIES.values()
-    for name, config in family.presets.items()
-}
+FAMILIES: dict[str, Family] = {}
+PRESETS: dict[str, Config] = {}
 
 
-def build_model(config: Config, mesh: Mesh) -> Model:
-    """The model for one rank of `mesh`. Its parameters take no memory yet."""
-    return FAMILIES[config["model_type"]].build(config, mesh)
+def register_family(family: Family) -> None:
+    """Make its `model_type` and its presets known. It replaces an earlier family of that type."""
+    if not isinstance(family, Family):
+        raise InputError(f"register_family takes a truemesh.models.family.Family, not a {type(family).__name__}.")
+    FAMILIES[family.model_type] = family
+    PRESETS.update({name.lower(): {"model_type": family.model_type, **keys} for name, keys in family.presets.items()})
+
+
+def family_of(config: Config) -> Family:
+    """Of a saved model."""
+    register_installed_families()
+    if (kind := config["model_type"]) not in FAMILIES:
+        raise InputError(f"The model is of the family {kind}, which is not registered. Name its module with --import.")
+    return FAMILIES[kind]
+
+
+@functools.cache
+def register_installed_families() -> None:
+    for entry in importlib.metadata.entry_points(group="truemesh.families"):
+        try:
+            register_family(entry.load())
+        except Exception as error:
+            raise InputError(f"The installed family {entry.value} does not load: {first_line(error)}") from None
+
+
+for _own in (LLAMA, QWEN3, QWEN3_MOE, DEEPSEEK_V3, GPT_OSS, QWEN3_5, QWEN3_5_MOE, QWEN3_5_TEXT, QWEN3_5_MOE_TEXT):
+    register_family(_own)

@@ -2,9 +2,13 @@
 
 import json
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
 
 from truemesh.console import console, warn
 from truemesh.data.images import PROCESSOR_FILES, ImageFormat, default_processor_files
@@ -16,14 +20,16 @@ from truemesh.data.tokenizer import (
     byte_tokenizer_files,
     open_tokenizer,
 )
+from truemesh.devices import seeded
 from truemesh.errors import InputError, did_you_mean, first_line
-from truemesh.files import read_files, read_json_object, user_path
+from truemesh.files import json_digest, read_files, read_json_object, user_path
 from truemesh.layers.lora import Lora, add_adapters
 from truemesh.layers.model import Model
+from truemesh.layers.plain import declare_plain_parameters
 from truemesh.models import custom
 from truemesh.models.config import config_file, read_config
-from truemesh.models.family import has_tower, text_of
-from truemesh.models.registry import PRESETS, build_model
+from truemesh.models.family import Family, has_tower, text_of
+from truemesh.models.registry import FAMILIES, PRESETS, register_installed_families
 from truemesh.spmd import Mesh
 
 WEIGHTS_INDEX = "model.safetensors.index.json"
@@ -39,17 +45,39 @@ class ModelSource:
     files: dict[str, bytes]
     # None for a preset or a user's function.
     folder: Path | None
+    # Ranks know no registered family, so what builds the model travels with it.
+    builder: Family | custom.ModelFunction
     # Asks a user's function for its miniature.
     small: bool = False
     lora: Lora | None = None
+    # Globs over the parameters that are not trained.
+    freeze: Sequence[str] = ()
 
     def build(self, mesh: Mesh) -> Model:
         """The model for one rank of `mesh`. Its parameters take no memory yet."""
-        is_custom = custom.is_custom(self.config)
-        model = custom.build(self.name, mesh, self.small) if is_custom else build_model(self.config, mesh)
+        model = self._build(mesh, seed=0)[0]
         if self.lora:
             add_adapters(model, self.lora)
+        for name in model.matching(self.freeze):
+            model.get_parameter(name).requires_grad_(False)
         return model
+
+    def plain_values(self, seed: int) -> dict[str, Tensor]:
+        """The parameters of plain modules, as those draw them."""
+        return self._build(Mesh(), seed)[1]
+
+    def describe_custom(self) -> dict[str, Any]:
+        """What stands in for the config.json of a user's model."""
+        model = self._build(Mesh(), seed=0)[0]
+        digest = json_digest(model.shapes())[:16]
+        return {"model_type": custom.MODEL_TYPE, "vocab_size": model.vocab_size, "shapes_digest": digest}
+
+    def _build(self, mesh: Mesh, seed: int) -> tuple[Model, dict[str, Tensor]]:
+        # Whatever is drawn, such as a buffer, must be the same on every rank.
+        with seeded(seed, torch.device("cpu")):
+            builder = self.builder
+            model = builder.build(self.config, mesh) if isinstance(builder, Family) else builder(mesh, self.small)
+        return model, declare_plain_parameters(model, mesh)
 
     def image_format(self, max_pixels: int | None) -> ImageFormat | None:
         return ImageFormat.of(self.config, self.files, max_pixels) if has_tower(self.config) else None
@@ -76,8 +104,10 @@ def find_model(name: str, tokenizer: str = "") -> ModelSource:
     """`name` is a folder, else a preset, else a hub id; or module:function. `tokenizer` replaces the model's own."""
     if custom.is_function_name(name):
         files, special_tokens, *_ = _other_tokenizer(tokenizer or "bytes", vision=False)
-        config = custom.describe(name, small=False) | special_tokens
-        return ModelSource(name, config, {**files, "config.json": json.dumps(config).encode()}, None)
+        source = ModelSource(name, {}, {}, None, custom.ModelFunction(name))
+        config = source.describe_custom() | special_tokens
+        return replace(source, config=config, files={**files, "config.json": json.dumps(config).encode()})
+    register_installed_families()
     if name.lower() in PRESETS and not Path(name).is_dir():
         folder, files, tokenizer = None, {}, tokenizer or "bytes"
         raw, origin = dict(PRESETS[name.lower()]), name
@@ -106,7 +136,9 @@ def find_model(name: str, tokenizer: str = "") -> ModelSource:
         if folder:
             warn(f"{name} has no preprocessor_config.json. Images keep their size, and are scaled to between -1 and 1.")
         files |= default_processor_files(config)
-    return ModelSource(name, config, {**files, "config.json": config_file(config)}, folder)
+    return ModelSource(
+        name, config, {**files, "config.json": config_file(config)}, folder, FAMILIES[config["model_type"]]
+    )
 
 
 class _OtherTokenizer(NamedTuple):
@@ -152,12 +184,15 @@ def _find_folder(name: str) -> Path:
 
 def _download(repository: str, patterns: tuple[str, ...]) -> Path:
     from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
+    from huggingface_hub.utils import tqdm
 
-    if not console.is_terminal:
-        disable_progress_bars()
+    class _HiddenBar(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": True})
+
+    bars: Any = None if console.is_terminal else _HiddenBar
     try:
-        return Path(snapshot_download(repository, allow_patterns=list(patterns)))
+        return Path(snapshot_download(repository, allow_patterns=list(patterns), tqdm_class=bars))
     except Exception as error:  # the hub's client passes on those of its HTTP library
         raise _hub_error(repository, error) from None
 

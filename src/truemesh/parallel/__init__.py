@@ -1,1 +1,1 @@
-"""Weight engines, recomputation, compilation and launching. Knows no model family."""
+"""Sharded weights, activation checkpointing, compilation and pipelines. Knows no model family."""

@@ -1,7 +1,7 @@
-"""Recomputing and compiling a model's blocks, and compiling all of it.
+"""Activation checkpointing and compilation.
 
-Each replaces a `forward` and adds no module around it: parameter names stay as they are, and FSDP2's hooks stay outside
-the compiled region.
+Each wraps a unit's `forward` and adds no module around it: parameter names stay as they are, and FSDP2's hooks stay
+outside the compiled region.
 """
 
 from collections.abc import Callable
@@ -9,22 +9,25 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import truemesh.kernels.attention
 import truemesh.kernels.delta_rule
 import truemesh.kernels.grouped
 import truemesh.kernels.joint  # noqa: F401  (these register the ops)
-from truemesh.data.batch import Batch
+from truemesh._torch import SUMMING_COLLECTIVES, mark_varying
+from truemesh.batch import Batch
 from truemesh.layers.head import Head
 from truemesh.layers.model import Model, reads_images
 from truemesh.layers.moe import MoE
+from truemesh.layers.parameter import Layer
 from truemesh.layers.router import Router
-from truemesh.spmd.compat import SUMMING_COLLECTIVES, allow_graphs, allow_sizes_from_values, mark_varying, saving_less
+from truemesh.parallel.metrics import Metrics, has_reports, returning_reports
+from truemesh.parallel.options import Options
 from truemesh.spmd.mesh import TOKENS
 
-Forward = Callable[[Tensor, Batch], Tensor]
+Forward = Callable[..., Any]
 
 # Selective recomputation keeps what is costly to make again, and redoes the norms, activations and gathers.
 _KEPT = [
@@ -35,17 +38,26 @@ _KEPT = [
     torch.ops.truemesh.grouped_linear.default,
     torch.ops.truemesh.joint_linear.default,
     torch.ops.truemesh.summed_part.default,
+    *SUMMING_COLLECTIVES,
 ]
 # Any recomputation keeps the routers' choices. A GPU may round the scores otherwise the second time.
 _CHOICES = torch.ops.aten.topk.default
 
 
-def recompute_blocks(model: Model, mode: str) -> None:
-    if mode != "none":
-        for block in model.blocks:
-            kept = [*_KEPT, *SUMMING_COLLECTIVES] * (mode == "selective")
-            kept += [_CHOICES] * any(isinstance(layer, Router) for layer in block.modules())
-            block.forward = _recomputed(block.forward, kept)
+def wrap_units(model: Model, options: Options, device_type: str, metrics: Metrics) -> None:
+    for layer in model.modules():
+        if isinstance(layer, Layer):
+            layer.kernels = options.kernels
+    recomputed = {*model.blocks} if options.recompute != "none" else set()
+    compiled = {*compiled_units(model, "blocks", device_type)} if options.compile == "blocks" else set()
+    for unit in dict.fromkeys(model.units.values()):
+        forward = returning_reports(unit.forward) if has_reports(unit) else unit.forward
+        if unit in recomputed:
+            forward = _recomputed(forward, unit, options.recompute)
+        if unit in compiled:  # equal blocks share one graph
+            forward = _compiled(forward, unit, options.compiler)
+            forward = partial(_for_any_patches, forward) if reads_images(unit) else forward
+        unit.forward = metrics.taking_reports(forward, unit) if has_reports(unit) else forward
 
 
 def compiled_units(model: Model, mode: str, device_type: str) -> list[nn.Module]:
@@ -56,39 +68,29 @@ def compiled_units(model: Model, mode: str, device_type: str) -> list[nn.Module]
     return [*model.blocks, *losses]
 
 
-def compile_blocks(model: Model, backend: str, device_type: str) -> None:
-    """Equal blocks share one graph."""
-    for block in compiled_units(model, "blocks", device_type):
-        compiled = _compiled(block, backend)
-        block.forward = partial(_for_any_patches, compiled) if reads_images(block) else compiled
+def compiled_whole(forward: Forward, model: Model, backend: str) -> Forward:
+    """One graph, from the tokens to the loss, with its collectives."""
+    compiled = _compiled(forward, model, backend)
 
-
-def compile_whole(model: Model, backend: str) -> None:
-    """One graph, from the tokens to the loss, with its collectives. Call it once the model has its weights."""
-    compiled = _compiled(model, backend)
-
-    def forward(batch: Batch, x: Tensor | None = None) -> Tensor:
+    def for_any_patches(batch: Batch, x: Any) -> Any:
         _mark_patches(batch)
         return compiled(batch, x)
 
-    model.forward = forward  # type: ignore[method-assign]
+    return for_any_patches
 
 
-def _compiled(module: nn.Module, backend: str) -> Callable[..., Tensor]:
-    # All blocks run one function, in a graph for each kind of block, with and without images and gradients.
-    allow_graphs(64)
-    allow_sizes_from_values()
+def _compiled(forward: Forward, module: nn.Module, backend: str) -> Forward:
     # Left to reorder, inductor waits for the experts' rows before it runs the shared experts that should hide that.
     overlaps = any(isinstance(layer, MoE) and layer.overlaps_dispatch for layer in module.modules())
     options: Any = {"reorder_for_peak_memory": False} if overlaps and backend == "inductor" else None
     # `fullgraph` turns code that would silently stay eager into an error.
-    return saving_less(torch.compile(module.forward, backend=backend, fullgraph=True, dynamic=False, options=options))
+    return torch.compile(forward, backend=backend, fullgraph=True, dynamic=False, options=options)
 
 
-def _for_any_patches(forward: Forward, x: Tensor, batch: Batch) -> Tensor:
+def _for_any_patches(forward: Forward, x: Any, batch: Batch, *named: Any) -> Any:
     mark_varying(x, TOKENS)
     _mark_patches(batch)
-    return forward(x, batch)
+    return forward(x, batch, *named)
 
 
 def _mark_patches(batch: Batch) -> None:
@@ -96,10 +98,13 @@ def _mark_patches(batch: Batch) -> None:
         mark_varying(tensor, TOKENS)
 
 
-def _recomputed(forward: Forward, kept: list[Any]) -> Forward:
+def _recomputed(forward: Forward, block: nn.Module, mode: str) -> Forward:
+    kept = [*_KEPT] if mode == "selective" else []
+    if any(isinstance(layer, Router) for layer in block.modules()):
+        kept.append(_CHOICES)
     options: dict[str, Any] = {"context_fn": partial(create_selective_checkpoint_contexts, kept)} if kept else {}
 
-    def recomputed(x: Tensor, batch: Batch) -> Tensor:
-        return checkpoint(forward, x, batch, use_reentrant=False, **options)
+    def recomputed(*args: Any) -> Any:
+        return checkpoint(forward, *args, use_reentrant=False, **options)
 
     return recomputed

@@ -11,15 +11,16 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard as Placement
 
+from truemesh import _torch
 from truemesh.kernels.precision import sum_dtype
 from truemesh.layers.model import Model
 from truemesh.layers.parameter import Declaration, Layer
 from truemesh.parallel.shard import Cut
-from truemesh.spmd import Mesh, compat, direct
+from truemesh.spmd import Mesh, direct
 
 _ALL_GATHER: Any
 _REDUCE_SCATTER: Any
-_ALL_GATHER, _REDUCE_SCATTER = compat.fsdp_collectives()
+_ALL_GATHER, _REDUCE_SCATTER = _torch.fsdp_collectives()
 
 
 def gathered_apart(model: Model) -> list[nn.Module]:
@@ -95,7 +96,7 @@ class _CpuReduceScatter(_REDUCE_SCATTER):
 class _ExpertsOf(nn.Module):
     """Holds a unit's experts for FSDP2 around all of its forward: hooks on them would break a compiled block."""
 
-    def __init__(self, layers: list[nn.Module], inner: Callable[..., Tensor]) -> None:
+    def __init__(self, layers: list[nn.Module], inner: Callable[..., Any]) -> None:
         super().__init__()
         self.layers, self.inner = nn.ModuleList(layers), inner
 
@@ -106,5 +107,5 @@ class _ExpertsOf(nn.Module):
         unit.forward = holder.__call__
         return holder
 
-    def forward(self, *args: Any) -> Tensor:
+    def forward(self, *args: Any) -> Any:
         return self.inner(*args)

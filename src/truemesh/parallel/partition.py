@@ -8,7 +8,7 @@ from torch import nn
 
 from truemesh.layers.embedding import Embedding
 from truemesh.layers.model import Model, flops_per_token, reads_images
-from truemesh.layers.parameter import Layer
+from truemesh.layers.parameter import declarations_of
 
 # The data is not known yet. It is taken to have images in a quarter of its tokens, of four patches each.
 _PATCHES_PER_TOKEN = 1
@@ -17,6 +17,8 @@ _PATCHES_PER_TOKEN = 1
 def partition(model: Model, stages: int, seq_len: int) -> list[list[str]]:
     """The units of each stage. With too few units, some stages have none and only pass their input on."""
     names = list(model.units)
+    if stages == 1:
+        return [names]
     # What passes between stages must keep its shape, so a vision tower stays with the embedding after it.
     joined = 1 + sum(map(reads_images, model.units.values()))
     groups = [names[:joined], *([name] for name in names[joined:])]
@@ -28,12 +30,10 @@ def partition(model: Model, stages: int, seq_len: int) -> list[list[str]]:
 
 def _cost(unit: nn.Module, seq_len: int) -> float:
     """Matmul FLOPs a token. A layer that states none is taken to use each weight once, and a lookup to use one row."""
-    shapes = [
-        entry.shape for layer in unit.modules() if isinstance(layer, Layer) for entry in layer.declarations.values()
-    ]
+    shapes = [entry.shape for layer in unit.modules() for entry in declarations_of(layer).values()]
     if isinstance(unit, Embedding):
         return shapes[0][1]
-    cost = flops_per_token(unit, seq_len) or 2 * sum(map(math.prod, shapes))
+    cost = sum(flops_per_token(layer, seq_len) for layer in unit.modules()) or 2 * sum(map(math.prod, shapes))
     if reads_images(unit):
         is_trained = any(parameter.requires_grad for parameter in unit.parameters())
         return cost * _PATCHES_PER_TOKEN * (1 if is_trained else 1 / 3)

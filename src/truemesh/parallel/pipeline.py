@@ -1,21 +1,28 @@
-"""One rank's stages of a pipeline, and the weights that they share with other stages."""
+"""One rank's pipeline stages, and the weights that they share with other stages. Without pp, the model is one stage."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from truemesh.data.batch import Batch
-from truemesh.layers.embedding import Embedding
-from truemesh.layers.model import Model
+from truemesh.batch import Batch
+from truemesh.layers.model import Model, reads_named
+from truemesh.parallel.blocks import compiled_whole
+from truemesh.parallel.crossing import Crossing, TensorSpec
+from truemesh.parallel.options import Options
+from truemesh.parallel.partition import partition
+from truemesh.parallel.schedules import Schedule, Stage, StageForward, splits_backward
 from truemesh.parallel.stage_ranks import ranks_of_stages
-from truemesh.parallel.weights import Engine, Weights
+from truemesh.parallel.weights import Weights
 from truemesh.spmd import Mesh
 from truemesh.spmd.collectives import pass_on, sum_at
 
 
 class Tie(NamedTuple):
-    """A parameter, and its copy in a later stage. The copy has no state: it is sent afresh for each step."""
+    """A parameter, and its copy in a later stage. The copy has no state: it is sent afresh whenever it is used."""
 
     name: str
     rank: int
@@ -23,42 +30,41 @@ class Tie(NamedTuple):
     copy_rank: int
 
 
-def stream_width(model: Model) -> int | None:
-    """The features of what passes between stages: those of the embedding."""
-    return next((unit.declarations["weight"].shape[1] for unit in model.modules() if isinstance(unit, Embedding)), None)
-
-
 class Pipeline:
     """Takes the other ranks' units out of `model`, and shards the rest. `units` has those of each stage."""
 
-    def __init__(self, model: Model, mesh: Mesh, units: list[list[str]], schedule: str, engine: Engine) -> None:
-        self.mesh, self.dtype, self.width = mesh, engine.dtype, stream_width(model) or 0
-        self.ranks = ranks_of_stages(schedule, mesh.pp.size)
-        self.ties = untie(model, units, self.ranks)
-        self.stages: dict[int, Model] = {}
-        for index, names in enumerate(units):
-            if self.runs(index):
-                self.stages[index] = Model({name: model.units[name] for name in names}, model.vocab_size)
-            else:
-                for name in names:
-                    model.remove_unit(name)
-        self.weights = [Weights(stage, mesh, engine) for stage in self.stages.values()]
-        self.shards = {name: shard for each in self.weights for name, shard in each.shards.items()}
+    def __init__(self, model: Model, mesh: Mesh, options: Options, units: list[list[str]] | None = None) -> None:
+        units = units or partition(model, len(ranks_of_stages(options.schedule, mesh.pp.size)), options.seq_len)
+        self.model, self.mesh, self.options = model, mesh, options
+        self.ranks = ranks_of_stages(options.schedule, mesh.pp.size) if len(units) > 1 else [0]
+        self.ties = untie(model, units, self.ranks) if len(units) > 1 else []
+        parts = [model] if len(units) == 1 else _cut(model, units)
+        self.stages = [self._stage(index, part) for index, part in enumerate(parts) if self.runs(index)]
+        for name in (name for index, names in enumerate(units) if not self.runs(index) for name in names):
+            model.remove_unit(name)
+        self.shards = {name: shard for stage in self.stages for name, shard in stage.weights.shards.items()}
         self.copies = {tie.copy: self.shards.pop(tie.copy) for tie in self.ties if tie.copy in self.shards}
+        self._crossings: dict[object, Crossing] = {}
+        self._schedule: Schedule | None = None
 
     def runs(self, stage: int) -> bool:
         return self.ranks[stage] == self.mesh.pp.rank
 
-    def stream_like(self, batch: Batch) -> Tensor:
-        """A tensor of the shape and dtype that pass between stages."""
-        rows, tokens = batch.tokens.shape
-        tokens //= self.mesh.tp.size if self.mesh.sequence_parallel else 1
-        return torch.empty(rows, tokens, self.width, dtype=self.dtype, device=self.mesh.device)
+    def shard(self, model: Model) -> Weights:
+        return Weights(model, self.mesh, self.options)
 
-    def send_tied_weights(self) -> None:
+    @contextmanager
+    def gathered(self, for_backward: bool) -> Iterator[None]:
+        """Around a run of micro-batches. After it, gradients are summed over the data ranks and over tied copies."""
         for name, rank, copy_name, copy_rank in self.ties:
             own, copy = self.shards.get(name), self.copies.get(copy_name)
             pass_on(own and own.tensor, copy and copy.tensor, self.mesh.pp, rank, copy_rank)  # type: ignore[arg-type]
+        with ExitStack() as stack:
+            for stage in self.stages:
+                stack.enter_context(stage.weights.gathered(for_backward))
+            yield
+        if for_backward:
+            self.sum_tied_gradients()
 
     def sum_tied_gradients(self) -> None:
         for name, rank, copy_name, copy_rank in self.ties:
@@ -67,18 +73,73 @@ class Pipeline:
             if copy:
                 copy.parameter.grad = None
 
-    def evaluate(self, batch: Batch) -> Tensor | float:
-        """The summed loss on the last stage's rank, and zero on the others."""
-        x, pp = None, self.mesh.pp
-        for index, stage in self.stages.items():
-            if index and not self.runs(index - 1):
-                pass_on(None, x := self.stream_like(batch), pp, self.ranks[index - 1], pp.rank)
-            x = stage(batch, x)
-            if index + 1 == len(self.ranks):
-                return x
-            if not self.runs(index + 1):
-                pass_on(x, None, pp, pp.rank, self.ranks[index + 1])
-        return 0.0
+    def run_schedule(self, forward: StageForward, batches: Sequence[Batch]) -> list[Tensor]:
+        """Forward and backward. Returns the micro-batches' losses on the last stage's rank."""
+        crossings = [self._crossing(index, batches[0]) for index in range(len(self.ranks) - 1)]
+        if not (self._schedule and self._schedule.fits(len(batches), crossings)):
+            split = splits_backward(self.model, self.options)
+            self._schedule = Schedule(self.stages, self.mesh, self.options, len(batches), crossings, split)
+        return self._schedule.run(forward)
+
+    def run_forward(self, forward: Callable[[Stage, Any], Any], batch: Batch) -> Tensor | None:
+        """With no backward. Returns the result on the last stage's rank, and learns what crosses between the stages."""
+        message: Any = None
+        for stage in self.stages:
+            y = forward(stage, None if stage.is_first else self._receive(stage.index - 1, batch, message))
+            if stage.is_last:
+                return y.detach()
+            message = self._send(stage.index, batch, y)
+        return None
+
+    def knows_crossings(self, batch: Batch) -> bool:
+        """A schedule needs their shapes before it starts."""
+        return len(self.ranks) == 1 or self._crossing(min(self.stages[0].index, len(self.ranks) - 2), batch) is not None
+
+    def _stage(self, index: int, model: Model) -> Stage:
+        weights, is_compiled = self.shard(model), self.options.compile == "full" and model.units
+        forward = compiled_whole(weights.forward, model, self.options.compiler) if is_compiled else weights.forward
+        return Stage(index, len(self.ranks), weights, forward)
+
+    def _crossing(self, stage: int, batch: Batch) -> Any:
+        """What follows this stage, if that is known."""
+        if not self.model.stream_width:
+            return self._crossings.get(self._key(stage, batch))
+        rows, tokens = batch.tokens.shape
+        tokens //= self.mesh.tp.size if self.mesh.sequence_parallel else 1
+        return Crossing(TensorSpec(torch.Size([rows, tokens, self.model.stream_width]), self.options.dtype))
+
+    def _key(self, stage: int, batch: Batch) -> object:
+        return stage, batch.tokens.shape, self.model.training
+
+    def _send(self, stage: int, batch: Batch, y: Any) -> Tensor:
+        pp, receiver = self.mesh.pp, self.ranks[stage + 1]
+        if not (crossing := self._crossing(stage, batch)):
+            self._crossings[self._key(stage, batch)] = crossing = Crossing.of(y)
+            if not self.runs(stage + 1):
+                dist.send_object_list([crossing], group=self.mesh.process_group(pp), group_dst=receiver)
+        message = crossing.pack(y).detach()
+        if not self.runs(stage + 1):
+            pass_on(message, None, pp, pp.rank, receiver)
+        return message
+
+    def _receive(self, stage: int, batch: Batch, message: Tensor) -> Any:
+        """`message` is the one from this rank's own stage before."""
+        pp, sender, received = self.mesh.pp, self.ranks[stage], [self._crossing(stage, batch)]
+        if not received[0]:
+            dist.recv_object_list(received, group=self.mesh.process_group(pp), group_src=sender)
+            self._crossings[self._key(stage, batch)] = received[0]
+        if not self.runs(stage):
+            pass_on(None, message := received[0].empty_message(self.mesh.device), pp, sender, pp.rank)
+        # As in a schedule, so that a compiled stage runs the same graph.
+        return received[0].unpack(message.requires_grad_(torch.is_grad_enabled()))
+
+
+def _cut(model: Model, units: list[list[str]]) -> list[Model]:
+    stages = [Model({name: model.units[name] for name in names}, model.vocab_size) for names in units]
+    for index, stage in enumerate(stages):
+        later = (unit for each in stages[index + 1 :] for unit in each.units.values())
+        stage.read_later = sorted({name for unit in later for name in reads_named(unit)})
+    return stages
 
 
 def untie(model: Model, units: list[list[str]], ranks: list[int]) -> list[Tie]:

@@ -1,16 +1,21 @@
-"""Running a step's micro-batches through a pipeline, by the schedules of torch.distributed.pipelining."""
+"""Running micro-batches through a pipeline, by the schedules of torch.distributed.pipelining."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed import pipelining
 
-from truemesh.data.batch import Batch
+from truemesh import _torch
+from truemesh.batch import Batch
 from truemesh.kernels.precision import sum_dtype
-from truemesh.parallel.pipeline import Pipeline
-from truemesh.spmd import compat
+from truemesh.layers.model import Model
+from truemesh.parallel.crossing import Crossing
+from truemesh.parallel.options import Options
+from truemesh.parallel.weights import Weights
+from truemesh.spmd import Mesh
 
 SCHEDULE_CLASSES = {
     "gpipe": "ScheduleGPipe",
@@ -21,49 +26,79 @@ SCHEDULE_CLASSES = {
 }
 
 
+@dataclass(frozen=True)
+class Stage:
+    index: int
+    # Of the whole pipeline.
+    count: int
+    weights: Weights
+    forward: Callable[[Batch, Any], Any]
+
+    @property
+    def is_first(self) -> bool:
+        return self.index == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.index == self.count - 1
+
+
+# Of a stage, a micro-batch's number, and what the stage before gave. The last stage's result is the loss.
+StageForward = Callable[[Stage, int, Any], Any]
+
+
+def splits_backward(model: Model, options: Options) -> bool:
+    """Whether the schedules that can do so may put off the weights' gradients, to fill their bubbles."""
+    # A recomputed or compiled block would run all of its backward in each half of a split one.
+    # torch cannot split it at all where a weight is used twice, as it may be in a user's model.
+    return options.recompute == options.compile == "none" and model.uses_weights_once and _torch.can_split_backward()
+
+
 class Schedule:
-    """`split_backward` lets the schedules that can do so put off the weights' gradients to fill their bubbles."""
+    """For so many micro-batches, of one shape. `crossings` has what follows each stage."""
 
-    def __init__(self, pipeline: Pipeline, name: str, split_backward: bool) -> None:
-        self.pipeline, self.name, self.split_backward = pipeline, name, split_backward
-        self.batches: Sequence[Batch] = ()
-        self.targets = torch.ones(())
-        self._torch_schedule: Any = None
+    forward: StageForward
 
-    def run(self, batches: Sequence[Batch], targets: Tensor) -> Tensor:
-        """Forward and backward, of the loss divided by `targets`. Returns that on the last stage's rank, else zero."""
-        self.batches, self.targets, losses = batches, targets, list[Tensor]()
-        self._torch_schedule = self._torch_schedule or self._build()
-        # torch cuts its inputs into micro-batches. Ours are cut already, so it is given only their numbers.
-        numbers = torch.arange(len(batches))
-        self._torch_schedule.step(*[numbers] * (0 in self.pipeline.stages), target=numbers, losses=losses)
-        zero = torch.zeros((), dtype=sum_dtype(self.pipeline.dtype), device=targets.device)
-        return torch.stack([zero, *(loss.detach() for loss in losses)]).sum()
-
-    def _build(self) -> Any:
-        stages = [_Stage(self, index) for index in self.pipeline.stages]
-        # The loss is already divided by the step's targets, so the gradients must not be divided again.
-        return compat.schedule_class(SCHEDULE_CLASSES[self.name])(
-            stages if len(stages) > 1 else stages[0], len(self.batches), lambda loss, _: loss.sum(), scale_grads=False
+    def __init__(
+        self, stages: list[Stage], mesh: Mesh, options: Options, count: int, crossings: list[Crossing], split: bool
+    ) -> None:
+        self.stages, self.count, self.crossings, self.splits_backward = stages, count, crossings, split
+        self.loss_dtype = sum_dtype(options.dtype)
+        own = [_TorchStage(self, stage, mesh) for stage in stages]
+        # The loss has its scale already, so the gradients must not be divided by the number of micro-batches.
+        self._torch_schedule = _torch.schedule_class(SCHEDULE_CLASSES[options.schedule])(
+            own if len(own) > 1 else own[0], count, lambda loss, _: loss.sum(), scale_grads=False
         )
 
+    def fits(self, count: int, crossings: list[Crossing]) -> bool:
+        return (count, crossings) == (self.count, self.crossings)
 
-class _Stage(pipelining.PipelineStage):
-    def __init__(self, schedule: Schedule, index: int) -> None:
-        pipeline, mesh = schedule.pipeline, schedule.pipeline.mesh
-        stream = pipeline.stream_like(schedule.batches[0]).requires_grad_()
-        loss = stream.new_empty(1, dtype=sum_dtype(stream.dtype)).requires_grad_()
+    def run(self, forward: StageForward) -> list[Tensor]:
+        self.forward, losses = forward, list[Tensor]()
+        # torch cuts its inputs into micro-batches. Ours are cut already, so it is given only their numbers.
+        numbers = torch.arange(self.count)
+        self._torch_schedule.step(*[numbers] * self.stages[0].is_first, target=numbers, losses=losses)
+        del self.forward  # which holds the batches
+        return [loss.detach() for loss in losses]
+
+
+class _TorchStage(pipelining.PipelineStage):
+    def __init__(self, schedule: Schedule, stage: Stage, mesh: Mesh) -> None:
+        def message_after(index: int) -> Tensor:
+            return schedule.crossings[index].empty_message(mesh.device).requires_grad_()
+
+        loss = torch.empty(1, dtype=schedule.loss_dtype, device=mesh.device, requires_grad=True)
         # With both shapes given, torch does not run the stage once more to find them.
         super().__init__(
-            pipeline.stages[index],
-            index,
-            len(pipeline.ranks),
+            stage.weights.model,
+            stage.index,
+            stage.count,
             mesh.device,
-            input_args=(stream if index else torch.arange(1),),
-            output_args=(stream if index + 1 < len(pipeline.ranks) else loss,),
+            input_args=(torch.arange(1) if stage.is_first else message_after(stage.index - 1),),
+            output_args=(loss if stage.is_last else message_after(stage.index),),
             group=mesh.process_group(mesh.pp),
         )
-        self.schedule, self.model, self.number = schedule, pipeline.stages[index], 0
+        self.schedule, self.stage, self.number = schedule, stage, 0
 
     def _get_init_p2p_neighbors_ops(self) -> list[Any]:
         """Older torch greets the neighbours first, in ways that gloo refuses: to itself, and in two dtypes."""
@@ -76,22 +111,16 @@ class _Stage(pipelining.PipelineStage):
         self.number = fwd_chunk_id
         return super().forward_one_chunk(fwd_chunk_id, *args, **kwargs)
 
-    def forward_maybe_with_nosync(self, x: Tensor) -> Tensor:
-        # A copy, since a unit may change its input in place.
-        y = self.model(self.schedule.batches[self.number], None if self.is_first else x.clone())
-        # A tensor of its own: a split backward detaches it in place.
-        return y.reshape(1) / self.schedule.targets if self.is_last else y.clone(memory_format=torch.contiguous_format)
+    def forward_maybe_with_nosync(self, message: Tensor) -> Tensor:
+        crossings, index = self.schedule.crossings, self.stage.index
+        y = self.schedule.forward(
+            self.stage, self.number, None if self.is_first else crossings[index - 1].unpack(message)
+        )
+        return y.reshape(1).clone() if self.is_last else crossings[index].pack(y)
 
     def backward_maybe_with_nosync(self, backward_type: str, bwd_kwargs: dict, last_backward: bool = False) -> Any:
-        if backward_type != "input":
+        if backward_type != "input" or self.schedule.splits_backward:
             return super().backward_maybe_with_nosync(backward_type, bwd_kwargs, last_backward)
-        if not self.schedule.split_backward:
-            # For a split backward torch wraps the loss in a tuple, in which a whole one would silently pass it over.
-            whole = bwd_kwargs | ({"stage_output": bwd_kwargs["stage_output"][0]} if self.is_last else {})
-            return super().backward_maybe_with_nosync("full", whole, last_backward)[0], []
-        # A split backward reaches only inputs and parameters, and the routers' counts are gradients of neither.
-        inputs = [*bwd_kwargs["input_values"], *(router.tally for router in self.model.routers)]
-        grads, groups = super().backward_maybe_with_nosync(
-            "input", bwd_kwargs | {"input_values": inputs}, last_backward
-        )
-        return grads[:1], groups
+        # For a split backward torch wraps the loss in a tuple, in which a whole one would silently pass it over.
+        whole = bwd_kwargs | ({"stage_output": bwd_kwargs["stage_output"][0]} if self.is_last else {})
+        return super().backward_maybe_with_nosync("full", whole, last_backward)[0], []

@@ -30,6 +30,14 @@ class Piece(NamedTuple):
     def box(self) -> tuple[slice, ...]:
         return tuple(slice(start, start + size) for start, size in zip(self.offset, self.values.shape, strict=True))
 
+    def within(self, box: tuple[slice, ...]) -> "Piece | None":
+        """A view of what it has of `box`, if it has any."""
+        both = [(max(own.start, span.start), min(own.stop, span.stop)) for own, span in zip(self.box, box, strict=True)]
+        if any(start >= stop for start, stop in both):
+            return None
+        spans = tuple(slice(start - at, stop - at) for (start, stop), at in zip(both, self.offset, strict=True))
+        return Piece(self.values[spans], tuple(start for start, _ in both), self.shape)
+
     def slabs(self, elements: int) -> Iterator["Piece"]:
         """Cut along the first dimension, into runs of about so many elements."""
         rows = max(1, elements // max(1, math.prod(self.values.shape[1:])))
@@ -67,11 +75,11 @@ class Shard:
     @property
     def tensor(self) -> Tensor:
         """The master weights, as a plain tensor. Looked up each time, since FSDP2 moves them at the first forward."""
-        return _local(self.parameter)
+        return local(self.parameter)
 
     @property
     def grad(self) -> Tensor | None:
-        return None if self.parameter.grad is None else _local(self.parameter.grad)
+        return None if self.parameter.grad is None else local(self.parameter.grad)
 
     @functools.cached_property
     def types(self) -> dict[Axis, Sharding]:
@@ -91,15 +99,15 @@ class Shard:
     def piece(self, tensor: Tensor) -> Piece:
         """A view of `tensor` (the weights, their gradient or a moment) without its padding, and where it belongs."""
         whole, (axis, dim, held) = self.declaration.shape, Cut.of(self.declaration, self.mesh)
-        local = self.declaration.local_shape(self.mesh)
+        declared = self.declaration.local_shape(self.mesh)
         start = list(self.declaration.local_offset(self.mesh))
-        stop = [min(first + size, limit) for first, size, limit in zip(start, local, whole, strict=True)]
+        stop = [min(first + size, limit) for first, size, limit in zip(start, declared, whole, strict=True)]
         start[dim] += held[dim] * axis.rank
         stop[dim] = min(stop[dim], start[dim] + held[dim])
         view = tensor[tuple(slice(max(0, last - first)) for first, last in zip(start, stop, strict=True))]
         return Piece(view, tuple(start), whole)
 
 
-def _local(tensor: Tensor) -> Tensor:
+def local(tensor: Tensor) -> Tensor:
     with torch.no_grad():
         return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()

@@ -7,7 +7,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from truemesh.spmd import compat, direct
+from truemesh import _torch
+from truemesh.spmd import direct
 from truemesh.spmd.mesh import Axis, group_of
 from truemesh.spmd.types import I, P, S, Sharding, dual, normalised
 
@@ -35,9 +36,23 @@ def maximum(x: Tensor, axis: Axis, dim: int) -> Tensor:
         return x.detach().amax(dim, keepdim=True)
 
     def run() -> Tensor:
-        return compat.all_reduce(x.detach().amax(dim, keepdim=True), "max", group_of(axis))
+        return _torch.all_reduce(x.detach().amax(dim, keepdim=True), "max", group_of(axis))
 
     return run() if axis.checker is None else axis.checker.maximum(x, axis, dim % x.ndim, run)
+
+
+def own_maximum(x: Tensor, axis: Axis) -> Tensor:
+    """Of all that this rank has of `x`, for `overall_maximum` to complete. No sharding type describes it."""
+    return x.detach().amax() if axis.checker is None else axis.checker.untyped(x, axis, lambda: x.detach().amax())
+
+
+def overall_maximum(x: Tensor, axis: Axis) -> Tensor:
+    """Of each element, over the ranks."""
+
+    def run() -> Tensor:
+        return _torch.all_reduce(x, "max", group_of(axis)) if axis.size > 1 else x
+
+    return run() if axis.checker is None else axis.checker.untyped(x, axis, run)
 
 
 class _Redistribute(torch.autograd.Function):
@@ -57,7 +72,7 @@ def _move(x: Tensor, axis: Axis, src: Sharding, dst: Sharding) -> Tensor:
     if isinstance(src, S):
         if isinstance(dst, S):
             even = [len(x) // axis.size if dst.dim == 0 else len(x)] * axis.size
-            received = compat.all_to_all(_stack_slices(x, dst.dim, axis.size), even, even, group_of(axis))
+            received = _torch.all_to_all(_stack_slices(x, dst.dim, axis.size), even, even, group_of(axis))
             return _join_slices(received, src.dim, axis.size)
         if dst is P:
             length = x.shape[src.dim]
@@ -67,7 +82,7 @@ def _move(x: Tensor, axis: Axis, src: Sharding, dst: Sharding) -> Tensor:
     if src is P:
         if isinstance(dst, S):
             return _reduce_scatter(_stack_slices(x, dst.dim, axis.size), axis)
-        return compat.all_reduce(x, "sum", group_of(axis))
+        return _torch.all_reduce(x, "sum", group_of(axis))
     if isinstance(dst, S):
         length = x.shape[dst.dim] // axis.size
         # A copy, so that the slice does not keep the whole alive.
@@ -79,14 +94,14 @@ def _move(x: Tensor, axis: Axis, src: Sharding, dst: Sharding) -> Tensor:
 
 def _all_gather(x: Tensor, axis: Axis) -> Tensor:
     if not direct.suits(x, axis.size):
-        return compat.all_gather(x, axis.size, group_of(axis))
+        return _torch.all_gather(x, axis.size, group_of(axis))
     whole = x.new_empty(axis.size * len(x), *x.shape[1:])
-    return direct.all_gather(whole, x.contiguous(), compat.group_named(group_of(axis)))
+    return direct.all_gather(whole, x.contiguous(), _torch.group_named(group_of(axis)))
 
 
 def _reduce_scatter(x: Tensor, axis: Axis) -> Tensor:
     if not direct.suits(x, axis.size):
-        return compat.reduce_scatter(x, axis.size, group_of(axis))
+        return _torch.reduce_scatter(x, axis.size, group_of(axis))
     return direct.summed_part(x, group_of(axis))
 
 
@@ -104,9 +119,9 @@ def pass_on(source: Tensor | None, target: Tensor | None, axis: Axis, sender: in
     if source is not None and target is not None:  # one rank is both, or the checker plays all
         target.copy_(source)
     elif source is not None:
-        dist.send(source.contiguous(), group=compat.group_named(group_of(axis)), group_dst=receiver)
+        dist.send(source.contiguous(), group=_torch.group_named(group_of(axis)), group_dst=receiver)
     elif target is not None:
-        dist.recv(target, group=compat.group_named(group_of(axis)), group_src=sender)
+        dist.recv(target, group=_torch.group_named(group_of(axis)), group_src=sender)
 
 
 def sum_at(term: Tensor | None, total: Tensor | None, axis: Axis, sender: int, receiver: int) -> None:

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from truemesh.spmd import compat
+from truemesh import _torch
 
 # Of what a rank puts in. Below this, the time goes in waiting and not in copying.
 _SMALLEST_BYTES = 1 << 17
@@ -40,7 +40,7 @@ def reduce_scatter(own: Tensor, whole: Tensor, group: Any) -> Tensor:
 @torch.library.custom_op("truemesh::summed_part", mutates_args=())
 def summed_part(whole: Tensor, group: str) -> Tensor:
     """`reduce_scatter` as one op, whose result selective recomputation can keep."""
-    ranks = compat.group_named(group)
+    ranks = _torch.group_named(group)
     return reduce_scatter(whole.new_empty(len(whole) // ranks.size(), *whole.shape[1:]), whole.contiguous(), ranks)
 
 

@@ -155,6 +155,11 @@ class Mesh:
                 setattr(mesh, axis.name, replace(axis, group=mesh.process_group(axis).group_name))
         return mesh
 
+    def disconnect(self) -> None:
+        """Free its process groups. Every rank calls this."""
+        while self._groups:
+            dist.destroy_process_group(self._groups.popitem()[1])
+
     @property
     def stream(self) -> Sharding:
         """The type on `tp` of the activations that pass between layers."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from truemesh.spmd import compat
+from truemesh import _torch
 from truemesh.spmd.mesh import Axis, group_of
 
 
@@ -94,21 +94,21 @@ class _Depart(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, route: Route) -> tuple[Tensor, Tensor]:
         _save(ctx, route)
         ctx.summed, rows = x.ndim == len(route.shape), _by_expert(x, route)
-        in_flight = compat.start_all_to_all(rows, route.sent, route.received, group_of(route.axis))
+        in_flight = _torch.start_all_to_all(rows, route.sent, route.received, group_of(route.axis))
         ctx.mark_non_differentiable(in_flight)
         ctx.set_materialize_grads(False)
         return in_flight, rows.new_empty(()).expand_as(rows)
 
     @staticmethod
     def backward(ctx: Any, _: Tensor, in_flight: Tensor) -> tuple[Tensor, None]:
-        return _by_token(compat.wait_for(in_flight), _saved(ctx), ctx.summed), None
+        return _by_token(_torch.wait_for(in_flight), _saved(ctx), ctx.summed), None
 
 
 class _Arrive(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, in_flight: Tensor, ticket: Tensor, route: Route) -> Tensor:
         _save(ctx, route)
-        return compat.wait_for(in_flight).index_select(0, route.orders[2])
+        return _torch.wait_for(in_flight).index_select(0, route.orders[2])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
@@ -132,7 +132,7 @@ def _plan(choices: Tensor, experts: int, axis: Axis) -> Route:
         return Route(counts, _sorting(flat), (), (), shape, axis)
 
     local = experts // axis.size
-    arriving = compat.all_to_all(counts, [local] * axis.size, [local] * axis.size, group_of(axis))
+    arriving = _torch.all_to_all(counts, [local] * axis.size, [local] * axis.size, group_of(axis))
     if axis.checker is None:
         # The one place where the host waits for the device.
         totals = torch.cat([counts, arriving]).view(-1, local).sum(1).tolist()
@@ -141,7 +141,7 @@ def _plan(choices: Tensor, experts: int, axis: Axis) -> Route:
         totals += [0] * axis.size if axis.checker.starved else totals
     sent, received = tuple(totals[: axis.size]), tuple(totals[axis.size :])
     for total in totals:
-        compat.assume(total >= 0)
+        _torch.assume(total >= 0)
     ids = torch.arange(local, device=flat.device).repeat(axis.size)
     ids = ids.repeat_interleave(arriving, output_size=sum(received))
     return Route(arriving.view(-1, local).sum(0), (*_sorting(flat), *_sorting(ids)), sent, received, shape, axis)
@@ -158,7 +158,7 @@ def _to_rows(x: Tensor, route: Route) -> Tensor:
         rows = _by_expert(x, route)
         if route.axis.size == 1:
             return rows
-        return compat.all_to_all(rows, route.sent, route.received, group_of(route.axis)).index_select(
+        return _torch.all_to_all(rows, route.sent, route.received, group_of(route.axis)).index_select(
             0, route.orders[2]
         )
 
@@ -167,7 +167,7 @@ def _to_rows(x: Tensor, route: Route) -> Tensor:
 
 def _to_tokens(rows: Tensor, route: Route, summed: bool) -> Tensor:
     def run() -> Tensor:
-        return _by_token(rows if route.axis.size == 1 else compat.wait_for(_start_return(rows, route)), route, summed)
+        return _by_token(rows if route.axis.size == 1 else _torch.wait_for(_start_return(rows, route)), route, summed)
 
     return run() if route.axis.checker is None else route.axis.checker.combine(rows, route, summed, run)
 
@@ -184,4 +184,4 @@ def _by_token(own: Tensor, route: Route, summed: bool) -> Tensor:
 
 def _start_return(rows: Tensor, route: Route) -> Tensor:
     by_sender = rows.index_select(0, route.orders[3])
-    return compat.start_all_to_all(by_sender, route.received, route.sent, group_of(route.axis))
+    return _torch.start_all_to_all(by_sender, route.received, route.sent, group_of(route.axis))

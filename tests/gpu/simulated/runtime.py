@@ -53,7 +53,7 @@ class Stream:
 
 
 is_available = is_initialized = is_bf16_supported = _constant(True)
-set_device = manual_seed_all = set_rng_state = empty_cache = _constant(None)
+set_device = manual_seed = manual_seed_all = set_rng_state = empty_cache = _constant(None)
 _is_in_bad_fork, current_device, device_count = _constant(False), _constant(0), _constant(8)
 stream = device = _constant(contextlib.nullcontext())
 current_stream = _constant(Stream())

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from truemesh.spmd import compat
+from truemesh import _torch
 
 _FOREACH = "aten::_foreach_"
 # The op for one tensor, where its name is not the foreach op's.
@@ -14,9 +14,9 @@ _SINGLE = {"norm": "linalg_vector_norm", "maximum": "clamp_min", "minimum": "cla
 
 
 def find_decomposition(op: Any) -> Callable[..., Any] | None:
-    name = compat.schema_of(op).name
+    name = _torch.schema_of(op).name
     return (
-        partial(_one_by_one, name.removeprefix(_FOREACH)) if name.startswith(_FOREACH) else compat.decomposition_of(op)
+        partial(_one_by_one, name.removeprefix(_FOREACH)) if name.startswith(_FOREACH) else _torch.decomposition_of(op)
     )
 
 

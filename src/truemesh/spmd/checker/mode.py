@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from truemesh.spmd import compat
+from truemesh import _torch
 from truemesh.spmd.checker import ragged, transitions
 from truemesh.spmd.checker.algebra import Call
 from truemesh.spmd.checker.dims import TAG
@@ -38,7 +38,7 @@ class Collective(NamedTuple):
     site: Site
 
 
-class Checker(compat.DispatchMode):
+class Checker(_torch.DispatchMode):
     """Types one rank's run. `sizes` has the atoms to type. If `starved`, no other rank sends this one a token."""
 
     def __init__(self, sizes: Mapping[str, int], starved: bool = False) -> None:
@@ -60,9 +60,9 @@ class Checker(compat.DispatchMode):
     @contextmanager
     def running(self) -> Iterator[None]:
         try:
-            with compat.replacing_einsum(self._einsum), compat.fake_tensor_mode(), self:
+            with _torch.replacing_einsum(self._einsum), _torch.fake_tensor_mode(), self:
                 yield
-        except compat.value_dependent_errors():
+        except _torch.value_dependent_errors():
             refusal = no_rule(" for a branch or a size that depends on a tensor's values")
             raise report("The code", refusal, self.locator.last, {}, self.sizes) from None
 
@@ -141,6 +141,15 @@ class Checker(compat.DispatchMode):
         shape = (*x.shape[:dim], 1, *x.shape[dim + 1 :])
         return self._communicate(axis, run, self._retype(x, f"The input of maximum({axis.name}, {dim})", reduced))
 
+    def untyped(self, x: Tensor, axis: Axis, run: Callable[[], Tensor]) -> Tensor:
+        """For maxima over all ranks, which are right for any `x` that holds no pending sum."""
+        if all(reading.partial for reading in self.readings(x)):
+            self.ops.run(torch.ops.aten.abs.default, (x,), {})  # refused as any op that is not linear
+        with self._recording(axis):
+            result = run()
+        self._store.set(result, [Type.replicated(result.shape)])
+        return result
+
     def plan_route(self, choices: Tensor, axis: Axis, run: Callable[[], Route]) -> Route:
         site, tag = self.locator.here(), f"{TAG}{len(self._routes) + 1}"
         earlier = self._tags_at[site.module, site.frames[:1]]
@@ -168,11 +177,11 @@ class Checker(compat.DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self._communicating is not None:
-            if kind := compat.COLLECTIVE_KINDS.get(op):
+            if kind := _torch.COLLECTIVE_KINDS.get(op):
                 sent = Collective(kind, self._communicating, tuple(args[0].shape), args[0].dtype, self.locator.last)
                 self.collectives.append(sent)
             return op(*args, **kwargs)
-        if not compat.returns_values(op):
+        if not _torch.returns_values(op):
             return op(*args, **kwargs)
         for _, tensor in tensors_in({"": [*args, *kwargs.values()]}):
             self._watch_gradient(tensor)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import truemesh.spmd.checker.rules  # noqa: F401  (registers them)
-from truemesh.spmd import compat
+from truemesh import _torch
 from truemesh.spmd.checker.algebra import Call, elementwise
 from truemesh.spmd.checker.decompose import find_decomposition
 from truemesh.spmd.checker.errors import Refusal, no_rule, pending_sum_fix, report
@@ -24,7 +24,7 @@ _MEAN = 1
 
 
 class OpTyper:
-    def __init__(self, mode: compat.DispatchMode, store: Store, locator: Locator, sizes: Mapping[str, int]) -> None:
+    def __init__(self, mode: _torch.DispatchMode, store: Store, locator: Locator, sizes: Mapping[str, int]) -> None:
         self._mode, self._store, self.locator, self.sizes = mode, store, locator, sizes
         # The Python numbers that each line passed to each op. Types cannot see whether those depend on the rank.
         self.numbers: dict[tuple[Frame, str], list[str]] = defaultdict(list)
@@ -34,7 +34,7 @@ class OpTyper:
 
     def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         site = self.locator.last if self._decomposing else self.locator.here()
-        arguments, written = compat.bind_arguments(op, args, kwargs)
+        arguments, written = _torch.bind_arguments(op, args, kwargs)
         operands, self.locator.wrote = dict(tensors_in(arguments)), bool(written)
         readings: dict[str, list[Type]] = {}
         try:
@@ -42,7 +42,7 @@ class OpTyper:
                 readings[name] = self._store.readings(tensor)
             if torch.Tag.data_dependent_output in op.tags:
                 _refuse_reading_values(readings)
-                if op is compat.ITEM and args[0].is_floating_point():
+                if op is _torch.ITEM and args[0].is_floating_point():
                     return 0.5  # any number will do to print or to scale by, short of one that divides by zero
             result = op(*args, **kwargs)
             outputs = [tensor for _, tensor in tensors_in({"": result})]
@@ -58,7 +58,7 @@ class OpTyper:
         numbers = [value for value in arguments.values() if _is_numbers(value)]
         if (
             op is torch.ops.aten.lift_fresh.default
-            and (numbers := compat.literal_values(args[0]) or [])
+            and (numbers := _torch.literal_values(args[0]) or [])
             and len(set(numbers)) == 1
         ):
             self._store.set(result, [Type.constant(result.shape, zero=numbers[0] == 0)])
@@ -76,7 +76,7 @@ class OpTyper:
         outputs: list[Tensor],
         written: list[Tensor],
     ) -> None:
-        if op.namespace in compat.COLLECTIVE_NAMESPACES:
+        if op.namespace in _torch.COLLECTIVE_NAMESPACES:
             raise no_rule(": only redistribute and the other collectives of truemesh.spmd are typed")
         if not outputs:
             return
@@ -97,8 +97,8 @@ class OpTyper:
                 raise
             results = [[Type.replicated(output.shape)] for output in outputs]
         if name in ("sum", "mean") and not call.backward:
-            self._reduced.setdefault(compat.newest_autograd_node(), readings["self"])
-        elif name == "expand" and (read := self._reduced.get(compat.running_autograd_node())) and call.backward:
+            self._reduced.setdefault(_torch.newest_autograd_node(), readings["self"])
+        elif name == "expand" and (read := self._reduced.get(_torch.running_autograd_node())) and call.backward:
             # The gradient of a sum is constant, but it is known which elements it stands for.
             pairs = itertools.product(results[0], (Type(each.dims) for each in read))
             results = [survivors(lambda pair: elementwise(call, pair, call.shapes[0], [(0,)]), pairs)[0] or results[0]]
@@ -205,7 +205,7 @@ def _refuse_reading_values(readings: dict[str, list[Type]]) -> None:
 
 
 def _name_of(op: Any) -> str:
-    return compat.schema_of(op).name.replace("::", ".")
+    return _torch.schema_of(op).name.replace("::", ".")
 
 
 def tensors_in(arguments: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:

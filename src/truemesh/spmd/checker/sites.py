@@ -12,13 +12,13 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from truemesh.spmd import compat
+from truemesh import _torch
 
-_SPMD = Path(__file__).parents[1]
+_PACKAGE = Path(__file__).parents[2]
 # Code that only carries out what its caller asked for.
-_PLUMBING = tuple(
-    f"{folder}/"
-    for folder in (Path(torch.__file__).parent, _SPMD, _SPMD.with_name("kernels"), _SPMD.with_name("audit"))
+_PLUMBING = (
+    f"{Path(torch.__file__).parent}/",
+    *(f"{_PACKAGE}/{part}" for part in ("_torch.py", "spmd/", "kernels/", "check/", "plan/")),
 )
 _SHOWN_FRAMES = 4
 
@@ -54,7 +54,7 @@ class Locator:
     def __init__(self) -> None:
         self.module_names: Mapping[nn.Module, str] = {}
         self._forward_sites: dict[int, Site] = {}
-        self._next_node = compat.newest_autograd_node() + 1
+        self._next_node = _torch.newest_autograd_node() + 1
         self.last = Site((), "", "step")
         # Whether the op at `last` was in place.
         self.wrote = False
@@ -64,11 +64,11 @@ class Locator:
         return self.last.stage == "backward"
 
     def here(self) -> Site:
-        node = compat.running_autograd_node()
+        node = _torch.running_autograd_node()
         frames, module, recomputing = self._walk(sys._getframe(1))
         if node is None or recomputing:
             # An op's node is made before the op is seen here, but a write through a view makes more after it.
-            newest, previous = compat.newest_autograd_node(), self.last
+            newest, previous = _torch.newest_autograd_node(), self.last
             self.last = Site(frames, module, "recomputation" if recomputing else "forward" if module else "step")
             self._forward_sites |= dict.fromkeys(range(self._next_node, newest), previous if self.wrote else self.last)
             self._forward_sites.setdefault(newest, self.last)
@@ -82,9 +82,9 @@ class Locator:
     def _walk(self, frame: FrameType | None) -> tuple[tuple[Frame, ...], str, bool]:
         frames: list[Frame] = []
         module, shown, recomputing = "", 1, False
-        while frame is not None and frame.f_code.co_name != compat.AUTOGRAD_ENGINE_FRAME:
+        while frame is not None and frame.f_code.co_name != _torch.AUTOGRAD_ENGINE_FRAME:
             code = frame.f_code
-            recomputing = recomputing or code.co_name == compat.RECOMPUTATION_FRAME
+            recomputing = recomputing or code.co_name == _torch.RECOMPUTATION_FRAME
             if not _is_plumbing(code.co_filename):
                 frames.append(Frame(code.co_filename, frame.f_lineno, code.co_qualname))
             if code.co_name == "forward" and isinstance(owner := frame.f_locals.get("self"), nn.Module):

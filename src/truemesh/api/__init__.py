@@ -1,0 +1,1 @@
+"""The Python API, as it runs in the caller's process."""

@@ -1,0 +1,253 @@
+"""`truemesh.Engine`: a model on a mesh, for a training loop of one's own."""
+
+import os
+import signal
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from truemesh.api.callers_loss import CallersLoss
+from truemesh.api.opening import Opened, open_model
+from truemesh.api.process import callers, environment_kept, files_as_input, own_ranks
+from truemesh.api.rows import RowReader
+from truemesh.api.worker import LossFailed, Worker
+from truemesh.checkpoint.reading import saved_steps, set_aside_after
+from truemesh.console import warn
+from truemesh.data.documents import Document
+from truemesh.data.tokenizer import with_end_tokens
+from truemesh.errors import InputError, RunError
+from truemesh.files import user_path
+from truemesh.hf import export as exporting
+from truemesh.hf.whole_weights import WholeWeights
+from truemesh.launch.ranks import Answer, Rank, no_answer
+from truemesh.launch.signals import stop_requests
+from truemesh.parallel.shard import Piece
+from truemesh.run.folder import RunFolder
+from truemesh.run.recipe_file import dotted_keys, open_recipe, recipe_toml
+
+Rows = Iterable[Mapping[str, Any]]
+PathLike = str | os.PathLike[str]
+
+
+class Engine:
+    """Each keyword is a key or a table of the recipe, and wins over the file. A checkpoint in `out` is resumed.
+
+    A call that raises InputError, or the error of a loss of yours, has changed nothing.
+    """
+
+    def __init__(self, recipe: PathLike | None = None, **tables: Any) -> None:
+        given = open_recipe(recipe, dotted_keys(tables), or_demo=False)
+        with environment_kept(), ExitStack() as stack:
+            self._ranks = stack.enter_context(callers(given))
+            self._opened: Opened = self._ranks.once(files_as_input()(partial(open_model, given)))
+            setup = self._opened.setup
+            if started := own_ranks(setup.settings):
+                self._ranks = stack.enter_context(started)
+                weakref.finalize(self, _close_if_own, started, os.getpid())
+            self._reader = RowReader(setup.settings, setup.source)
+            self._ranks.call(partial(_start, setup, self._reader.form))
+            self._resources: ExitStack | None = stack.pop_all()
+        self._in_use = threading.Lock()
+        # The newest checkpoint that is this engine's, in each folder.
+        self._saved = {setup.run.path.resolve(): setup.checkpoint.step} if setup.checkpoint else {}
+        self._turn_ends: set[int] = set()
+        self._has_chats = False
+
+    def logprobs(self, rows: Rows) -> list[Tensor]:
+        """For each row, its targets' log-probabilities, in order and on the CPU. Dropout is off."""
+        with self._calling():
+            self._require_head()
+            documents, _ = self._reader.read(rows)
+            found = (
+                {n: row for own in self._call(Worker.logprobs, documents) for n, row in own.items()}
+                if documents
+                else {}
+            )
+            return [found[number] for number in range(len(documents))]
+
+    def forward_backward(
+        self,
+        rows: Rows,
+        loss: Callable[[list[Tensor]], Tensor] | None = None,
+        *,
+        row_loss: Callable[[Tensor, int], Tensor] | None = None,
+    ) -> float:
+        """Add a loss's gradient to those since the last `step`, and return the loss.
+
+        It is the targets' mean cross-entropy, or `loss(logprobs)`, or the sum of `row_loss(logprobs[i], i)`.
+        Only `loss` may need a second forward pass.
+        """
+        with self._calling():
+            if loss is not None and row_loss is not None:
+                raise InputError("Give loss or row_loss, and not both.")
+            function = loss if row_loss is None else row_loss
+            own = None if function is None else CallersLoss(function, is_per_row=row_loss is not None)
+            documents, chats = self._reader.read(rows)
+            if not any(document.last_target for document in documents):
+                raise InputError("The rows have no target, so there is no loss. A row's first token is never one.")
+            value = sum(self._backward(documents, own))
+            self._turn_ends.update(token for document in chats for token in document.last_target)
+            self._has_chats |= bool(chats)
+            return value
+
+    def step(self) -> dict[str, Any]:
+        """Clip the gradients, update the weights, and clear the gradients. Returns the step's metrics."""
+        with self._calling():
+            if not self._call(Worker.progress)[0][1]:
+                raise InputError("There is no gradient to apply. Call forward_backward before each step.")
+            metrics, settings = self._call(Worker.step)[0], self._opened.setup.settings
+            if metrics["step"] == settings.train.steps + 1 and settings.optim.schedule != "constant":
+                warn(
+                    f"The schedule ended at train.steps = {settings.train.steps}. The rate stays at {metrics['lr']:g}."
+                )
+            return metrics
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Whole tensors on the CPU, one at a time, named and laid out as in an export."""
+        with self._calling():
+            whole, step = self._whole_weights(), self._call(Worker.progress)[0][0]
+        return self._each_tensor(exporting.exported_tensors(whole, whole.dtype, shard_bytes=0), step)
+
+    def save(self, out: PathLike | None = None) -> Path:
+        """Write a checkpoint into the run's folder, or into another. Returns the checkpoint's folder."""
+        with self._calling():
+            run = RunFolder(user_path(os.fspath(out))) if out else self._opened.setup.run
+            step, waiting = self._call(Worker.progress)[0]
+            if waiting:
+                warn("A checkpoint has no gradients, so it leaves out the calls since the last step.")
+            self._ranks.once(files_as_input()(partial(self._save, run, step)))
+            self._saved[run.path.resolve()] = step
+            return run.checkpoints / f"step-{step:08}"
+
+    def export(
+        self,
+        folder: PathLike,
+        *,
+        dtype: torch.dtype | str | None = None,
+        adapter: bool = False,
+        overwrite: bool = False,
+    ) -> None:
+        """Write a Hugging Face folder, as the `export` command does."""
+        path, name = user_path(os.fspath(folder)), dtype and str(dtype).removeprefix("torch.")
+        if name and name not in exporting.DTYPES:
+            raise InputError(f"dtype must be one of {', '.join(exporting.DTYPES)}, not {name}.")
+
+        def write() -> None:
+            exporting.check_destination(path, overwrite)
+            exporting.export(self._whole_weights(), path, getattr(torch, name) if name else None, int(5e9), adapter)
+
+        with self._calling():
+            self._ranks.once(files_as_input()(write))
+
+    def close(self) -> None:
+        """End the ranks. It saves nothing."""
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        if resources := self._resources:
+            self._resources = None
+            resources.__exit__(*exception)
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        if not self._resources:
+            raise InputError("The engine is closed.")
+        if not self._in_use.acquire(blocking=False):
+            raise InputError("The engine is in another call. A loss cannot call the engine that calls it.")
+        try:
+            with environment_kept():
+                yield
+        finally:
+            self._in_use.release()
+
+    def _call(self, method: Callable[..., Any], *arguments: Any, answer: Answer = no_answer) -> list[Any]:
+        """A first Ctrl-C waits for the ranks to finish, so that the engine is still of use."""
+        with stop_requests(numbers=[signal.SIGINT]) as interrupt:
+            results = self._ranks.call(partial(_on_worker, method, arguments), answer)
+        if interrupt.signal:
+            raise KeyboardInterrupt
+        return results
+
+    def _backward(self, documents: list[Document], own: CallersLoss | None) -> list[float]:
+        if own is None:
+            return self._call(Worker.cross_entropy, documents)
+        self._require_head()
+        try:
+            return self._call(
+                Worker.sum_over_rows if own.is_per_row else Worker.loss_of_all_rows, documents, answer=own
+            )
+        except LossFailed:
+            pass
+        raise own.failure or RunError("The loss failed in another rank's process.")
+
+    def _require_head(self) -> None:
+        if not self._opened.has_plain_head:
+            raise InputError(
+                "Log-probabilities need a Head, with its own forward, as the model's last unit. "
+                "Put what comes before it in a unit of its own, and add other terms with AuxLoss."
+            )
+
+    def _model_files(self) -> dict[str, bytes]:
+        return with_end_tokens(self._opened.model_files, self._reader.tokenizer.special(self._turn_ends))
+
+    def _whole_weights(self) -> WholeWeights:
+        def read(pieces: list[tuple[str, Piece]]) -> None:
+            for parts in self._call(Worker.parts_of, [(name, piece.box) for name, piece in pieces]):
+                for (_, piece), part in zip(pieces, parts, strict=True):
+                    if part and (place := piece.within(part.box)):
+                        place.values.copy_(part.values)
+
+        setup = self._opened.setup
+        own = {name: entry for of_rank in self._call(Worker.entries) for name, entry in of_rank.items()}
+        whole = WholeWeights(self._model_files(), own, read, setup.source.lora)
+        if base_name := self._opened.identity["model"]["base"]:
+            return replace(whole, base_name=base_name, base=setup.pretrained, base_shapes=self._opened.shapes)
+        return whole
+
+    def _each_tensor(self, files: Iterator[tuple[str, dict[str, Tensor]]], step: int) -> Iterator[tuple[str, Tensor]]:
+        while True:
+            with self._calling():
+                if self._call(Worker.progress)[0][0] != step:
+                    raise InputError("The engine has taken a step since weights() was called. Call it again.")
+                if not (file := next(files, None)):
+                    return
+            yield from file[1].items()
+
+    def _save(self, run: RunFolder, step: int) -> None:
+        own, opened = self._saved.get(run.path.resolve()), self._opened
+        with run.locked():
+            others = {*saved_steps(run.checkpoints)} - (opened.damaged if run == opened.setup.run else set())
+            if max(others, default=None) != own:
+                raise InputError(f"{run.path} holds checkpoints that are not this engine's. Give save another folder.")
+            if own != step:
+                set_aside_after(run.checkpoints, -1 if own is None else own)
+                recipe = recipe_toml(opened.setup.settings.model_copy(update={"out": str(run.path)}))
+                run.start_from(step, recipe, keep_recipe=run.has_own_recipe() and own is not None)
+                identity = opened.identity | {"chats": opened.identity["chats"] or self._has_chats}
+                self._call(Worker.save, run.checkpoints.resolve(), self._model_files(), identity)
+                opened.damaged.clear()
+
+
+def _start(setup: Any, form: Any, rank: Rank) -> None:
+    rank.worker = Worker(setup, form, rank)
+
+
+def _on_worker(method: Callable[..., Any], arguments: tuple[Any, ...], rank: Rank) -> Any:
+    return method(rank.worker, *arguments)
+
+
+def _close_if_own(ranks: Any, process: int) -> None:
+    """A fork of the caller, such as a DataLoader's worker, has a copy of the engine too."""
+    if os.getpid() == process:
+        ranks.close()

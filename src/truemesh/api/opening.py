@@ -1,0 +1,46 @@
+"""From an Engine's recipe to what its ranks start from. All bad input is found here."""
+
+from typing import Any, NamedTuple
+
+from truemesh.check.step_types import check_before_training
+from truemesh.checkpoint.reading import newest_checkpoint, saved_steps
+from truemesh.console import note
+from truemesh.files import user_path
+from truemesh.layers.head import Head
+from truemesh.run import identity
+from truemesh.run.folder import RunFolder
+from truemesh.run.layout import check_machine
+from truemesh.run.recipe import Recipe
+from truemesh.run.resolving import resolve_any_batch
+from truemesh.run.setup import Setup, find_weights
+
+
+class Opened(NamedTuple):
+    setup: Setup
+    identity: dict[str, Any]
+    model_files: dict[str, bytes]
+    shapes: dict[str, tuple[int, ...]]
+    # A subclass, or a unit around a head, may add to the summed loss what it must not add to each log-probability.
+    has_plain_head: bool
+    # The steps of the checkpoints that were passed over.
+    damaged: set[int]
+
+
+def open_model(recipe: Recipe) -> Opened:
+    settings, source, model = resolve_any_batch(recipe)
+    check_machine(settings)
+    check_before_training(settings, source)
+    # The default folder may hold a run that the caller has forgotten, so only one that is named is resumed.
+    folder = RunFolder(user_path(settings.out)).checkpoints
+    checkpoint = newest_checkpoint(folder) if recipe.out else None
+    if checkpoint and recipe.optim.warmup is None:
+        settings = settings.changed("optim", warmup=checkpoint.identity["warmup"])
+    setup = Setup(settings, source, find_weights(settings, source, model), checkpoint)
+    own, damaged = identity.of_setup(setup), set[int]()
+    if checkpoint:
+        identity.check_resumable(checkpoint, own)
+        own["chats"], damaged = checkpoint.identity["chats"], {n for n in saved_steps(folder) if n > checkpoint.step}
+        note(f"Run    {setup.run.path}, resumed after step {checkpoint.step}")
+    *_, last = model.units.values()
+    files = checkpoint.model_files() if checkpoint else source.files
+    return Opened(setup, own, files, model.shapes(), type(last).forward is Head.forward, damaged)

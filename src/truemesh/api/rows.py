@@ -1,0 +1,122 @@
+"""A call's rows: checked and tokenised in the caller, then packed and shared out on each rank."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from truemesh.batch import NO_TARGET
+from truemesh.data.collate import collate, spans
+from truemesh.data.documents import Document, tokenise
+from truemesh.data.images import ImageFormat
+from truemesh.data.packing import assign_rows
+from truemesh.data.shapes import parse_row
+from truemesh.data.tokenizer import Tokenizer
+from truemesh.devices import send
+from truemesh.errors import InputError
+from truemesh.files import user_path
+from truemesh.layers.context import own_tokens, whole_rows
+from truemesh.models.family import text_of
+from truemesh.models.source import ModelSource
+from truemesh.run.settings import Settings
+from truemesh.spmd import Mesh
+
+# A micro-batch is at least so many tokens long.
+_SHORTEST = 16
+
+
+class RowReader:
+    def __init__(self, settings: Settings, source: ModelSource) -> None:
+        self.data, self.vocab_size = settings.data, text_of(source.config)["vocab_size"]
+        self.tokenizer, self.form = Tokenizer(source.files), source.image_format(settings.data.max_pixels)
+
+    def read(self, rows: Iterable[Mapping[str, Any]]) -> tuple[list[Document], list[Document]]:
+        """Each row's document, and those of them that are conversations."""
+        if isinstance(rows, Mapping | str | bytes) or not isinstance(rows, Iterable):
+            raise InputError(f'rows must be a list, such as [{{"text": "..."}}], not a {type(rows).__name__}.')
+        cache = user_path(self.data.cache)
+        parsed = (parse_row(_plain(row), f"rows[{index}]", Path(), cache, {}) for index, row in enumerate(rows))
+        documents, chats = [], []
+        for row, document, _ in tokenise(parsed, self.tokenizer, self.vocab_size, self.form):
+            if document is None:
+                raise InputError(f"{row.where} is empty, or has no answer to learn. Leave it out.")
+            if len(document.tokens) > self.data.seq_len:
+                raise InputError(
+                    f"{row.where} has {len(document.tokens):,} tokens, and data.seq_len is {self.data.seq_len:,}. "
+                    "Shorten it, or raise that."
+                )
+            documents.append(document)
+            chats += [document] if row.messages else []
+        return documents, chats
+
+
+def _plain(row: Any) -> Any:
+    """Tokenizers and samplers give tensors, arrays and tuples, where a file has lists."""
+
+    def listed(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [each.item() if isinstance(each, np.generic | Tensor) and not each.ndim else each for each in value]
+        return value.tolist() if isinstance(value, np.ndarray | Tensor) else value
+
+    return {key: listed(value) for key, value in row.items()} if isinstance(row, Mapping) else row
+
+
+class PackedCall:
+    """One rank's micro-batches. The packing is the same on every mesh, since the experts' balancing loss sees it."""
+
+    def __init__(self, documents: Sequence[Document], settings: Settings, mesh: Mesh, form: ImageFormat | None) -> None:
+        self.documents, self.mesh, seq_len = documents, mesh, settings.data.seq_len
+        lengths = np.array([len(document.tokens) for document in documents])
+        row_of = assign_rows(lengths, seq_len) if settings.data.pack else np.arange(len(lengths))
+        rows: list[list[int]] = [[] for _ in range(row_of.max() + 1)]
+        for number, row in enumerate(row_of.tolist()):
+            rows[row].append(number)
+
+        own_rows, size = math.ceil(len(rows) / mesh.dp.size), settings.train.micro_batch
+        length = max(_SHORTEST, int(np.bincount(row_of, lengths).max()))
+        if settings.train.compile != "none" or mesh.pp.size > 1:
+            length = 1 << (length - 1).bit_length()  # each new shape costs a compilation, or a new schedule
+        else:
+            size = math.ceil(own_rows / math.ceil(own_rows / size))
+        count = next(count for count in itertools.count(math.ceil(own_rows / size)) if settings.mesh.takes(count))
+        own = rows[mesh.dp.rank :: mesh.dp.size]
+        own += [[]] * (count * size - len(own))
+        # For each micro-batch, the numbers of the documents in each of its rows.
+        self.numbers = [own[at : at + size] for at in range(0, len(own), size)]
+        form = form if any(document.images for document in documents) else None
+        self.batches = [
+            collate([[documents[number] for number in row] for row in each], min(length, seq_len), mesh, form)
+            for each in self.numbers
+        ]
+
+    def by_document(self, index: int, logprobs: Tensor) -> dict[int, Tensor]:
+        """The log-probabilities of each document's targets. Of the ranks that share a micro-batch, one gets them."""
+        whole = whole_rows(logprobs.detach(), self.mesh.cp)
+        if self.mesh.cp.rank or self.mesh.tp.rank:
+            return {}
+        whole = whole.cpu()
+        return {number: whole[row, at] for number, row, at in self._targets(index)}
+
+    def by_token(self, index: int, of_documents: Mapping[int, Tensor], dtype: torch.dtype) -> Tensor:
+        """The other way: a value for each of this rank's tokens, which is 0 where none is given."""
+        rows, tokens = self.batches[index].tokens.shape
+        whole = torch.zeros(rows, tokens * self.mesh.cp.size, dtype=dtype, device="cpu")
+        for number, row, at in self._targets(index):
+            if number in of_documents:
+                whole[row, at] = of_documents[number]
+        return send(whole, self.mesh.device)
+
+    def own(self, whole: Tensor) -> Tensor:
+        return own_tokens(whole, self.mesh.cp)
+
+    def _targets(self, index: int) -> Iterator[tuple[int, int, Tensor]]:
+        """Each document's number, its row, and the tokens of that row that have its targets."""
+        for row, numbers in enumerate(self.numbers[index]):
+            documents = [self.documents[number] for number in numbers]
+            for number, document, span in zip(numbers, documents, spans(documents), strict=True):
+                yield number, row, torch.from_numpy(span.start + np.flatnonzero(document.targets != NO_TARGET))

@@ -1,0 +1,148 @@
+"""The ranks' side of an Engine's calls."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truemesh import losses
+from truemesh.api.callers_loss import Gradient
+from truemesh.api.rows import PackedCall
+from truemesh.checkpoint.saving import Saver
+from truemesh.data.documents import Document
+from truemesh.data.images import ImageFormat
+from truemesh.errors import SharedRunError
+from truemesh.hf.whole_weights import Entry
+from truemesh.kernels.precision import sum_dtype
+from truemesh.launch.ranks import Rank
+from truemesh.parallel.ranks import gather_objects
+from truemesh.parallel.shard import Piece
+from truemesh.run.loop import take_step
+from truemesh.run.setup import Setup
+from truemesh.spmd import I, P, redistribute
+
+
+class LossFailed(SharedRunError):
+    """The process in which it failed knows why."""
+
+
+class Worker:
+    """A loss's value is returned in terms, one from each rank."""
+
+    def __init__(self, setup: Setup, form: ImageFormat | None, rank: Rank) -> None:
+        self.setup, self.form, self.rank, self.mesh = setup, form, rank, setup.connect()
+        self.engine = setup.build_engine(self.mesh)
+        self.dtype = sum_dtype(self.engine.options.dtype)
+
+    def logprobs(self, documents: Sequence[Document]) -> dict[int, Tensor]:
+        call = self._pack(documents)
+        return _by_document(call, self.engine.logprobs(call.batches))
+
+    def cross_entropy(self, documents: Sequence[Document]) -> float:
+        with self._all_or_nothing():
+            loss = self.engine.forward_backward(self._pack(documents).batches).loss.item()
+            if not math.isfinite(loss):
+                raise SharedRunError(f"The loss is {loss}: the model's weights or activations are not finite.")
+        return loss if self.mesh.rank == 0 else 0.0
+
+    def loss_of_all_rows(self, documents: Sequence[Document]) -> float:
+        call, values = self._pack(documents), []
+
+        def weights_for(logprobs: Sequence[Tensor]) -> list[Tensor]:
+            found = {number: row for own in gather_objects(_by_document(call, logprobs)) for number, row in own.items()}
+            answer = self.rank.ask(found) if self.rank.speaks else True
+            answers = gather_objects(answer if self.mesh.rank == 0 else bool(answer))
+            gradient = answers[0] if all(answers) else Gradient(math.nan, {})
+            values.append(gradient.loss)
+            return [call.own(call.by_token(index, gradient.of_rows, self.dtype)) for index in range(len(call.batches))]
+
+        with self._all_or_nothing():
+            if len(call.batches) == self.mesh.pp.size == 1:  # the forward can wait for the caller
+                self.engine.forward_backward(call.batches, lambda _, own: losses.weighted(weights_for([own]))(0, own))
+            else:
+                with torch.enable_grad():
+                    rehearsed = self.engine.rehearse([batch._replace(wants_logprobs=True) for batch in call.batches])
+                weights = weights_for(rehearsed)
+                if not math.isnan(values[0]):
+                    self.engine.forward_backward(call.batches, losses.weighted(weights))
+            if math.isnan(values[0]):
+                raise LossFailed
+        return values[0] if self.mesh.rank == 0 else 0.0
+
+    def sum_over_rows(self, documents: Sequence[Document]) -> float:
+        call, answers = self._pack(documents), list[Gradient | None]()
+
+        def loss(index: int, logprobs: Tensor) -> Tensor:
+            if found := call.by_document(index, logprobs):
+                answers.append(self.rank.ask(found))
+            weights = call.by_token(index, answers[-1].of_rows if found and answers[-1] else {}, self.dtype)
+            # One rank has asked, and the others that share these rows have zeros.
+            weights = redistribute(redistribute(weights, self.mesh.tp, P, I), self.mesh.cp, P, I)
+            return (call.own(weights) * logprobs).sum()
+
+        with self._all_or_nothing():
+            self.engine.forward_backward(call.batches, loss)
+            outcomes = gather_objects((all(answers), any(answer and answer.of_rows for answer in answers)))
+            if not all(has_answered for has_answered, _ in outcomes):
+                raise LossFailed
+            if not any(has_gradient for _, has_gradient in outcomes):
+                raise SharedRunError("No row's loss has a gradient with respect to its log-probabilities.")
+        return sum(answer.loss for answer in answers if answer)
+
+    def step(self) -> dict[str, Any]:
+        line = take_step(self.engine)
+        if not math.isfinite(line.pop("loss") + line["grad_norm"]):
+            self.engine.steps_done -= 1
+            raise SharedRunError(
+                f"The gradient norm is {line['grad_norm']}. The gradients were dropped, and the weights are unchanged."
+            )
+        return line
+
+    def progress(self) -> tuple[int, int]:
+        """The steps that are done, and the calls whose gradients wait for the next."""
+        return self.engine.steps_done, len(self.engine.pending)
+
+    def save(self, parent: Path, files: Mapping[str, bytes], identity: Mapping[str, Any]) -> None:
+        with Saver(parent, files, identity, self.mesh.rank, self.setup.settings.checkpoint.keep) as saver:
+            saver.begin(self.engine.steps_done, self.setup.saved_part(self.engine.state), background=False)
+
+    def entries(self) -> dict[str, Entry]:
+        """Of the weights, as a checkpoint would have them."""
+        pieces = self.setup.saved_part(self.engine.state).pieces_of_weights()
+        return {name: Entry(piece.shape, _widened(piece.values.dtype)) for name, piece in pieces.items()}
+
+    def parts_of(self, boxes: Sequence[tuple[str, tuple[slice, ...]]]) -> list[Piece | None]:
+        """What this rank is the first to hold of each box, on the host."""
+        state = self.engine.state
+        wanted = replace(state, shards={name: state.shards[name] for name, _ in boxes if name in state.shards})
+        pieces = wanted.pieces_of_weights(first_copies=True)
+        parts = (pieces[name].within(box) if name in pieces else None for name, box in boxes)
+        return [part and part._replace(values=part.values.to("cpu", copy=True)) for part in parts]
+
+    def close(self) -> None:
+        self.mesh.disconnect()
+
+    def _pack(self, documents: Sequence[Document]) -> PackedCall:
+        return PackedCall(documents, self.setup.settings, self.mesh, self.form)
+
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        restore = self.engine.snapshot()
+        try:
+            yield
+        except BaseException:
+            restore()
+            raise
+
+
+def _by_document(call: PackedCall, logprobs: Sequence[Tensor]) -> dict[int, Tensor]:
+    return {number: row for each in enumerate(logprobs) for number, row in call.by_document(*each).items()}
+
+
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype == torch.bfloat16 else dtype

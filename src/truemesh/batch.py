@@ -1,0 +1,126 @@
+"""What a model reads in one forward pass."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from truemesh.devices import send
+from truemesh.kernels.places import DOCUMENT_STRIDE, leave_on_host
+
+NO_TARGET = -100
+# The number of the document that a row's padding makes. No row has so many documents.
+PADDING_DOCUMENT = DOCUMENT_STRIDE - 1
+
+
+class Patches(NamedTuple):
+    """A batch's images in one row, and then a blank one as padding. Every field is [1, patches, ...]."""
+
+    pixels: Tensor
+    # Each patch's row and column in its image, and the rows and columns that the image has.
+    positions: Tensor
+    grids: Tensor
+    # Image and position in one number, for attention.
+    places: Tensor
+
+
+class Images(NamedTuple):
+    patches: Patches
+    # [rows, tokens]: which of the merged patches takes each token's place, or -1.
+    slots: Tensor
+    # [rows, tokens, 3]: each token's time, height and width, for rotary embeddings.
+    coordinates: Tensor
+
+
+class Reports(NamedTuple):
+    """What the layers of one unit report in one forward, of this rank's tokens. A sum is Partial on every axis."""
+
+    sums: dict[str, Tensor]
+    maxima: dict[str, Tensor]
+    # Auxiliary losses, by what they are means over: "tokens" or "rows".
+    losses: dict[str, Tensor]
+
+    def add_sum(self, name: str, term: Tensor) -> None:
+        self.sums[name] = self.sums[name] + term.detach() if name in self.sums else term.detach()
+
+    def add_maximum(self, name: str, value: Tensor) -> None:
+        self.maxima[name] = self.maxima[name].maximum(value) if name in self.maxima else value
+
+    def add_loss(self, over: str, term: Tensor) -> None:
+        self.losses[over] = self.losses[over] + term if over in self.losses else term
+
+
+class Batch(NamedTuple):
+    """A micro-batch: rows of packed documents. Every tensor is int64, [rows, tokens]."""
+
+    tokens: Tensor
+    # What each token should predict (already shifted), or NO_TARGET.
+    targets: Tensor
+    # Counted from the start of the token's document.
+    positions: Tensor
+    # Document and position in one number, for attention. A row's padding is a document of its own.
+    places: Tensor
+    # None only if no rank has an image in this whole step, so that all ranks run the same layers.
+    images: Images | None = None
+    # The engine sets these two. The first asks the head for each target's log-probability, and not for their sum.
+    wants_logprobs: bool = False
+    reports: Reports | None = None
+
+    def counts(self) -> tuple[Tensor, Tensor, Tensor]:
+        """This rank's targets, its tokens that are not padding, and the rows whose first document starts on it."""
+        return (self.targets != NO_TARGET).sum(), (~self.is_padding()).sum(), (self.places == 0).sum()
+
+    def is_padding(self) -> Tensor:
+        return self.places >= PADDING_DOCUMENT * DOCUMENT_STRIDE
+
+    def rope_positions(self) -> Tensor:
+        return self.positions if self.images is None else self.images.coordinates
+
+    def by_token(self) -> dict[str, Tensor]:
+        """The tensors that say the same of a row in whatever batch it is."""
+        tensors = {"tokens": self.tokens, "targets": self.targets, "positions": self.positions, "places": self.places}
+        return tensors | ({"coordinates": self.images.coordinates} if self.images else {})
+
+    def share_of(self, rank: int, ranks: int) -> "Batch":
+        """What one rank of cp reads: two chunks of each row (see `zigzag`), and one of the patches."""
+        if ranks == 1:
+            return self
+        text = self._replace(images=self.images and self.images._replace(patches=None))  # type: ignore[arg-type]
+        own = text.map(
+            lambda tensor: torch.cat([tensor.chunk(2 * ranks, 1)[i] for i in zigzag(ranks)[2 * rank : 2 * rank + 2]], 1)
+        )
+        if self.images is None or own.images is None:
+            return own
+        patches = Patches(*(tensor.chunk(ranks, 1)[rank].clone() for tensor in self.images.patches))
+        return own._replace(images=own.images._replace(patches=patches))
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        return _mapped(self, function)
+
+    def to(self, device: torch.device, cp_rank: int = 0, cp_ranks: int = 1) -> "Batch":
+        """One rank's share, on its device."""
+        own = self.share_of(cp_rank, cp_ranks)
+        sent = own.map(lambda tensor: send(tensor, device))
+        if sent.places is not self.places:
+            leave_on_host(sent.places, own.places, self.places)
+            if self.images and own.images and sent.images:
+                leave_on_host(*(each.patches.places for each in (sent.images, own.images, self.images)))
+        return sent
+
+
+def zigzag(ranks: int) -> list[int]:
+    """The chunks of a row in the order of the ranks that hold them. Each has an early and a late one."""
+    return [chunk for rank in range(ranks) for chunk in (rank, 2 * ranks - 1 - rank)]
+
+
+def token_multiple(cp: int, tp: int) -> int:
+    """What a row is padded to a multiple of, so that it can be split."""
+    return tp if cp == 1 else cp * math.lcm(2, tp)
+
+
+def _mapped(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(value, tuple):
+        return type(value)(*(_mapped(field, function) for field in value))
+    return function(value) if isinstance(value, Tensor) else value

@@ -1,0 +1,164 @@
+"""The real engine, with each stage of a step written down (on one device) or compared with that (on a layout)."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from truemesh import _torch
+from truemesh.batch import Batch
+from truemesh.console import warn
+from truemesh.engine import RankEngine, Totals
+from truemesh.layers.context import whole_rows
+from truemesh.layers.model import Model
+from truemesh.layers.parameter import normal
+from truemesh.losses import Loss
+from truemesh.parallel.initialise import draw
+from truemesh.parallel.shard import Piece
+
+# In the order in which one causes the next.
+STAGES = (
+    "initial weights",
+    "state after resuming",
+    "rows",
+    "loss",
+    "gradient",
+    "gradient norm",
+    "buffer",
+    "updated weights",
+)
+# The layout is saved and built again after each of these steps, and one device is not.
+STOPS = (2, 3, 4)
+# A tensor that is zero in theory holds only rounding noise, so errors are measured against at least this share of the
+# largest value in its stage.
+_FLOOR = 1e-3
+_DROPOUTS = [name for name in dir(torch.nn.functional) if "dropout" in name and name[0] != "_"]
+
+
+class Finding(NamedTuple):
+    step: int
+    stage: str
+    name: str
+    # The largest difference, as a share of the tensor's largest value.
+    error: float
+    rank: int
+
+
+@dataclass
+class Comparison:
+    """Files carry the single device's tensors, so no rank of the layout holds more than its own pieces."""
+
+    folder: Path
+    is_reference: bool
+    rank: int
+    findings: list[Finding] = field(default_factory=list)
+    # What one device had. A pipeline rank has only part of that, and some rank must have each.
+    expected: set[tuple[int, str, str]] = field(default_factory=set)
+
+    def see(self, step: int, stage: str, pieces: Mapping[str, Piece]) -> None:
+        path = self.folder / f"{step}-{STAGES.index(stage)}.safetensors"
+        if self.is_reference:
+            tensors = {
+                name: piece.values.detach().to("cpu", torch.float64, copy=True).contiguous()
+                for name, piece in pieces.items()
+            }
+            peaks = {name: float(t.abs().max()) if t.numel() else 0.0 for name, t in tensors.items()}
+            floor = _FLOOR * max(peaks.values(), default=0)
+            save_file(
+                tensors,
+                path,
+                {"format": "pt"} | {f"scale/{name}": repr(max(peak, floor) or 1.0) for name, peak in peaks.items()},
+            )
+            return
+        file = safe_open(path, framework="pt")
+        stored, scales = set(file.keys()), file.metadata()
+        self.expected |= {(step, stage, name) for name in stored}
+        for name, piece in pieces.items():
+            error = math.inf
+            if name in stored:
+                expected = file.get_slice(name)[piece.box] if piece.values.ndim and piece.values.numel() else None
+                error = _difference(piece.values, file.get_tensor(name) if not piece.values.ndim else expected) / float(
+                    scales[f"scale/{name}"]
+                )
+            self.findings.append(Finding(step, stage, name, error, self.rank))
+
+
+def _difference(values: Tensor, expected: Tensor | None) -> float:
+    if expected is None:  # this rank holds none of it
+        return 0.0
+    if values.shape != expected.shape:
+        return math.inf
+    return float((values.detach().cpu() - expected).abs().nan_to_num(math.inf, math.inf).max())
+
+
+def _unchanged(x: Tensor, *args: object, **kwargs: object) -> Tensor:
+    return x
+
+
+def _warn_of_random_numbers(model: Model, hooks: ExitStack) -> None:
+    before: list[Tensor] = []
+
+    def compare(*_: object) -> None:
+        if not torch.equal(before.pop(), torch.get_rng_state()):
+            warn("The model draws random numbers, which differ between layouts. Turn that off when small=True.")
+
+    hooks.enter_context(model.register_forward_pre_hook(lambda *_: before.append(torch.get_rng_state())))
+    hooks.enter_context(model.register_forward_hook(compare))
+
+
+class ComparedEngine(RankEngine):
+    def __init__(self, comparison: Comparison, roughen: bool, probe: Callable[[int, Model], None], *rest: Any) -> None:
+        super().__init__(*rest)
+        self.comparison, self.roughen, self.probe = comparison, roughen, probe
+
+    def forward_backward(self, batches: Sequence[Batch], loss: Loss | None = None) -> Totals:
+        see = partial(self.comparison.see, number := self.steps_done + 1)
+        self.probe(number, self.model)
+        if number == 1:
+            see("initial weights", self._weights() | self._buffers())
+            if self.roughen:
+                self._roughen()
+        elif self.steps_done in STOPS:
+            see("state after resuming", self.state.pieces())
+        rows = {name: torch.cat([batch.by_token()[name] for batch in batches]) for name in batches[0].by_token()}
+        first, seq_len = self.mesh.dp.rank * len(rows["tokens"]), self.options.seq_len
+        rows = {name: whole_rows(own, self.mesh.cp)[:, :seq_len] for name, own in rows.items()}
+        see("rows", {name: Piece(t, (first, 0, 0)[: t.ndim], ()) for name, t in rows.items()})
+        # No two layouts draw the same masks, so dropout is left to `check`.
+        with _torch.replacing_functions(dict.fromkeys(_DROPOUTS, _unchanged)), ExitStack() as hooks:
+            if number == 1 and self.comparison.is_reference:
+                _warn_of_random_numbers(self.model, hooks)
+            return super().forward_backward(batches, loss)
+
+    def step(self) -> dict[str, Tensor]:
+        see = partial(self.comparison.see, self.steps_done + 1)
+        # Last parameter first, as the backward meets them.
+        shards = reversed(self.shards.items())
+        see("gradient", {name: shard.piece(grad) for name, shard in shards if (grad := shard.grad) is not None})
+        metrics = super().step()
+        see("loss", {name: Piece.whole(value) for name, value in metrics.items() if name != "grad_norm"})
+        see("gradient norm", {"gradient norm": Piece.whole(metrics["grad_norm"])})
+        see("buffer", self._buffers())
+        see("updated weights", self._weights())
+        return metrics
+
+    def _weights(self) -> dict[str, Piece]:
+        return {name: shard.piece(shard.tensor) for name, shard in self.shards.items()}
+
+    def _buffers(self) -> dict[str, Piece]:
+        return {name: Piece.whole(buffer) for name, buffer in self.model.named_buffers()}
+
+    def _roughen(self) -> None:
+        """Zero biases and unit norms hide bugs, such as a bias that is added on every rank."""
+        for name, piece in self._weights().items():
+            noise = piece._replace(values=torch.empty_like(piece.values))
+            draw(noise, normal(min(0.2, piece.shape[-1] ** -0.5)), f"rough {name}", seed=0)
+            piece.values.add_(noise.values)

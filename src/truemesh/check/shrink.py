@@ -1,0 +1,113 @@
+"""The small recipe that `verify` runs in place of the real one."""
+
+import itertools
+import json
+import math
+import random
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from truemesh.batch import NO_TARGET
+from truemesh.data.images import ImageFormat, default_processor_files
+from truemesh.errors import InputError
+from truemesh.models import custom
+from truemesh.models.config import defining_keys
+from truemesh.models.family import has_tower, text_of
+from truemesh.models.miniature import miniature
+from truemesh.models.source import ModelSource
+from truemesh.run.recipe import MeshTable, Recipe, SourceTable
+from truemesh.run.settings import Settings
+from truemesh.spmd import Mesh
+from truemesh.spmd.mesh import covered_by_ep
+
+_SEQ_LEN = 24
+# Far below any real gradient norm, so that clipping fires.
+_CLIP = 1e-2
+_BIAS_RATE = 0.02
+
+
+def shrink(settings: Settings, source: ModelSource, folder: Path) -> tuple[Settings, ModelSource, list[str]]:
+    """Every axis and feature that is on stays on. Also returns what changed, in words."""
+    small = Recipe.model_validate(settings.model_dump())
+    mesh, train, data, optim = small.mesh, small.train, small.data, small.optim
+    config = _shrink_mesh(mesh, source)
+    if custom.is_custom(source.config):
+        changes = ["the model: built with small=True"]
+    else:
+        old = defining_keys(source.config)
+        changes = [
+            f"{key}: {old[key]} -> {new}"
+            for key, new in defining_keys(config).items()
+            if type(new) is int and new != old[key]
+        ]
+    train.micro_batch = min(settings.train.micro_batch, 2)
+    train.batch = 2 * mesh.pp * train.micro_batch * mesh.data_ranks
+    train.device, train.compiler = "cpu", "aot_eager" if train.compile != "none" else train.compiler
+    data.seq_len = _SEQ_LEN
+    # A large step shows a wrong update. The epsilon keeps Adam from blowing rounding noise up to such a step.
+    optim.lr, optim.eps, optim.warmup, optim.clip = 1e-2, max(optim.eps, 1e-6), 1, optim.clip and _CLIP
+    # Large enough to change the choice of experts.
+    small.moe.bias_rate = small.moe.bias_rate and _BIAS_RATE
+
+    for table in ("mesh", "train", "data", "optim", "moe"):
+        before, after = getattr(settings, table).model_dump(), getattr(small, table).model_dump()
+        changes += [f"{table}.{key}: {before[key]} -> {new}" for key, new in after.items() if new != before[key]]
+    files = default_processor_files(config) if has_tower(config) else source.files
+    source, data.max_pixels = replace(source, config=config, files=files, folder=None, small=True), None
+    rows = _write_rows(folder, text_of(config)["vocab_size"], 3 * train.batch - 1, source.image_format(None))
+    data.train, data.hold_out, data.cache = [SourceTable(path=str(rows))], 0.0, str(folder / "cache")
+    changes.append("the data and the weights: random")
+    return Settings.model_validate(small.model_dump()), source, changes
+
+
+def _shrink_mesh(mesh: MeshTable, source: ModelSource) -> dict[str, Any]:
+    """In place, to the fewest ranks that ep falls over in the same way and the model fits. Returns the small config."""
+
+    def wide_parts(dp_shard: int, cp: int, tp: int, ep: int) -> list[bool]:
+        pairs = zip((dp_shard, cp, tp), covered_by_ep(cp, tp, ep), strict=True)
+        return [part > 1 for size, in_ep in pairs for part in (in_ep, size // in_ep)]
+
+    is_custom, original = custom.is_custom(source.config), (mesh.dp_shard, mesh.cp, mesh.tp, mesh.ep)
+    experts = replace(source, small=True).build(Mesh()).expert_multiple
+    are_cut_evenly = experts % (mesh.ep * Mesh(**mesh.layout).expert_shard.size) == 0
+    grids = sorted(itertools.product(range(1, 7), repeat=3), key=math.prod)
+    sizes = [(*grid, ep) for grid in grids for ep in range(1, math.prod(grid) + 1) if math.prod(grid) % ep == 0]
+    for dp_shard, cp, tp, ep in [*sizes, original]:
+        if (is_custom and experts % ep) or wide_parts(dp_shard, cp, tp, ep) != wide_parts(*original):
+            continue
+        # Over ten, in three groups. If the ranks that share them could not each hold whole ones, nor can these.
+        sharing = ep * Mesh(dp_shard=dp_shard, cp=cp, tp=tp, ep=ep).expert_shard.size
+        counts = (n for n in range(12, 400, 3) if n % ep == 0 and (n % sharing == 0) == are_cut_evenly)
+        if is_custom:
+            config = source.config | replace(source, small=True).describe_custom()
+        elif not (config := miniature(source.config, mesh.tp, tp, next(counts, 12 * ep)) or {}):
+            continue
+        mesh.pp, mesh.dp_replicate = min(mesh.pp, 2), min(mesh.dp_replicate, 2)
+        mesh.dp_shard, mesh.cp, mesh.tp, mesh.ep = dp_shard, cp, tp, ep
+        return config
+    raise InputError(f"No small mesh like this one fits the experts of {source.name} with small=True. Give it twelve.")
+
+
+def _write_rows(folder: Path, vocab_size: int, count: int, form: ImageFormat | None) -> Path:
+    """Unequal lengths and masks, and few enough that the run goes past the first epoch."""
+    draw, lines = random.Random(0), []
+    for index in range(count):
+        ids, images = [draw.randrange(vocab_size) for _ in range(draw.randint(3, _SEQ_LEN))], []
+        if form:
+            ids = [token for token in ids if token != form.token] or [0]
+            # In a third of the documents, so that some ranks go without.
+            if index % 3 == 0:
+                height, width, side = draw.randint(1, 2), draw.randint(1, 3), form.patch_size * form.merge_size
+                images.append(f"{index}.png")
+                size = (width * side, height * side)
+                Image.frombytes("RGB", size, draw.randbytes(3 * size[0] * size[1])).save(folder / images[0])
+                ids = [*ids[:1], *[form.token] * (height * width), *ids[-_SEQ_LEN // 2 :]]
+        masked = 0.6 * draw.random()
+        labels = [NO_TARGET if draw.random() < masked else token for token in ids[:-1]] + ids[-1:]
+        lines.append(json.dumps({"input_ids": ids, "labels": labels, "images": images}) + "\n")
+    path = folder / "rows.jsonl"
+    path.write_text("".join(lines))
+    return path

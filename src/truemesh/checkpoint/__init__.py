@@ -1,0 +1,1 @@
+"""truemesh's own format, which knows no mesh."""

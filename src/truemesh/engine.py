@@ -1,0 +1,213 @@
+"""One rank's model and optimizer, and the whole training step. Nothing else runs a model.
+
+Every rank makes the same calls, each on its own micro-batches. Gradients add up over `forward_backward` until `step`.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from truemesh import _torch, devices
+from truemesh.batch import Batch
+from truemesh.checkpoint.state import State
+from truemesh.kernels.blas import fastest_matmul
+from truemesh.kernels.precision import sum_dtype
+from truemesh.layers.model import Model
+from truemesh.losses import Loss
+from truemesh.optim import gradients
+from truemesh.optim.adamw import AdamW
+from truemesh.optim.balance import balance
+from truemesh.optim.options import OptimOptions
+from truemesh.parallel.blocks import wrap_units
+from truemesh.parallel.metrics import Metrics
+from truemesh.parallel.options import Options
+from truemesh.parallel.pipeline import Pipeline
+from truemesh.parallel.schedules import Stage
+from truemesh.spmd import I, Mesh, P, redistribute
+
+
+class Totals(NamedTuple):
+    """Over all ranks. They stay on the device, so that the host need not wait for it."""
+
+    loss: Tensor
+    targets: Tensor
+    # Without padding.
+    tokens: Tensor
+    rows: Tensor
+
+
+class RankEngine:
+    """The weights start as zeros, for the caller to fill through `state`. Without `optim`, it only evaluates."""
+
+    def __init__(
+        self,
+        model: Model,
+        mesh: Mesh,
+        options: Options,
+        optim: OptimOptions | None = None,
+        seed: int = 0,
+        make_pipeline: Callable[[Model, Mesh, Options], Pipeline] = Pipeline,
+    ) -> None:
+        self.model, self.mesh, self.options, self.optim, self.seed = model, mesh, options, optim, seed
+        routers = model.routers
+        for router in routers:
+            router.aux_weight = optim.balancing.aux_loss / len(routers) if optim else 0.0
+        self.metrics = Metrics(model, mesh)
+        wrap_units(model, options, mesh.device.type, self.metrics)
+        declared = model.declared()  # of the whole model, from which the pipeline takes other ranks' stages away
+        self.pipeline = make_pipeline(model, mesh, options)
+        self.shards = self.pipeline.shards
+        self.optimizer = optim and AdamW(self.shards, declared, optim)
+        self.state = State(model, mesh, self.shards, self.optimizer)
+        self.steps_done = 0
+        # Of each `forward_backward` since the last step.
+        self.pending: list[Totals] = []
+
+    def forward_backward(self, batches: Sequence[Batch], loss: Loss | None = None) -> Totals:
+        """Add the gradient of `loss`, summed over the micro-batches of all ranks, or else of the mean cross-entropy."""
+        batches = [batch._replace(wants_logprobs=loss is not None) for batch in batches]
+        if not self.pipeline.knows_crossings(batches[0]):
+            with torch.no_grad(), self._eagerly():
+                self.rehearse(batches[:1])
+        targets, tokens, rows = self._count(batches)
+
+        def forward(stage: Stage, index: int, x: Any) -> Any:
+            with self._seeded(index, stage.index) if loss else nullcontext():
+                y = stage.forward(batches[index], x)
+            self.metrics.count_forward()
+            if not stage.is_last:
+                return y
+            # Divided by all ranks' targets, so that every sum of gradients is a plain sum.
+            return loss(index, y) if loss else y / targets.clamp(min=1)
+
+        # The sums below must not take in the earlier calls' gradients, which have had theirs.
+        earlier = gradients.take(self.shards)
+        with torch.enable_grad(), self._running(for_backward=True), nullcontext() if loss else self._seeded():
+            if self.pipeline.stages[0].count > 1:
+                terms = self.pipeline.run_schedule(forward, batches)
+            else:
+                (stage,), terms = self.pipeline.stages, []
+                for index in range(len(batches)):
+                    stage.weights.announce_micro_batch(is_last=index == len(batches) - 1)
+                    term = forward(stage, index, None)
+                    if term.requires_grad:  # not if only a vision tower is trained, and there is no image
+                        term.backward()
+                    terms.append(term.detach())
+        gradients.sum_over_tp(self.shards.values(), self.mesh)
+        gradients.add(self.shards, earlier)
+        self.pending.append(Totals(self._sum(terms, sum_dtype(self.options.dtype)), targets, tokens, rows))
+        return self.pending[-1]
+
+    def step(self) -> dict[str, Tensor]:
+        """Clip the gradients, apply them if they and the losses are finite, and clear them. Returns the metrics."""
+        assert self.optim and self.optimizer
+        totals = Totals(*(torch.stack(values).sum() for values in zip(*self.pending, strict=True)))
+        norm = gradients.global_norm(self.shards.values(), self.mesh)
+        is_sound = (totals.loss + norm).isfinite()
+        if self.optim.clip:
+            gradients.clip(self.shards.values(), norm, self.optim.clip)
+        self.steps_done += 1
+        self.optimizer.step(self.optim.schedule.scale(self.steps_done), is_sound)
+        gradients.take(self.shards)
+        self.pending = []
+        metrics, counts = self.metrics.finish_step(totals.tokens, totals.rows)
+        load = balance(self.metrics.routers, counts, self.optim.balancing.bias_rate, is_sound)
+        return {"loss": totals.loss, "grad_norm": norm, "tokens": totals.targets, **metrics, **load}
+
+    def evaluate(self, batches: Iterable[Batch]) -> tuple[Tensor, Tensor]:
+        """The summed cross-entropy and the number of targets, over all ranks."""
+        targets = []
+
+        def counted() -> Iterator[Batch]:
+            for batch in batches:
+                targets.append(batch.counts()[0])
+                yield batch
+
+        with self._evaluating():
+            loss = self._sum(self._forward_only(counted()), torch.float64)
+        return loss, redistribute(torch.stack(targets).sum(), self.mesh.dp_cp, P, I)
+
+    def logprobs(self, batches: Sequence[Batch]) -> list[Tensor]:
+        """Of each token's target, and 0 where it has none. Only the last stage's ranks get them."""
+        with self._evaluating():
+            return self._forward_only(batch._replace(wants_logprobs=True) for batch in batches)
+
+    def rehearse(self, batches: Sequence[Batch]) -> list[Tensor]:
+        """The very results that the forward of the next `forward_backward` will have. It changes nothing.
+
+        With gradients on it runs the same graphs, and it draws the same random numbers, so dropout and routing repeat.
+        """
+        self._count(batches)
+        restore = self.snapshot()
+        try:
+            return self._forward_only(batches)
+        finally:
+            restore()
+
+    def snapshot(self) -> Callable[[], None]:
+        """Returns what undoes the `forward_backward` calls that follow. No gradient is copied for that."""
+        grads = {shard.parameter: shard.parameter.grad for shard in self.shards.values()}
+        buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
+        pending, totals = self.pending.copy(), self.metrics.totals.copy()
+
+        def restore() -> None:
+            for parameter, grad in grads.items():
+                parameter.grad = grad
+            for name, values in buffers.items():
+                self.model.get_buffer(name).detach().copy_(values)
+            self.pending, self.metrics.totals = pending, totals
+
+        return restore
+
+    def _forward_only(self, batches: Iterable[Batch]) -> list[Tensor]:
+        def forward(index: int, batch: Batch, stage: Stage, x: Any) -> Any:
+            with self._seeded(index, stage.index):
+                y = stage.forward(batch, x)
+            self.metrics.of_forward.clear()
+            return y
+
+        with self._running(for_backward=False):
+            results = [self.pipeline.run_forward(partial(forward, *each), each[1]) for each in enumerate(batches)]
+        return [result for result in results if result is not None]
+
+    def _count(self, batches: Sequence[Batch]) -> tuple[Tensor, ...]:
+        own = torch.stack([torch.stack(batch.counts()) for batch in batches]).sum(0)
+        targets, tokens, rows = redistribute(own, self.mesh.dp_cp, P, I).unbind()
+        self.metrics.divisors = {"tokens": tokens, "rows": rows}
+        return targets, tokens, rows
+
+    def _sum(self, terms: list[Tensor], dtype: torch.dtype) -> Tensor:
+        """Over all ranks. Only the last stage has terms."""
+        own = torch.stack(terms).sum(dtype=dtype) if terms else torch.zeros((), dtype=dtype, device=self.mesh.device)
+        return redistribute(redistribute(own, self.mesh.pp, P, I), self.mesh.dp_cp, P, I)
+
+    def _seeded(self, *place: int) -> Any:
+        """Each rank draws its own numbers, and a resumed run draws the same again."""
+        seed = hash((self.seed, self.steps_done + 1, self.mesh.rank, *place)) + len(self.pending)
+        return devices.seeded(seed, self.mesh.device)
+
+    @contextmanager
+    def _running(self, for_backward: bool) -> Iterator[None]:
+        self.metrics.of_forward.clear()
+        with (
+            fastest_matmul(self.mesh.device, self.options.dtype),
+            _torch.compiler_settings() if self.options.compile != "none" else nullcontext(),
+            self.pipeline.gathered(for_backward),
+        ):
+            yield
+
+    def _eagerly(self) -> Any:
+        """Compiling it all again without gradients would cost a training run more than it saves."""
+        is_compiled_to_train = self.optim and self.options.compile != "none"
+        return torch.compiler.set_stance("force_eager") if is_compiled_to_train else nullcontext()
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        with torch.no_grad(), self._eagerly(), ExitStack() as stack:
+            stack.callback(self.model.train)
+            self.model.eval()
+            yield

@@ -1,0 +1,204 @@
+"""`truemesh generate`: continuing a prompt. The families run in transformers, which has a cache of keys and values."""
+
+import copy
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+
+from truemesh.batch import Batch
+from truemesh.checkpoint.reading import Checkpoint
+from truemesh.data.chat import render_prompt
+from truemesh.data.images import ImageFormat, open_image
+from truemesh.data.messages import Message
+from truemesh.data.shapes import FileRow
+from truemesh.data.tokenizer import Tokenizer, end_tokens
+from truemesh.devices import current_device, default_device_type, fastest_dtype
+from truemesh.engine import RankEngine
+from truemesh.errors import InputError
+from truemesh.hf.export import exported_tensors
+from truemesh.hf.whole_weights import WholeWeights
+from truemesh.layers.head import Head
+from truemesh.models import custom
+from truemesh.models.family import Config, has_tower
+from truemesh.models.registry import family_of
+from truemesh.models.source import ModelSource, find_model
+from truemesh.parallel.options import Options
+from truemesh.spmd import Mesh
+
+# Takes the token ids that it has not seen yet, with any other inputs, and gives the next token's logits.
+Predict = Callable[[Tensor, dict[str, Tensor]], Tensor]
+
+
+class Sampling(NamedTuple):
+    max_tokens: int
+    # 0 takes the likeliest token.
+    temperature: float
+    top_p: float
+    seed: int
+
+
+@dataclass
+class Speaker:
+    config: Config
+    files: dict[str, bytes]
+    # Starts on a new text.
+    start: Callable[[], Predict]
+    # Whether it was trained on conversations, if that is known.
+    chats: bool | None = None
+    tokenizer: Tokenizer = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.tokenizer = Tokenizer(self.files)
+        if not self.tokenizer.exists:
+            raise InputError("The model has no tokenizer, so it cannot read a prompt. Train with model.tokenizer.")
+
+    def reply(self, prompt: str | Sequence[Message], images: Sequence[Path], sampling: Sampling) -> tuple[str, int]:
+        """The text that follows, and its number of tokens."""
+        ids, inputs = self._encode(prompt, images)
+        predict, draw, ends = (
+            self.start(),
+            torch.Generator().manual_seed(sampling.seed),
+            {self.tokenizer.opened.eos_token_id, *end_tokens(self.files)},
+        )
+        new, unseen, known = list[int](), ids, len(self.tokenizer.opened)
+        with torch.no_grad():
+            while len(new) < sampling.max_tokens:
+                # A model's vocabulary may be padded past its tokenizer's.
+                token = _choose(predict(torch.tensor([unseen]), inputs)[:known].float().cpu(), sampling, draw)
+                if token in ends:
+                    break
+                new.append(token)
+                unseen, inputs = [token], {}
+        # With the prompt, since some tokenizers drop the space in front of a text.
+        before, whole = (self.tokenizer.opened.decode(each) for each in (ids, ids + new))
+        return whole.removeprefix(before) if whole.startswith(before) else self.tokenizer.opened.decode(new), len(new)
+
+    def _encode(self, prompt: str | Sequence[Message], images: Sequence[Path]) -> tuple[list[int], dict[str, Tensor]]:
+        opened = self.tokenizer.opened
+        if images and (isinstance(prompt, str) or not has_tower(self.config)):
+            raise InputError("--image needs a model that reads images, and its chat template.")
+        if isinstance(prompt, str):
+            return opened(prompt)["input_ids"] or [self.tokenizer.end_of_text], {}
+        if not self.tokenizer.has_template:
+            raise InputError("The model has no chat template. Leave --chat and --system out.")
+        form = ImageFormat.of(self.config, self.files, None) if images else None
+        text = render_prompt(FileRow("The prompt", messages=prompt, images=images), opened, form)
+        ids = opened(text, add_special_tokens=False)["input_ids"]
+        if form is None:
+            return ids, {}
+        if ids.count(form.token) != len(images):
+            raise InputError(f"The prompt has places for {ids.count(form.token)} images, and {len(images)} are given.")
+        grids = [form.grid(open_image(path), path) for path in images]
+        counts = (height * width for height, width in grids)
+        ids = [each for token in ids for each in [token] * (next(counts) if token == form.token else 1)]
+        return ids, {
+            "pixel_values": torch.from_numpy(np.concatenate(list(map(form.patches, images, grids)))),
+            "image_grid_thw": torch.tensor([[1, *(side * form.merge_size for side in grid)] for grid in grids]),
+            "mm_token_type_ids": (torch.tensor([ids]) == form.token).int(),
+        }
+
+
+def from_checkpoint(checkpoint: Checkpoint, named: str | None) -> Speaker:
+    """`named` is a LoRA run's base model, or the function of a user's own."""
+    weights = WholeWeights.merged(checkpoint, named)
+    if custom.is_custom(weights.config):
+        start = _in_engine(weights, _own_model(weights, named, checkpoint.identity["model"]["name"]))
+    else:
+        start = _of_family(weights)
+    return Speaker(weights.config, weights.files, start, checkpoint.identity["chats"])
+
+
+def from_name(name: str) -> Speaker:
+    weights = WholeWeights.named(name)
+    return Speaker(weights.config, weights.files, _of_family(weights))
+
+
+def _dtype() -> torch.dtype:
+    return getattr(torch, fastest_dtype(default_device_type()))
+
+
+def _of_family(weights: WholeWeights) -> Callable[[], Predict]:
+    family = family_of(weights.config)
+    if hasattr(transformers, family.architecture):
+        return _in_transformers(weights, family.architecture)
+    return _in_engine(weights, ModelSource("", weights.config, weights.files, None, family))
+
+
+def _in_transformers(weights: WholeWeights, architecture: str) -> Callable[[], Predict]:
+    transformers.logging.disable_progress_bar()
+    ((_, tensors),) = exported_tensors(weights, _dtype(), shard_bytes=1 << 62)
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(weights.config))
+    # Its grouped matmul refuses some sizes, and gains nothing on one token.
+    options = {"config": config, "state_dict": tensors, "dtype": _dtype(), "experts_implementation": "eager"}
+    model = getattr(transformers, architecture).from_pretrained(None, **options).eval()
+    model.to(current_device(default_device_type()))
+    # Newer transformers have renamed the argument, and the output.
+    cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+    def start() -> Predict:
+        cache = None
+        model.model.rope_deltas = None  # it remembers how far an earlier prompt's images moved the positions
+
+        def predict(ids: Tensor, inputs: dict[str, Tensor]) -> Tensor:
+            nonlocal cache
+            sent = {name: tensor.to(model.device) for name, tensor in {"input_ids": ids, **inputs}.items()}
+            output = model(**sent, **{cache_name: cache}, use_cache=True, logits_to_keep=1)
+            cache = output[cache_name]
+            return output.logits[0, -1]
+
+        return predict
+
+    return start
+
+
+def _own_model(weights: WholeWeights, named: str | None, trained: str) -> ModelSource:
+    if not named or not custom.is_function_name(named):
+        raise InputError(
+            "The run is of a model of your own, and a checkpoint does not get to choose code to run. "
+            f"Name it with --model {trained}."
+        )
+    source = find_model(named)
+    if source.config["shapes_digest"] != weights.config["shapes_digest"]:
+        raise InputError(f"{named} has other parameters than the run's model.")
+    return source
+
+
+def _in_engine(weights: WholeWeights, source: ModelSource) -> Callable[[], Predict]:
+    """On the CPU, and with no cache: all of the text is run again for each token."""
+    engine = RankEngine(source.build(Mesh()), Mesh(), Options(weights.dtype))
+    *_, head = engine.model.units.values()
+    if not isinstance(head, Head):
+        raise InputError(f"The last unit of {source.name} is no Head, so there are no logits to choose a token from.")
+    weights.fill(engine.state.pieces_of_weights().items())
+    hidden: list[Tensor] = []
+    head.register_forward_pre_hook(lambda _, args: hidden.append(args[0][0, -1]))
+
+    def start() -> Predict:
+        seen: list[Tensor] = []
+
+        def predict(ids: Tensor, inputs: dict[str, Tensor]) -> Tensor:
+            seen.append(ids)
+            tokens = torch.cat(seen, 1)
+            positions = torch.arange(tokens.shape[1])[None]
+            engine.evaluate([Batch(tokens, tokens, positions, positions)])
+            return F.linear(hidden.pop(), head.weight)
+
+        return predict
+
+    return start
+
+
+def _choose(logits: Tensor, sampling: Sampling, draw: torch.Generator) -> int:
+    if not sampling.temperature:
+        return int(logits.argmax())
+    odds, tokens = ((logits - logits.max()).double() / sampling.temperature).softmax(0).sort(descending=True)
+    odds[odds.cumsum(0) - odds >= sampling.top_p] = 0
+    return int(tokens[torch.multinomial(odds, 1, generator=draw)])

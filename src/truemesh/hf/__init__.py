@@ -1,0 +1,1 @@
+"""Hugging Face and peft files, in and out."""

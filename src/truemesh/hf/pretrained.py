@@ -1,0 +1,135 @@
+"""Filling a model from a Hugging Face folder, each rank reading only its own slices."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from truemesh.console import warn
+from truemesh.errors import InputError
+from truemesh.files import json_digest
+from truemesh.hf.tensors import Box, Stored, stored_tensors
+from truemesh.layers.lora import is_adapter
+from truemesh.layers.model import Model
+from truemesh.layers.router import ROUTING_BIAS
+from truemesh.models.family import Config
+from truemesh.models.forms import Form, Part, Shape
+from truemesh.models.registry import FAMILIES
+from truemesh.parallel.shard import Piece
+
+Located = list[tuple[Part, Stored]]
+# What is read at a time, so that loading adds little to a rank's memory.
+_SLAB_ELEMENTS = 1 << 23
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    # The parts of each parameter and buffer, with the tensors that hold them.
+    locations: dict[str, Located]
+    # Of the first and last row of every tensor: tells two models of one shape apart without reading them whole.
+    fingerprint: str
+
+    @property
+    def paths(self) -> set[Path]:
+        return {source.path for parts in self.locations.values() for _, tensor in parts for source in tensor.sources}
+
+    def by_every_byte(self, digest_of: Callable[[Path], str]) -> "Pretrained":
+        """With a fingerprint that can stand in for the weights, where a checkpoint leaves them out."""
+        with ThreadPoolExecutor() as pool:
+            return replace(self, fingerprint=json_digest(sorted(pool.map(digest_of, self.paths))))
+
+    def load_weights(self, pieces: Mapping[str, Piece]) -> None:
+        for name, piece in pieces.items():
+            for slab in piece.slabs(_SLAB_ELEMENTS) if name in self.locations else ():
+                _fill(slab, self.locations[name])
+
+
+def find_pretrained(folder: Path, model: Model, config: Config) -> Pretrained:
+    """Match the folder's tensors to the model's. A missing one is an error; an unused one is reported."""
+    stored, family = stored_tensors(folder), FAMILIES[config["model_type"]]
+    unused = {key for key in stored if not key.endswith("rotary_emb.inv_freq")}  # follows from the config
+    wanted = {name: shape for name, shape in model.shapes().items() if not is_adapter(name)}
+    aliases = {name: [alias for alias, _, _ in entry.holders] for name, entry in model.declared().items()}
+    locations, digest = {}, hashlib.sha256()
+    for name, shape in wanted.items():
+        # A model that was saved without its head has no "model." in its keys.
+        names = aliases.get(name, [name])
+        keys = dict.fromkeys(key for alias in names for key in (alias, alias.removeprefix("model.")))
+        forms = [form for key in keys for form in family.forms(key, shape, config)]
+        found = [_locate(form, stored) for form in forms if all(part.key in stored for part in form)]
+        if not found:
+            if name.endswith(ROUTING_BIAS) and not family.has_routing_bias:
+                continue
+            nearest = max(forms, key=lambda form: sum(part.key in stored for part in form))
+            missing = next(part.key for part in nearest if part.key not in stored)
+            raise InputError(f"{folder} has no tensor {missing}, which its config.json calls for.")
+        _refuse_different_copies(folder, found, shape, tied=len(names) > 1)
+        unused -= {part.key for parts in found for part, _ in parts}
+        locations[name] = found[0]
+        for corner in ([0] * (len(shape) - 1), [size - 1 for size in shape[:-1]]):
+            row = Piece(torch.empty(*[1] * len(corner), shape[-1]), (*corner, 0), shape)
+            digest.update(_fill(row, found[0]).numpy().tobytes())
+    if unused:
+        warn(f"{folder}: the model does not use {len(unused)} of the tensors: {_summary(unused)}.")
+    return Pretrained(locations, digest.hexdigest())
+
+
+def _locate(form: Form, stored: Mapping[str, Stored]) -> Located:
+    for part in form:
+        tensor = stored[part.key]
+        fault = tensor.fault
+        if not fault and tensor.shape != part.shape:
+            fault = f"has shape {tensor.shape}, but config.json calls for {part.shape}"
+        if fault:
+            raise InputError(f"{tensor.sources[0].path}: {part.key} {fault}.")
+    return [(part, stored[part.key]) for part in form]
+
+
+def _refuse_different_copies(folder: Path, found: list[Located], shape: Shape, tied: bool) -> None:
+    for other in found[1:]:
+        if not torch.equal(*(_fill(Piece.whole(torch.empty(shape)), parts) for parts in (found[0], other))):
+            keys = f"{found[0][0][0].key} and {other[0][0].key}"
+            raise InputError(
+                f"{folder}: config.json ties {keys}, but they hold different values. "
+                "Set tie_word_embeddings to false to keep both."
+                if tied
+                else f"{folder}: {keys} are two forms of one tensor, but hold different values. Remove one."
+            )
+
+
+def _fill(piece: Piece, parts: Located) -> Tensor:
+    box = piece.box
+    for part, tensor in parts if piece.values.numel() else ():
+        if all(span.start <= index < span.stop for index, span in zip(part.at, box, strict=False)):
+            within = tuple(index - span.start for index, span in zip(part.at, box, strict=False))
+            piece.values[within].copy_(_read(part, tensor, box[len(part.at) :]))
+    return piece.values
+
+
+def _read(part: Part, tensor: Stored, box: Box) -> Tensor:
+    """The `box` of a part."""
+    spans = iter(box[::-1] if part.transposed else box)
+    index = [*part.where, *[slice(None)] * (len(part.shape) - len(part.where))]
+    chosen = [
+        range(each, each + 1) if isinstance(each, int) else range(size)[each][next(spans)]
+        for each, size in zip(index, part.shape, strict=True)
+    ]
+    covering = tensor.read(tuple(slice(each[0], each[-1] + 1) for each in chosen))
+    steps = (0 if isinstance(each, int) else slice(None, None, each.step) for each in index)
+    return part.oriented(covering[tuple(steps)])
+
+
+def _summary(keys: Iterable[str]) -> str:
+    """A line's worth. A whole unused layer, such as a multi-token-prediction head, is named once."""
+    groups = {key: match[0] + "*" if (match := re.match(r".*?\.\d+\.", key)) else key for key in sorted(keys)}
+    counts = Counter(groups.values())
+    names = list(
+        dict.fromkeys(f"{group} ({counts[group]})" if counts[group] > 3 else key for key, group in groups.items())
+    )
+    return ", ".join(names[:12]) + (f" and {len(names) - 12} more" if len(names) > 12 else "")

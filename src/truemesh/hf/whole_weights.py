@@ -1,0 +1,134 @@
+"""A whole model's weights, read by one process: a named model's, a run's, or for LoRA the two merged."""
+
+import functools
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from truemesh.checkpoint.pieces import PieceReader
+from truemesh.checkpoint.reading import Checkpoint
+from truemesh.checkpoint.state import WEIGHTS
+from truemesh.errors import InputError
+from truemesh.files import file_digest
+from truemesh.hf.pretrained import Pretrained, find_pretrained
+from truemesh.layers.lora import FACTORS, Lora, is_adapter
+from truemesh.models.custom import is_function_name
+from truemesh.models.source import find_model
+from truemesh.parallel.shard import Piece
+from truemesh.spmd import Mesh
+
+
+class Entry(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Reader(Protocol):
+    def __call__(self, pieces: list[tuple[str, Piece]], /) -> None:
+        """Fills each from the tensor of that name."""
+
+
+@dataclass(frozen=True)
+class WholeWeights:
+    # All that an export holds beside the weights.
+    files: dict[str, bytes]
+    # The tensors that `read` has, by the model's names.
+    own: Mapping[str, Entry]
+    read: Reader
+    lora: Lora | None = None
+    # Of a LoRA run on a pretrained model: that model's name, and its weights once they are found.
+    base_name: str | None = None
+    base: Pretrained | None = None
+    base_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+
+    @classmethod
+    def saved(cls, checkpoint: Checkpoint) -> "WholeWeights":
+        reader = PieceReader(str(checkpoint.folder))
+        metadata: dict[str, Any] = reader.read_metadata().state_dict_metadata
+        own = {
+            key.removeprefix(WEIGHTS): Entry(tuple(entry.size), entry.properties.dtype)
+            for key, entry in metadata.items()
+            if key.startswith(WEIGHTS)
+        }
+        lora = (settings := checkpoint.identity["model"]["lora"]) and Lora(**settings)
+
+        def read(pieces: list[tuple[str, Piece]]) -> None:
+            reader.fill((WEIGHTS + name, piece) for name, piece in pieces)
+
+        return cls(checkpoint.model_files(), own, read, lora, checkpoint.base)
+
+    @classmethod
+    def merged(cls, checkpoint: Checkpoint, base_name: str | None) -> "WholeWeights":
+        """With a LoRA run's base model. `base_name` is for one that has moved."""
+        if not checkpoint.base:
+            return cls.saved(checkpoint)
+        try:
+            named = cls.named(name := base_name or checkpoint.base)
+            assert named.base
+            if named.base.by_every_byte(file_digest).fingerprint != checkpoint.identity["model"]["weights"]:
+                raise InputError(f"{name} does not have the weights that the run started from.")
+        except InputError as error:
+            raise InputError(
+                f"{error} The checkpoint holds only LoRA adapters: say where their base model is with --model NAME."
+            ) from None
+        return replace(cls.saved(checkpoint), base=named.base, base_shapes=named.base_shapes)
+
+    @classmethod
+    def named(cls, name: str) -> "WholeWeights":
+        """Those of a Hugging Face folder or of a model on the hub."""
+        if is_function_name(name):  # the name may come from a checkpoint, which does not get to choose code to run
+            raise InputError(f"{name} is no folder.")
+        source = find_model(name)
+        if not (folder := source.fetch_weights()):
+            raise InputError(f"{name} has no weights.")
+        model = source.build(Mesh())
+        pretrained = find_pretrained(folder, model, source.config)
+        return cls(source.files, {}, lambda pieces: None, base=pretrained, base_shapes=model.shapes())
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        return json.loads(self.files["config.json"])
+
+    @functools.cached_property
+    def dtype(self) -> torch.dtype:
+        dtypes = {entry.dtype for entry in self.own.values() if entry.dtype.is_floating_point}
+        return functools.reduce(torch.promote_types, dtypes or {torch.float32})
+
+    @functools.cached_property
+    def entries(self) -> dict[str, Entry]:
+        """Of the model with its adapters merged."""
+        of_base = {
+            name: Entry(self.base_shapes[name], self.dtype) for name in (self.base.locations if self.base else ())
+        }
+        return {name: entry for name, entry in sorted({**of_base, **self.own}.items()) if not is_adapter(name)}
+
+    @functools.cached_property
+    def factors(self) -> dict[str, list[Tensor]]:
+        """A and B of each adapted weight."""
+        held = {
+            name: torch.empty(own.shape, dtype=own.dtype) for name, own in sorted(self.own.items()) if is_adapter(name)
+        }
+        self._fill_unmerged([(name, Piece.whole(tensor)) for name, tensor in held.items()])
+        layers = dict.fromkeys(name.rpartition(".")[0] for name in held)
+        return {f"{layer}.weight": [held[f"{layer}.{factor}"] for factor in FACTORS] for layer in layers}
+
+    def fill(self, pieces: Iterable[tuple[str, Piece]]) -> None:
+        pieces = list(pieces)
+        self._fill_unmerged([(name, piece) for name, piece in pieces if name not in self.factors])
+        for name, piece in pieces:
+            if self.lora and name in self.factors:
+                # Added in the run's precision, and rounded once.
+                (down, up), weight = self.factors[name], torch.empty(piece.shape, dtype=self.dtype)
+                self._fill_unmerged([(name, Piece.whole(weight))])
+                piece.values.copy_(weight.addmm_(up, down, alpha=self.lora.alpha / self.lora.rank)[piece.box])
+
+    def _fill_unmerged(self, pieces: list[tuple[str, Piece]]) -> None:
+        for name, piece in pieces:
+            if self.base and name not in self.own:
+                self.base.load_weights({name: piece})
+        if own := [(name, piece) for name, piece in pieces if name in self.own]:
+            self.read(own)

@@ -1,0 +1,30 @@
+"""Setting up one rank's process: its threads, its device and its process group."""
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from truemesh import devices
+from truemesh.launch.memory import keep_free_memory
+
+
+def tune_process(device_type: str, local_ranks: int) -> None:
+    """For good, so only in a process that is truemesh's own."""
+    threads = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    # Numbers too small to matter slow a CPU down many times over. Set first, so that new threads inherit it.
+    torch.set_flush_denormal(True)
+    torch.set_num_threads(max(1, int(threads) if threads.isdecimal() else usable_cores() // local_ranks))
+    if device_type == "cpu":
+        keep_free_memory()
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def join_group(device_type: str, local_rank: int, **rendezvous: Any) -> None:
+    if device_type != "cpu":
+        devices.use_gpu(local_rank)
+    dist.init_process_group(devices.collective_backend(device_type), **rendezvous)

@@ -1,0 +1,68 @@
+"""Auxiliary losses and metrics: the way out of a layer for what is not the residual stream."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from truemesh.batch import Batch, Reports
+from truemesh.errors import InputError
+from truemesh.kernels.precision import sum_dtype
+from truemesh.layers.parameter import Layer
+from truemesh.spmd import Mesh, P, R, S, redistribute
+from truemesh.spmd.collectives import own_maximum
+from truemesh.spmd.mesh import TOKENS
+from truemesh.spmd.types import Sharding, normalised
+
+# A step's own metrics.
+_TAKEN = "step loss validation_loss grad_norm lr tokens seconds aux_loss expert_load_max expert_load_min experts_idle"
+
+
+class Metric(Layer):
+    """Logs the mean or the maximum, over a step's tokens, of the [rows, tokens, ...] that it is called with.
+
+    A mean first sums each token's other dimensions. `on` is the values' type on tp, if it is not the stream's.
+    """
+
+    def __init__(
+        self, mesh: Mesh, name: str, reduce: Literal["mean", "max"] = "mean", on: Sharding | None = None
+    ) -> None:
+        super().__init__(mesh)
+        if name in _TAKEN.split():
+            raise InputError(f"A step already has a metric called {name}. Choose another name.")
+        if reduce not in ("mean", "max") or (reduce == "max" and on is P):
+            raise InputError(f'The metric {name} must be a "mean", or the "max" of values that are not Partial.')
+        self.name, self.reduce, self.on = name, reduce, on or mesh.stream
+
+    def forward(self, values: Tensor, batch: Batch) -> None:
+        if batch.reports is None:
+            return
+        tp, on, is_real = self.mesh.tp, normalised(self.on, values.shape), ~batch.is_padding()
+        if on == S(TOKENS):
+            is_real = redistribute(is_real, tp, R, on)
+        if values.shape[:2] != is_real.shape:
+            raise InputError(
+                f"{self.name} takes a value for each token: {list(is_real.shape)} on this rank, since it is {on} on "
+                f"tp, and then any other dimensions. It was given {list(values.shape)}."
+            )
+        values, is_real = values.to(sum_dtype(values.dtype)), is_real[(..., *[None] * (values.ndim - 2))]
+        if self.reduce == "max":
+            batch.reports.add_maximum(self.name, own_maximum(values.where(is_real, -torch.inf), tp))
+        else:
+            total = values.where(is_real, 0).sum()
+            self._report(redistribute(total, tp, P if isinstance(on, S) else on, P), batch.reports)
+
+    def _report(self, term: Tensor, reports: Reports) -> None:
+        reports.add_sum(self.name, term)
+
+
+class AuxLoss(Metric):
+    """Adds `weight` times the mean to what training minimises. It is logged apart from `loss`, without the weight."""
+
+    def __init__(self, mesh: Mesh, name: str, weight: float, on: Sharding | None = None) -> None:
+        super().__init__(mesh, name, "mean", on)
+        self.loss_weight = weight
+
+    def _report(self, term: Tensor, reports: Reports) -> None:
+        super()._report(term, reports)
+        reports.add_loss("tokens", self.loss_weight * term)

@@ -1,0 +1,44 @@
+"""Initial weights that depend on the seed, the parameter's name and the position in it, and not on the mesh."""
+
+import hashlib
+import itertools
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from truemesh.layers.parameter import Initialiser
+from truemesh.parallel.shard import Piece, Shard
+
+# A parameter's last two dimensions are drawn in blocks of this shape, each from a generator of its own. A rank draws
+# only the blocks that touch its piece. Changing the shape changes every seed's weights.
+_BLOCK = (64, 1024)
+
+
+def initialise(shards: Mapping[str, Shard], seed: int, plain_values: Callable[[], Mapping[str, Tensor]] = dict) -> None:
+    """`plain_values` gives the whole parameters of plain modules."""
+    plain = plain_values() if any(shard.declaration.init is None for shard in shards.values()) else {}
+    for name, shard in shards.items():
+        piece = shard.piece(shard.tensor)
+        if init := shard.declaration.init:
+            draw(piece, init, name, seed)
+        else:
+            piece.values.copy_(plain[name][piece.box])
+
+
+def draw(piece: Piece, init: Initialiser, name: str, seed: int) -> None:
+    if not piece.values.numel():
+        return
+    key = [int.from_bytes(hashlib.sha256(name.encode()).digest()[:16]), seed]
+    steps = ((1,) * len(piece.shape) + _BLOCK)[-len(piece.shape) :]
+    corners = [range(span.start // step * step, span.stop, step) for span, step in zip(piece.box, steps, strict=True)]
+    for corner in itertools.product(*corners):
+        shape, in_block, in_piece = [], [], []
+        for start, step, size, span in zip(corner, steps, piece.shape, piece.box, strict=True):
+            low, high = max(start, span.start), min(start + step, span.stop)
+            shape.append(min(step, size - start))
+            in_block.append(slice(low - start, high - start))
+            in_piece.append(slice(low - span.start, high - span.start))
+        block = init(np.random.default_rng(np.random.SeedSequence(key, spawn_key=corner)), tuple(shape))
+        piece.values[tuple(in_piece)].copy_(torch.from_numpy(block[tuple(in_block)]))

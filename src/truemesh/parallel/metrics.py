@@ -1,0 +1,132 @@
+"""From what layers report to a step's auxiliary losses and metrics.
+
+Reports are among a unit's results. So a compiled graph has no side effect, and a recomputation's are dropped.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truemesh import _torch
+from truemesh.batch import Batch, Reports
+from truemesh.errors import InputError
+from truemesh.layers.model import Model
+from truemesh.layers.reporting import Metric
+from truemesh.layers.router import AUX_LOSS, Router
+from truemesh.spmd import I, Mesh, P, redistribute
+from truemesh.spmd.collectives import overall_maximum
+
+
+def has_reports(unit: nn.Module) -> bool:
+    return any(isinstance(layer, Metric | Router) for layer in unit.modules())
+
+
+def returning_reports(forward: Callable[..., Any]) -> Callable[..., tuple[Any, Reports]]:
+    def with_reports(x: Any, batch: Batch, *named: Tensor) -> tuple[Any, Reports]:
+        reports = Reports({}, {}, {})
+        return forward(x, batch._replace(reports=reports), *named), reports
+
+    return with_reports
+
+
+class Metrics:
+    """Made from the whole model, so that every pipeline stage knows all the names."""
+
+    def __init__(self, model: Model, mesh: Mesh) -> None:
+        self.mesh, self.routers = mesh, model.routers
+        declared = [layer for layer in model.modules() if isinstance(layer, Metric)]
+        # How many layers each mean is over.
+        self.means = Counter(layer.name for layer in declared if layer.reduce == "mean")
+        self.means.update(AUX_LOSS for _ in self.routers)
+        self.maxima = list(dict.fromkeys(layer.name for layer in declared if layer.reduce == "max"))
+        if both := self.means.keys() & self.maxima:
+            raise InputError(f"The metric {min(both)} is both a mean and a maximum. Give each a name of its own.")
+        _number_routers(model)
+        # The "tokens" and "rows" that the auxiliary losses of the micro-batches now running are means over.
+        self.divisors: dict[str, Tensor] = {}
+        self.of_forward: list[tuple[dict[str, Router], Reports]] = []
+        # This rank's so far in the step, by name. A router's counts are under the router.
+        self.totals: dict[str | Router, Tensor] = {}
+
+    def taking_reports(self, forward: Callable[..., tuple[Any, Reports]], unit: nn.Module) -> Callable[..., Any]:
+        routers = {layer.counts_key: layer for layer in unit.modules() if isinstance(layer, Router)}
+
+        def without_reports(*args: Any) -> Any:
+            y, reports = forward(*args)
+            self.of_forward.append((routers, Reports(reports.sums, reports.maxima, {})))
+            terms = [term / self.divisors[over] for over, term in reports.losses.items() if term.requires_grad]
+            return _also_minimise(y, sum(terms[1:], terms[0])) if terms else y
+
+        return without_reports
+
+    def count_forward(self) -> None:
+        """Add the last forward's reports to the step's."""
+        for routers, reports in self.of_forward:
+            for combine, values in ((torch.add, reports.sums), (torch.maximum, reports.maxima)):
+                for name, value in values.items():
+                    key, value = routers.get(name, name), value.double()
+                    self.totals[key] = combine(self.totals[key], value) if key in self.totals else value
+        self.of_forward.clear()
+
+    def finish_step(self, tokens: Tensor, rows: Tensor) -> tuple[dict[str, Tensor], list[Tensor]]:
+        """Over all ranks: the metrics, and how many tokens each router gave each expert."""
+        totals, self.totals, mesh = self.totals, {}, self.mesh
+        sizes: dict[Any, int] = dict.fromkeys(self.means, 1) | {router: router.experts for router in self.routers}
+        summed, metrics = {}, {}
+        if sizes:
+            joined = self._joined(totals, sizes, absent=0)
+            for axis in (mesh.tp, mesh.dp_cp, mesh.pp):
+                joined = redistribute(joined, axis, P, I)
+            summed = dict(zip(sizes, joined.split(list(sizes.values())), strict=True))
+        for name, layers in self.means.items():
+            metrics[name] = summed[name][0] / (layers * (rows if name == AUX_LOSS else tokens))
+        if not any(router.aux_weight for router in self.routers):
+            metrics.pop(AUX_LOSS, None)
+        if self.maxima:
+            joined = self._joined(totals, dict.fromkeys(self.maxima, 1), absent=-torch.inf)
+            for axis in (mesh.tp, mesh.dp_cp, mesh.pp):
+                joined = overall_maximum(joined, axis)
+            metrics |= zip(self.maxima, joined.unbind(), strict=True)
+        return metrics, [summed[router] for router in self.routers]
+
+    def _joined(self, totals: dict[Any, Tensor], sizes: dict[Any, int], absent: float) -> Tensor:
+        """What is absent is another pipeline stage's."""
+        options: Any = {"dtype": torch.float64, "device": self.mesh.device}
+        return torch.cat(
+            [
+                totals[key].reshape(n) if key in totals else torch.full([n], absent, **options)
+                for key, n in sizes.items()
+            ]
+        )
+
+
+def _number_routers(model: Model) -> None:
+    """Within each unit, so that equal blocks can share a graph. Through the model, if units share a router."""
+    groups = [[layer for layer in unit.modules() if isinstance(layer, Router)] for unit in model.units.values()]
+    for routers in groups if sum(map(len, groups)) == len(model.routers) else [model.routers]:
+        for number, router in enumerate(routers):
+            router.counts_key = f"counts of router {number}"
+
+
+def _also_minimise(y: Any, term: Tensor) -> Any:
+    """The term rides on the unit's result, since a pipeline stage's backward starts from nothing else."""
+    leaves, rebuild = _torch.flatten_tree(y)
+    first = next(index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.is_floating_point())
+    leaves[first] = _AlsoMinimise.apply(leaves[first], term)
+    return rebuild(leaves)
+
+
+class _AlsoMinimise(torch.autograd.Function):
+    """Returns `x`, and gives `term` the gradient that it would get if it were added to the loss."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, term: Tensor) -> Tensor:
+        ctx.dtype = term.dtype
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad, grad.new_ones((), dtype=ctx.dtype)

@@ -1,0 +1,35 @@
+"""How a model runs on a mesh. None of it changes the result, but for rounding."""
+
+from typing import NamedTuple
+
+import torch
+
+from truemesh.kernels.precision import sum_dtype
+
+
+class Options(NamedTuple):
+    """The first few are the recipe's keys of the same names."""
+
+    dtype: torch.dtype = torch.float32
+    weights: str = "graph"
+    recompute: str = "none"
+    compile: str = "none"
+    compiler: str = "inductor"
+    kernels: str = "auto"
+    schedule: str = "1f1b"
+    # By which a pipeline's stages are balanced.
+    seq_len: int = 1
+    # Gather the weights and reduce their gradients once a step, and not once a micro-batch.
+    holds_weights: bool = False
+    # A step usually has several micro-batches.
+    accumulates: bool = False
+    # Of frozen weights, if it is not `dtype`.
+    frozen_dtype: torch.dtype | None = None
+
+    def master_dtype(self, is_trained: bool) -> torch.dtype:
+        """In which a shard is held. A frozen one takes no small updates, and so needs no wider copy."""
+        return sum_dtype(self.dtype) if is_trained else self.frozen_dtype or self.dtype
+
+    def once_a_step(self, over_replicas: bool) -> bool:
+        """Whether the graph engine's traffic over dp_replicate, or else over a weight's shards, is only once a step."""
+        return self.holds_weights or (over_replicas and self.accumulates)

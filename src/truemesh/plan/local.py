@@ -1,0 +1,76 @@
+"""Measuring this machine, as one of so many ranks would find it."""
+
+import os
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from truemesh.devices import current_device, gpu_count, memory_of_a_rank
+from truemesh.errors import InputError
+from truemesh.kernels.attention import attend
+from truemesh.kernels.peak import measured_matmul_rate
+from truemesh.launch.local import launch
+from truemesh.launch.process import usable_cores
+from truemesh.parallel.ranks import gather_objects
+from truemesh.plan.hardware import LOCAL, Hardware, known_hardware
+from truemesh.spmd import Mesh, R, S, redistribute
+
+# The interpreter and the libraries of a rank on a CPU.
+_PROCESS_GIB = 0.4
+
+
+def measure_here(device_type: str, devices: int) -> Hardware:
+    """On two ranks at once if there are to be several, so that their link is measured, and what they share."""
+    on_gpu, template = device_type == "cuda", known_hardware()["h100"].model_dump()
+    if on_gpu and not gpu_count():
+        raise InputError("train.device is cuda, and there is no GPU to measure. Name one, as in --hardware h100.")
+    ranks = min(devices, 2, gpu_count() if on_gpu else 2)
+    keys = launch(partial(_measure_rank, device_type, ranks), ranks, device_type)
+    memory_gib = memory_of_a_rank(device_type, devices) / 2**30
+    if on_gpu:
+        keys["devices_per_host"] = gpu_count()
+    else:
+        threads = os.environ.get("OMP_NUM_THREADS", "")
+        wanted = int(threads) if threads.isdecimal() else max(1, usable_cores() // devices)
+        share = min(max(1, wanted), usable_cores() / devices) / keys["threads"]
+        rates = ("bfloat16_teraflops", "float32_teraflops", "memory_gb_per_s", "link_gb_per_s")
+        keys |= {key: keys[key] * share for key in rates if key in keys}
+        keys |= {"devices_per_host": devices, "usable_share": max(0.01, 0.9 - _PROCESS_GIB / memory_gib)}
+    del keys["threads"]
+    return Hardware.model_validate(template | keys | {"name": LOCAL, "device": device_type, "memory_gib": memory_gib})
+
+
+def _measure_rank(device_type: str, ranks: int) -> dict[str, float]:
+    device = current_device(device_type)
+    mesh, on_gpu = Mesh.connect(dp_shard=ranks, device=device), device_type == "cuda"
+    dtype, tokens = (torch.bfloat16, 8192) if on_gpu else (torch.float32, 1024)
+    large, small = (torch.ones(size, device=device) for size in (1 << (28 if on_gpu else 22), 1))
+    gather_objects(None)  # both start together
+    rates = {each: measured_matmul_rate(device, each) for each in (torch.bfloat16, torch.float32)}
+    q, places = torch.randn(1, tokens, 8, 64, dtype=dtype, device=device), torch.arange(tokens, device=device)[None]
+    keys = {
+        "threads": torch.get_num_threads(),
+        "bfloat16_teraflops": rates[torch.bfloat16] / 1e12,
+        "float32_teraflops": rates[torch.float32] / 1e12,
+        "attention_share": 2 * q.numel() * tokens / _seconds(lambda: attend(q, q, q, places, places)) / rates[dtype],
+        "memory_gb_per_s": 2 * large.nbytes / _seconds(lambda: large * 2) / 1e9,
+        "op_microseconds": 1e6 * _seconds(lambda: small.view(1).requires_grad_().sin(), repeats=200),
+    }
+    if ranks > 1:
+        keys["link_gb_per_s"] = large.nbytes / _seconds(lambda: redistribute(large, mesh.dp, S(0), R)) / 1e9
+        keys["link_microseconds"] = 1e6 * _seconds(lambda: redistribute(small, mesh.dp, S(0), R), repeats=20)
+    return keys
+
+
+def _seconds(work: Callable[[], torch.Tensor], repeats: int = 1) -> float:
+    """The best of a few tries."""
+    times = []
+    for _ in range(4):
+        started = time.perf_counter()
+        for _ in range(repeats):
+            result = work()
+        result.flatten()[0].item()
+        times.append((time.perf_counter() - started) / repeats)
+    return min(times)

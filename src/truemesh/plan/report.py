@@ -1,0 +1,110 @@
+"""A plan, as JSON and as tables."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rich.filesize import decimal
+
+from truemesh.console import table
+from truemesh.plan.estimate import Estimate
+from truemesh.plan.planner import Plan
+from truemesh.plan.profile import PARTS
+
+_GIB = 2**30
+
+
+def as_json(plan: Plan) -> dict[str, Any]:
+    layouts = [
+        {
+            "mesh": each.layout.mesh.model_dump(),
+            "train": plan.train_keys(each.layout),
+            "memory_gib": each.memory / _GIB,
+            "tokens_per_s": each.tokens_per_s,
+            "fits": each.fits,
+            "parts_gib": {name: size / _GIB for name, size in each.parts_by_name.items()},
+            "bytes": each.sent(),
+            "bubble": each.bubble,
+            "is_own": each.layout == plan.own_layout,
+        }
+        for each in plan.found.estimates
+    ]
+    return {
+        "estimated": True,
+        "hardware": plan.question.hardware.model_dump(),
+        "layouts": layouts,
+        "complete": plan.found.tried == plan.found.splits,
+        "would_fit": plan.would_fit,
+    }
+
+
+def described(plan: Plan, top: int) -> Iterator[str]:
+    question, recipe, estimates = plan.question, plan.settings, plan.found.estimates
+    # A small model's figures would all be 0.0.
+    unit, unit_name = (_GIB, "GiB") if estimates[0].memory >= _GIB else (2**20, "MiB")
+    shown = {
+        f"{number}{'*' * (each.layout == plan.own_layout)}": each
+        for number, each in enumerate(estimates, 1)
+        if number <= top or each.layout == plan.own_layout
+    }
+    train, compiled = recipe.train, "not compiled" if recipe.train.compile == "none" else "compiled"
+    yield (
+        f"Estimates for {recipe.model.name} on {question.devices:,} x {question.hardware.name}, with "
+        f"{question.hardware.usable_bytes / _GIB:.1f} GiB of each for tensors."
+    )
+    yield f"A step has {train.batch:,} rows of {recipe.data.seq_len:,} tokens, in {train.dtype}, {compiled}."
+    header = ["#", "Mesh", "Micro-batch", "Recompute", "Est. tokens/s", "Bubble", f"Est. {unit_name}", "Fits"]
+    yield "\n" + table(header, [[key, *_overview(each, unit)] for key, each in shown.items()], numbers={2, 4, 5, 6})
+    header = ["#", *map(str.capitalize, PARTS), "A rank sends in a step"]
+    yield f"\nThe {unit_name} at the peak of the fullest device, and the traffic:"
+    yield table(header, [[key, *_details(each, unit)] for key, each in shown.items()], numbers=range(1, 1 + len(PARTS)))
+    yield ""
+    yield from _notes(plan, len(shown), unit, unit_name)
+
+
+def _overview(estimate: Estimate, unit: int) -> list[str]:
+    mesh, micro_batch, recompute, holds = estimate.layout
+    return [
+        ", ".join([str(mesh), *[mesh.schedule] * (mesh.pp > 1), *["held weights"] * holds]),
+        str(micro_batch),
+        recompute,
+        f"{float(f'{estimate.tokens_per_s:.3g}'):,.0f}",
+        f"{estimate.bubble:.0%}" if mesh.pp > 1 else "-",
+        f"{estimate.memory / unit:,.1f}",
+        "yes" if estimate.fits else "no",
+    ]
+
+
+def _details(estimate: Estimate, unit: int) -> list[str]:
+    sent = ", ".join(f"{axis} {decimal(size)}" for axis, size in estimate.sent().items() if size)
+    return [*(f"{size / unit:,.1f}" for size in estimate.parts_by_name.values()), sent or "nothing"]
+
+
+def _notes(plan: Plan, shown: int, unit: int, unit_name: str) -> Iterator[str]:
+    question, found = plan.question, plan.found
+    if any(each.layout == plan.own_layout for each in found.estimates):
+        yield "* is the recipe's own layout."
+    elif question.recipe.mesh.ranks == question.devices > 1 and not (plan.own_layout or question.pins):
+        yield "The recipe's own layout cannot run. `truemesh check` says why."
+    if question.batch != question.recipe.train.batch:
+        yield f"No train.batch was given, so the plan chose {question.batch:,}. A run that has begun must keep its own."
+    elif question.batch % question.devices:
+        yield f"Plain data parallelism needs a train.batch that divides by {question.devices:,}."
+    more = " --top N shows more." * (shown < len(found.estimates))
+    yield f"{sum(each.fits for each in found.estimates):,} of {len(found.estimates):,} layouts fit.{more}"
+    if found.tried < found.splits:
+        yield (
+            f"The search followed the best layouts through {found.tried} of {found.splits} choices of tp, cp and ep. "
+            "A flag such as --mesh.cp 2 directs it."
+        )
+    for mesh, error in list(found.failures.items())[:1]:
+        problem = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        others = f" and {len(found.failures) - 1} more" * (len(found.failures) > 1)
+        yield f"Left out, since the model does not run there: {mesh} ({problem}){others}."
+    if not found.estimates[0].fits:
+        yield f"Nothing fits: the least that a layout needs is {found.estimates[0].memory / unit:,.1f} {unit_name}."
+        yield (
+            "\n  ".join(["Any one of these would fit:", *plan.would_fit])
+            if plan.would_fit
+            else "No single change would."
+        )
+    yield "These are estimates from a trace of the model, and not measurements. Time the first few before a long run."

@@ -1,0 +1,96 @@
+"""How long a step takes: the units' ops, the collectives that nothing hides, and a pipeline's waiting."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from truemesh.check.holdings import ALL, TRAINED, UPDATED, Holdings
+from truemesh.check.traffic import once_a_step
+from truemesh.plan.links import Links
+from truemesh.plan.memory import crossing_bytes
+from truemesh.plan.orders import Order
+from truemesh.plan.profile import Profile
+
+# Passes over a parameter's size: one for the norm, two to clip, and seven for AdamW.
+_UPDATE_PASSES = 10
+
+
+class Timing(NamedTuple):
+    seconds: float
+    # The share of that in which a rank waits for other stages.
+    bubble: float = 0.0
+
+
+def seconds_outside_passes(holdings: Holdings, links: Links, ranks: list[int]) -> float:
+    """Of the slowest rank. Without a pipeline, FSDP2's sum over dp_replicate is part of the last pass."""
+    mesh, slowest = holdings.mesh, 0.0
+    is_in_a_pass = mesh.pp.size == 1 and holdings.by_fsdp2.any()
+    updated = holdings.shards(UPDATED).sum(1) * holdings.wide
+    of_stages = np.bincount(holdings.stage_of, updated, len(ranks))
+    # The rank with the most to update has the most to send too.
+    rank = np.bincount(ranks, of_stages).argmax()
+    own = [stage for stage, each in enumerate(ranks) if each == rank]
+    for transfer in once_a_step(holdings, own):
+        if not (is_in_a_pass and transfer.axis is mesh.dp_replicate):
+            slowest += links.seconds(transfer.kind, transfer.axis, transfer.size)
+    return slowest + _UPDATE_PASSES * of_stages[own].sum() / links.hardware.memory_gb_per_s / 1e9
+
+
+def passes_without_a_pipeline(holdings: Holdings, profile: Profile, links: Links, passes: int) -> Timing:
+    forward, backward = _unit_seconds(holdings, profile, links)
+    if not holdings.by_fsdp2.any():
+        return Timing(passes * (forward.sum() + backward.sum()))
+    weights, grads = holdings.shards(ALL) * holdings.narrow, holdings.shards(TRAINED) * holdings.wide
+    gather = _by_unit(holdings, links, "all-gather", weights)
+    regather = np.zeros_like(gather)
+    regather[holdings.regathered()] = gather[holdings.regathered()]
+    scatter = _by_unit(holdings, links, "reduce-scatter", grads * holdings.ranks)
+    replicas = _by_unit(holdings, links, "all-reduce", grads)
+    # Weights are copied out of one buffer for each half of the pass, and gradients into another.
+    copies = 2 * np.stack([weights, weights + grads]) @ (holdings.ranks * holdings.by_fsdp2)
+    forward, backward = np.stack([forward, backward]) + copies / links.hardware.memory_gb_per_s / 1e9
+
+    def overlapped(work: np.ndarray, before: np.ndarray, after: np.ndarray) -> float:
+        """On a GPU, a unit runs while the next is gathered and the last is reduced."""
+        if links.hardware.device == "cpu":
+            return work.sum() + before.sum() + after.sum()
+        beside = np.pad(before[1:], (0, 1)) + np.pad(after[:-1], (1, 0))
+        return before[0] + np.maximum(work, beside).sum() + after[-1]
+
+    usual, last = (overlapped(backward[::-1], regather[::-1], sums[::-1]) for sums in (scatter, scatter + replicas))
+    return Timing(passes * overlapped(forward, gather, 0 * gather) + (passes - 1) * usual + last)
+
+
+def passes_in_a_pipeline(
+    holdings: Holdings, profile: Profile, links: Links, passes: int, order: Order, ranks: list[int]
+) -> Timing:
+    """The busiest rank sets the pace, and the schedule's waiting comes on top."""
+    of_units = _unit_seconds(holdings, profile, links).sum(0)
+    if holdings.narrow != holdings.wide:  # each pass adds its gradients to wider ones
+        added = holdings.shards(TRAINED) @ (holdings.ranks * holdings.by_fsdp2) * (holdings.narrow + 2 * holdings.wide)
+        of_units += added / links.hardware.memory_gb_per_s / 1e9
+    sending = 2.0 * links.seconds("send", holdings.mesh.pp, crossing_bytes(holdings, profile))
+    stages = np.bincount(holdings.stage_of, of_units, len(ranks)) + sending
+    busy = np.bincount(ranks, stages) * passes
+    seconds = busy.max() + order.waiting * stages.mean()
+    return Timing(seconds, 1 - busy.mean() / seconds)
+
+
+def _unit_seconds(holdings: Holdings, profile: Profile, links: Links) -> np.ndarray:
+    """[forward or backward, unit]. A layer waits for its own collectives."""
+    seconds = profile.seconds.copy()
+    for kind, calls in enumerate(profile.calls):
+        for call, times in calls.items():
+            axis = getattr(holdings.mesh, call.axis)
+            seconds[int(call.in_backward), kind] += times * links.seconds(call.kind, axis, call.size)
+    return seconds[:, holdings.inventory.kind_numbers]
+
+
+def _by_unit(holdings: Holdings, links: Links, kind: str, sizes: np.ndarray) -> np.ndarray:
+    """The seconds of FSDP2's collectives of a kind, which are given `sizes` as [unit, dense or per expert]."""
+    seconds = np.zeros(len(sizes))
+    for group in np.flatnonzero(holdings.by_fsdp2):
+        axis = holdings.mesh.dp_replicate if kind == "all-reduce" else holdings.axes[group]
+        of_size = {size: links.seconds(kind, axis, size) for size in set(sizes[:, group].tolist())}
+        seconds += [of_size[size] for size in sizes[:, group].tolist()]
+    return seconds

@@ -1,0 +1,117 @@
+"""What must stay the same for a run to go on from a checkpoint."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from truemesh.checkpoint.reading import Checkpoint
+from truemesh.data.rows import Rows
+from truemesh.errors import InputError
+from truemesh.files import user_path
+from truemesh.hf.pretrained import Pretrained
+from truemesh.models.config import defining_keys
+from truemesh.models.source import ModelSource
+from truemesh.run.settings import Settings
+from truemesh.run.setup import Setup
+from truemesh.spmd import Mesh
+
+
+def of_model(source: ModelSource, pretrained: Pretrained | None) -> dict[str, Any]:
+    """By contents, so that a model's folder may move. The name is only for messages."""
+    place = str(source.folder) if user_path(source.name).is_dir() else source.name
+    return {
+        "name": source.name,
+        "config": defining_keys(source.config),
+        "weights": pretrained and pretrained.fingerprint,
+        "lora": source.lora and source.lora._asdict() | {"targets": sorted(source.lora.targets)},
+        "base": place if source.lora and pretrained else None,
+    }
+
+
+def of_setup(setup: Setup) -> dict[str, Any]:
+    """Of a run that is tied to no data, as an Engine's is."""
+    source = setup.source
+    return {
+        "model": of_model(source, setup.pretrained),
+        "data": {},
+        "files": {},
+        "chats": False,
+        "frozen": source.build(Mesh()).matching(source.freeze) if source.freeze else [],
+        "warmup": setup.settings.optim.warmup,
+    }
+
+
+def of_rows(settings: Settings, rows: Rows) -> dict[str, Any]:
+    corpora = [part.corpus for part in rows.parts]
+    # Everything that decides the rows of a step.
+    data = {
+        "data.train": " + ".join(
+            f"{each.documents} documents, {each.tokens} tokens, digest {each.fingerprint[:16]}" for each in corpora
+        ),
+        "the mixture": ", ".join(f"{share:.4%}" for share in rows.shares),
+        "data.hold_out": settings.data.hold_out,
+        "data.seq_len": settings.data.seq_len,
+        "data.pack": settings.data.pack,
+        "data.shuffle": settings.data.shuffle,
+        "train.batch": settings.train.batch,
+        "train.seed": settings.train.seed,
+    }
+    # Only to say which file it was, once the tokens are known to differ.
+    files = {name: digest[:16] for corpus in corpora for name, digest in corpus.files.items()}
+    return {"data": data, "files": files, "chats": any(corpus.conversations for corpus in corpora)}
+
+
+def check_resumable(checkpoint: Checkpoint, now: Mapping[str, Any]) -> None:
+    check_same_model(checkpoint, now["model"])
+    _check_same_data(checkpoint, now)
+    _check_still_frozen(checkpoint, now["frozen"])
+
+
+def check_same_model(checkpoint: Checkpoint, now: Mapping[str, Any]) -> None:
+    then = checkpoint.identity["model"]
+    changes = _changes(then["config"], now["config"])
+    if then["lora"] or now["lora"]:
+        settings = [
+            {f"lora.{key}": value for key, value in (each["lora"] or {"rank": 0}).items()} for each in (then, now)
+        ]
+        changes += _changes(*settings)
+    if then["weights"] != now["weights"]:
+        changes.append("it started from other weights")
+    if changes:
+        raise InputError(
+            f"{checkpoint.folder.parent.parent} holds a run of another model, {then['name']}: "
+            f"{'; '.join(changes[:4])}. Choose another --out, or name the run's own model."
+        )
+
+
+def _check_same_data(checkpoint: Checkpoint, now: Mapping[str, Any]) -> None:
+    then = checkpoint.identity
+    if changes := _changes(then["data"], now["data"]):
+        if then["data"]["data.train"] != now["data"]["data.train"]:
+            changes = [*_changed_files(then["files"], now["files"]), *changes]
+        raise InputError(
+            f"{checkpoint.folder.parent.parent} holds a run that was given other rows: {'; '.join(changes)}. "
+            "Restore that to resume. To train on from its weights, export them and use another --out."
+        )
+
+
+def _changed_files(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    changes = [
+        f"{name} {'has changed' if name in then else 'is new'}" for name in now if now[name] not in then.values()
+    ]
+    changes += [f"{name} is gone" for name in then if name not in now and then[name] not in now.values()]
+    if not changes:
+        return ["the files are the same, so it is their order, the columns, the images, the tokenizer or its template"]
+    return changes[:4] + [f"{len(changes) - 4} more files differ"] * (len(changes) > 4)
+
+
+def _check_still_frozen(checkpoint: Checkpoint, now: Sequence[str]) -> None:
+    if thawed := sorted({*checkpoint.identity["frozen"]} - {*now}):
+        raise InputError(
+            f"{checkpoint.folder.parent.parent} holds a run in which {thawed[0]} was frozen, so it has no optimizer "
+            "state. Restore model.freeze to resume. To train it from here, export the run and use another --out."
+        )
+
+
+def _changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    # Only keys that both have: a newer transformers adds and drops config keys.
+    return [f"{key} was {value} and is now {now[key]}" for key, value in then.items() if now.get(key, value) != value]

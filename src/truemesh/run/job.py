@@ -1,0 +1,142 @@
+"""A run on data files, made ready before a rank starts. All bad input is found here."""
+
+import functools
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from truemesh.batch import Batch
+from truemesh.checkpoint.reading import newest_checkpoint, set_aside_after
+from truemesh.console import note
+from truemesh.data.collate import collate
+from truemesh.data.rows import Rows
+from truemesh.data.tokenizer import with_end_tokens
+from truemesh.errors import InputError
+from truemesh.files import user_path
+from truemesh.layers.model import Model
+from truemesh.models.source import ModelSource
+from truemesh.run import identity
+from truemesh.run.data import check_sources, training_corpora, training_rows, validation_rows
+from truemesh.run.folder import RunFolder, read_lines
+from truemesh.run.layout import check_machine
+from truemesh.run.recipe import Recipe
+from truemesh.run.recipe_file import recipe_toml
+from truemesh.run.reports.overview import show_overview
+from truemesh.run.resolving import default_warmup, resolve
+from truemesh.run.settings import Settings
+from truemesh.run.setup import Setup, find_weights
+from truemesh.spmd import Mesh
+
+
+@dataclass(frozen=True)
+class Job(Setup):
+    rows: Rows
+    validation: Rows | None = None
+    # Whether the ranks will save into the run's folder.
+    writes: bool = False
+    # Whether the checkpoint's step has its validation loss.
+    is_validated: bool = False
+
+    @functools.cached_property
+    def identity(self) -> dict[str, Any]:
+        return identity.of_setup(self) | identity.of_rows(self.settings, self.rows)
+
+    @property
+    def model_files(self) -> dict[str, bytes]:
+        turn_ends = {token for part in self.rows.parts for token in part.corpus.turn_ends}
+        return with_end_tokens(self.source.files, turn_ends)
+
+    def shared_paths(self) -> list[Path]:
+        own = [*(part.folder for part in self.rows.parts), *([self.run.recipe] if self.writes else [])]
+        return own + super().shared_paths()
+
+    def micro_batches(self, step: int, mesh: Mesh) -> list[Batch]:
+        """This rank's share of the rows of `step` (from 1)."""
+        batch = self.settings.train.batch
+        return self.share_of(self.rows, range((step - 1) * batch, step * batch), batch, mesh)
+
+    def share_of(self, rows: Rows, indices: range, batch: int, mesh: Mesh) -> list[Batch]:
+        """Of these rows, and of as many empty ones as make `batch`."""
+        count, size, form = batch // mesh.dp.size, self.settings.train.micro_batch, rows.image_format(indices)
+        own = [rows[index] for index in indices[mesh.dp.rank * count :][:count]]
+        own += [[]] * (count - len(own))
+        return [collate(own[at : at + size], rows.seq_len, mesh, form) for at in range(0, count, size)]
+
+
+def new_job(settings: Settings, source: ModelSource, model: Model, validates: bool = False) -> Job:
+    """One that starts at step 1."""
+    corpora = training_corpora(settings, source)
+    rows, validation = (
+        training_rows(settings, corpora),
+        validation_rows(settings, source, corpora) if validates else None,
+    )
+    return Job(settings, source, find_weights(settings, source, model), None, rows, validation)
+
+
+def prepare_training(
+    recipe: Recipe, held: ExitStack, check: Callable[[Settings, ModelSource], None] | None = None
+) -> Job:
+    """Locks the run's folder until `held` closes. The folder is not changed unless the job can start."""
+    check_sources(recipe.data)
+    settings, source, model = resolve(recipe)
+    check_machine(settings)
+    if check:
+        check(settings, source)
+    job = new_job(settings, source, model, validates=True)
+    run = job.run
+    held.enter_context(run.locked())
+    if checkpoint := newest_checkpoint(run.checkpoints):
+        identity.check_resumable(checkpoint, job.identity)
+    steps = _steps_of(recipe, len(job.rows))
+    settings = settings.changed("train", steps=steps)
+    if recipe.optim.warmup is None:  # the default follows train.steps, and raising that must not start a second warm-up
+        settings = settings.changed(
+            "optim", warmup=checkpoint.identity["warmup"] if checkpoint else default_warmup(steps)
+        )
+    job = replace(job, settings=settings, checkpoint=checkpoint, writes=True)
+    if (done := job.steps_done) > steps:
+        raise InputError(
+            f"{run.path} is already at step {done}, past the {steps} that are asked for. "
+            f"Raise train.{'epochs' if recipe.train.epochs else 'steps'} to go on, or choose another --out."
+        )
+    show_overview(settings, source, model, job.rows, job.validation, job.pretrained is not None)
+    note(f"Run    {run.path}" + (f", resumed after step {done}" if done else ""))
+    set_aside_after(run.checkpoints, done)
+    run.start_from(done, recipe_toml(settings), keep_recipe=done == steps)
+    return replace(job, is_validated=any(line["step"] == done for line in read_lines(run.validation)))
+
+
+def prepare_evaluation(recipe: Recipe, held: ExitStack) -> Job:
+    data = recipe.data
+    if not (data.validation or data.hold_out):
+        raise InputError("There is nothing to evaluate: set data.validation or data.hold_out.")
+    check_sources(data, validation_only=bool(data.validation))
+    # Without a backward, one stage a rank is best.
+    settings, source, model = resolve(recipe.changed("mesh", schedule="gpipe"))
+    check_machine(settings)
+    checkpoint = newest_checkpoint(RunFolder(user_path(settings.out)).checkpoints)
+    pretrained = None if checkpoint and not checkpoint.base else find_weights(settings, source, model)
+    if checkpoint:  # the weights that the run started from matter only if the checkpoint leaves them out
+        started_from = {} if checkpoint.base else {"weights": checkpoint.identity["model"]["weights"]}
+        identity.check_same_model(checkpoint, identity.of_model(source, pretrained) | started_from)
+        if not data.validation and data.hold_out > (then := checkpoint.identity["data"].get("data.hold_out", 1)):
+            raise InputError(
+                f"The run held out only {then:g} of its data, and trained on the rest. Lower data.hold_out."
+            )
+    rows = validation_rows(settings, source)
+    assert rows is not None
+    note(f"Evaluating {checkpoint.folder if checkpoint else f'{source.name} (no checkpoint in {settings.out})'}")
+    return Job(settings, source, pretrained, checkpoint, rows)
+
+
+def _steps_of(recipe: Recipe, rows: int) -> int:
+    train = recipe.train
+    steps = max(1, math.ceil(round(train.epochs * rows / train.batch, 9))) if train.epochs else train.steps
+    if "steps" in train.model_fields_set and train.steps != steps:
+        raise InputError(
+            f"train.epochs = {train.epochs:g} makes {steps} steps, and train.steps is {train.steps}. Give one."
+        )
+    return steps

@@ -1,0 +1,254 @@
+"""Every key of a recipe. The flags and their help are made from these classes.
+
+A default of None is worked out from the model or the machine before the run starts. This module imports no torch, so
+that `--help` and mistakes in a recipe are answered at once.
+"""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_serializer, model_validator
+
+from truemesh.data.builtin import PYTHON_DOCS
+from truemesh.parallel.stage_ranks import ranks_of_stages
+
+_DEFAULT_PASS_TOKENS = 4096
+Name = Annotated[str, Field(min_length=1)]
+_OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
+Patterns = Annotated[list[Name], _OneOrMore]
+
+
+def _key(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class ModelTable(Table):
+    name: Name = _key("llama-tiny", "A Hugging Face folder, else a preset, else a hub id; or my.module:function.")
+    pretrained: bool = _key(True, "Load the model's weights if it has any. Otherwise initialise from train.seed.")
+    tokenizer: str = _key("", 'A folder, a hub id or "bytes", in place of the model\'s own. Presets use "bytes".')
+    freeze: Patterns = _key([], 'Globs over the names of parameters that are not to change, such as "*visual*".')
+
+
+class LoraTable(Table):
+    rank: int = _key(0, "Train low-rank adapters of this rank, and freeze the model. 0 trains the model itself.", ge=0)
+    alpha: float | None = _key(None, "An adapter's output is scaled by alpha / rank. Default: twice the rank.", gt=0)
+    targets: Patterns = _key(
+        [], 'The projections to adapt, as "q_proj" or as globs. Default: all in the language model\'s blocks.'
+    )
+    base: Literal["float32", "bfloat16"] | None = _key(None, "How the frozen weights are held. Default: train.dtype.")
+
+
+class SourceTable(Table):
+    """One entry of a list of data. A string stands for a table with only a path."""
+
+    path: Name = Field(description="A file, a folder, a glob, or a data set of the hub as OWNER/NAME.")
+    weight: float | None = _key(None, "Its share of the rows, relative to the other entries' weights.", gt=0, le=1e18)
+    config: Name | None = _key(None, "Of a data set. Default: its own default.")
+    split: Name | None = _key(None, "Of a data set. Default: train, or for data.validation, validation or else test.")
+    columns: dict[str, Name] | None = _key(None, 'The columns to read, as { text = "body" }.')
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_string(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+    @model_serializer(mode="wrap")
+    def _to_a_string(self, as_table: Any) -> Any:
+        return as_table(self) if self.weight or self.config or self.split or self.columns else self.path
+
+
+Sources = Annotated[list[SourceTable], _OneOrMore]
+
+
+class DataTable(Table):
+    train: Sources = _key(
+        [PYTHON_DOCS],
+        'Files, folders, globs or data sets of the hub. For a mixture, tables: { path = "a.jsonl", weight = 3 }.',
+        min_length=1,
+        validate_default=True,
+    )
+    validation: Sources = _key([], "Data to measure the loss on, in training and by `truemesh eval`.")
+    hold_out: float = _key(0.0, "The share of data.train's documents to validate on, and not train on.", ge=0, lt=1)
+    seq_len: int | None = _key(None, "Tokens in a row. Default: 2048, or the model's limit if lower.", ge=2, lt=1 << 24)
+    pack: bool = _key(True, "Fill each row with several documents. false: one document a row, padded or cut.")
+    shuffle: bool = _key(True, "Shuffle by train.seed, anew in each epoch.")
+    max_pixels: int | None = _key(None, "Larger images are shrunk to this. Default: the model's own limit.", ge=1)
+    cache: Name | None = _key(None, "Where tokenised data is kept. Default: truemesh in the user's cache folder.")
+
+
+class TrainTable(Table):
+    steps: int = _key(1000, "Optimizer steps.", ge=1)
+    epochs: float | None = _key(None, "Passes over the data, in place of train.steps.", gt=0, le=1e9)
+    batch: int = _key(8, "Rows in an optimizer step, over all ranks.", ge=1)
+    micro_batch: int | None = _key(
+        None,
+        "Rows in one forward pass of one data rank. Default: up to 4096 tokens a rank, and fewer in a pipeline.",
+        ge=1,
+    )
+    dtype: Literal["bfloat16", "float32", "float64"] | None = _key(
+        None, "bfloat16 keeps float32 masters and sums. Default: bfloat16 on a GPU that has it, else float32."
+    )
+    device: Literal["cpu", "cuda"] | None = _key(None, "Default: cuda (which includes ROCm) if there is a GPU.")
+    recompute: Literal["none", "selective", "full"] = _key(
+        "none", "Redo work in the backward to save memory: all of each block, or all but its matmuls and attention."
+    )
+    compile: Literal["none", "blocks", "full"] | None = _key(
+        None,
+        'Compile each block, or the model and its loss as one graph, which selects weights = "graph". '
+        "Default: blocks on a GPU, and none on a CPU or for a model of your own.",
+    )
+    compiler: Literal["inductor", "aot_eager"] = _key("inductor", "The backend. aot_eager only traces, for debugging.")
+    weights: Literal["fsdp2", "graph"] = _key(
+        "fsdp2", "What gathers sharded weights: FSDP2's hooks, or ordinary differentiable ops."
+    )
+    hold_weights: bool | None = _key(
+        None,
+        'With weights = "graph", or one data rank: gather the weights and reduce their gradients once a step, '
+        "not once a pass. Default: if a step has several passes, and that takes under a quarter of the memory.",
+    )
+    kernels: Literal["auto", "torch", "reference"] = _key(
+        "auto", "For the delta rule: the fastest that is installed, PyTorch's in chunks, or one token at a time."
+    )
+    validate_every: int | None = _key(
+        None, "Steps between validations. There is also one at each end of the run. Default: checkpoint.every.", ge=0
+    )
+    check: bool = _key(True, "Type-check the step before starting more than one rank, as `truemesh check` does.")
+    timeout: float = _key(120.0, "Under torchrun: seconds after which a rank that gives no sign of life is lost.", ge=5)
+    longest_wait: float = _key(1800.0, "Seconds that a rank waits for the others in a collective.", ge=1, le=1e6)
+    profile: list[Annotated[int, Field(ge=1)]] = _key([], "Steps of which to write a profiler trace, into OUT/traces.")
+    seed: int = _key(0, "Decides the initial weights and the order of the data.", ge=0, lt=1 << 63)
+
+    @model_validator(mode="after")
+    def _one_graph_has_no_hooks(self) -> "TrainTable":
+        if self.compile == "full" and self.weights != "graph":
+            self.weights = "graph"
+        return self
+
+
+class GroupTable(Table):
+    match: Name = Field(description="A glob over parameter names.")
+    lr: float | None = _key(None, "The group's peak learning rate.", ge=0)
+    weight_decay: float | None = _key(None, "The group's weight decay, on parameters of any shape.", ge=0)
+
+
+class OptimTable(Table):
+    lr: float = _key(3e-4, "AdamW's peak learning rate.", ge=0)
+    betas: list[Annotated[float, Field(ge=0, lt=1)]] = _key([0.9, 0.95], "AdamW's betas.", min_length=2, max_length=2)
+    eps: float = _key(1e-8, "AdamW's epsilon.", gt=0)
+    weight_decay: float = _key(0.1, "On every parameter of two or more dimensions.", ge=0)
+    clip: float = _key(1.0, "The limit on the global gradient norm. 0 turns clipping off.", ge=0)
+    schedule: Literal["cosine", "constant", "wsd"] = _key("cosine", "What the learning rate does after the warm-up.")
+    warmup: int | None = _key(None, "Steps of linear warm-up. Default: a tenth of train.steps, at most 100.", ge=0)
+    final_lr_ratio: float = _key(0.1, "The last step's share of the peak rate, for cosine and wsd.", ge=0, le=1)
+    decay_ratio: float = _key(0.2, "The share of the steps over which wsd decays, linearly.", gt=0, le=1)
+    groups: list[GroupTable] = _key(
+        [],
+        'Settings by parameter name, as [{ match = "*embed*", lr = 1e-4, weight_decay = 0.0 }]. The first match wins.',
+    )
+
+
+class MoeTable(Table):
+    aux_loss: float | None = _key(None, "The balancing loss's weight; 0 turns it off. Default: the family's.", ge=0)
+    bias_rate: float | None = _key(None, "The routing bias's step; 0 turns it off. Default: the family's.", ge=0)
+
+
+class MeshTable(Table):
+    pp: int = _key(1, "Pipeline parallelism: the layers split between ranks.", ge=1)
+    dp_replicate: int = _key(1, "Data parallelism with a copy of the weights on each rank.", ge=1)
+    dp_shard: int = _key(1, "Data parallelism with the weights, gradients and optimizer split between ranks.", ge=1)
+    cp: int = _key(1, "Context parallelism: each row split between ranks, which also shard the weights.", ge=1)
+    tp: int = _key(1, "Tensor parallelism: heads, hidden features and the vocabulary split between ranks.", ge=1)
+    ep: int = _key(1, "Expert parallelism: experts split between ranks. Laid over dp_shard * cp * tp.", ge=1)
+    sequence_parallel: bool = _key(True, "Under tp, also split the tokens between layers.")
+    schedule: Literal["1f1b", "gpipe", "interleaved", "zero_bubble", "dualpipe"] = _key(
+        "1f1b", "The order of a pipeline's work. The last three give each rank two stages."
+    )
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        """The arguments of a Mesh."""
+        return self.model_dump(exclude={"schedule"})
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """Of the axes that multiply to the number of ranks."""
+        return self.model_dump(exclude={"ep", "sequence_parallel", "schedule"})
+
+    @property
+    def data_ranks(self) -> int:
+        return self.dp_replicate * self.dp_shard
+
+    @property
+    def ranks(self) -> int:
+        return math.prod(self.sizes.values())
+
+    @property
+    def stage_ranks(self) -> list[int]:
+        return ranks_of_stages(self.schedule, self.pp)
+
+    def takes(self, count: int) -> bool:
+        """Whether torch's schedule can run this many micro-batches."""
+        if self.pp > 1 and self.schedule == "interleaved":
+            return count % max(1, count // self.pp) == 0
+        return self.pp == 1 or count >= self.pp * {"1f1b": 1, "dualpipe": 2}.get(self.schedule, 0)
+
+    def micro_batch_for(self, batch: int, at_most: int) -> int | None:
+        """The largest that this mesh can run."""
+        rows = batch // self.data_ranks
+        return max(
+            (n for n in range(1, min(rows, at_most) + 1) if rows % n == 0 and self.takes(rows // n)), default=None
+        )
+
+    def default_micro_batch(self, batch: int, seq_len: int) -> int:
+        """The largest, but that a pipeline needs many micro-batches to keep its stages busy."""
+        enough = 4 * self.pp if self.pp > 1 else 1
+        at_most = min(_DEFAULT_PASS_TOKENS * self.cp // seq_len, batch // self.data_ranks // enough)
+        return self.micro_batch_for(batch, at_most) or 1
+
+    def __str__(self) -> str:
+        sizes = {**self.sizes, "ep": self.ep}
+        return ", ".join(f"{axis}={size}" for axis, size in sizes.items() if size > 1) or "one device"
+
+
+class CheckpointTable(Table):
+    every: int = _key(100, "Steps between checkpoints. The last step is always saved; 0 saves only that.", ge=0)
+    keep: int = _key(0, "Delete all but so many of the newest. 0 keeps them all.", ge=0)
+    background: bool = _key(False, "Write while training goes on, from a copy of the state in the host's memory.")
+
+
+class ReportTable(Table):
+    tensorboard: bool = _key(True, "Write the metrics for TensorBoard, into OUT/tensorboard.")
+    picture: bool = _key(True, "Draw the loss curves, as OUT/loss.png.")
+    wandb: str = _key("", "Send the metrics to this project of Weights & Biases, as PROJECT or ENTITY/PROJECT.")
+
+
+class Recipe(Table):
+    out: Name | None = _key(None, "The run's folder. A run that is already there is resumed. Default: runs/MODEL.")
+    model: ModelTable = Field(default_factory=ModelTable)
+    lora: LoraTable = Field(default_factory=LoraTable)
+    data: DataTable = Field(default_factory=DataTable)
+    train: TrainTable = Field(default_factory=TrainTable)
+    optim: OptimTable = Field(default_factory=OptimTable)
+    moe: MoeTable = Field(default_factory=MoeTable)
+    mesh: MeshTable = Field(default_factory=MeshTable)
+    checkpoint: CheckpointTable = Field(default_factory=CheckpointTable)
+    report: ReportTable = Field(default_factory=ReportTable)
+
+    def changed(self, table: str, **keys: Any) -> Self:
+        """A copy, with these keys of one table."""
+        return self.model_copy(update={table: getattr(self, table).model_copy(update=keys)})
+
+
+def recipe_keys() -> dict[str, Any]:
+    """Each dotted key, with its pydantic field."""
+    keys: dict[str, Any] = {}
+    for name, field in Recipe.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Table):
+            keys |= {f"{name}.{key}": inner for key, inner in field.annotation.model_fields.items()}
+        else:
+            keys[name] = field
+    return keys

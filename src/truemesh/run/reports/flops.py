@@ -1,0 +1,29 @@
+"""The numerator of MFU: the arithmetic that a step's documents need."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from truemesh.batch import PADDING_DOCUMENT, Batch
+from truemesh.kernels.places import DOCUMENT_STRIDE, whole_rows_on_host
+from truemesh.layers.model import Model
+
+
+class FlopCounter:
+    """Counts no padding, and no score that a mask hides."""
+
+    def __init__(self, model: Model, seq_len: int) -> None:
+        # But for windows, the cost of a token is linear in its document's length.
+        self.lengths = sorted({min(1 << power, seq_len) for power in range(seq_len.bit_length() + 1)})
+        self.per_token = [model.training_flops_per_token(length) for length in self.lengths]
+
+    def needed_by(self, batches: Sequence[Batch]) -> float:
+        """On all the ranks that share these rows."""
+        total = 0.0
+        for batch in batches:
+            documents, lengths = np.unique(
+                whole_rows_on_host(batch.places).flattened() // DOCUMENT_STRIDE, return_counts=True
+            )
+            lengths = lengths[documents % DOCUMENT_STRIDE != PADDING_DOCUMENT]
+            total += lengths @ np.interp(lengths, self.lengths, self.per_token)
+        return total

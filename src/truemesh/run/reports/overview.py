@@ -1,0 +1,57 @@
+"""What `train` says of a job before it starts."""
+
+import math
+
+from truemesh.console import note, warn
+from truemesh.data.packing import Packing
+from truemesh.data.rows import Rows
+from truemesh.layers.model import Model
+from truemesh.models.registry import FAMILIES
+from truemesh.models.source import ModelSource
+from truemesh.parallel.partition import partition
+from truemesh.run.settings import Settings
+
+
+def show_overview(
+    settings: Settings, source: ModelSource, model: Model, rows: Rows, validation: Rows | None, is_pretrained: bool
+) -> None:
+    sizes = {name: math.prod(entry.declaration.shape) for name, entry in model.declared().items()}
+    trained = sum(size for name, size in sizes.items() if model.get_parameter(name).requires_grad)
+    start = "pretrained weights" if is_pretrained else f"random weights (seed {settings.train.seed})"
+    some = f" ({trained:,} are trained)" if trained < sum(sizes.values()) else ""
+    note(f"Model  {source.name}: {sum(sizes.values()):,} parameters{some}, from {start}")
+    for part, share in zip(rows.parts, rows.shares, strict=True):
+        corpus, epochs = part.corpus, share * settings.train.steps * settings.train.batch / len(part)
+        held = f"{corpus.tokens:,} tokens" + (f" and {corpus.images:,} images" if corpus.images else "")
+        mixed = f", {share:.1%} of the mixture" if len(rows.parts) > 1 else ""
+        note(f"Data   {corpus.name}: {held}, {len(part):,} rows to train on, {epochs:.2f} epochs{mixed}")
+        _warn_of_long_documents(part, settings.data.pack)
+    if validation:
+        note(f"Held   {len(validation):,} rows to validate on")
+    note(f"Mesh   {settings.mesh}, on {settings.train.device} in {settings.train.dtype}")
+    if settings.mesh.pp > 1:
+        stages = (
+            f"{names[0]} to {names[-1]}" if len(names) > 1 else "".join(names) or "none"
+            for names in partition(model, len(settings.mesh.stage_ranks), settings.data.seq_len)
+        )
+        note(f"Stages {settings.mesh.schedule}: {' | '.join(stages)}")
+    family = FAMILIES.get(source.config["model_type"])
+    if settings.moe.bias_rate and model.routers and family and not family.has_routing_bias:
+        warn(f"moe.bias_rate is on, but {family.architecture} has no routing bias: transformers will route without it.")
+
+
+def _warn_of_long_documents(part: Packing, pack: bool) -> None:
+    corpus = part.corpus
+    if not (cut := (corpus.lengths() > part.seq_len).sum()):
+        return
+    if not pack:
+        warn(f"{cut:,} documents are cut at {part.seq_len} tokens. Raise data.seq_len or set data.pack to keep it all.")
+    elif corpus.images:
+        warn(
+            f"{cut:,} documents are split between rows, which may part an image from its text. "
+            "Raise data.seq_len, or lower data.max_pixels."
+        )
+    elif corpus.conversations:
+        warn(
+            f"{cut:,} documents are split between rows, which may part an answer from its question. Raise data.seq_len."
+        )

@@ -1,0 +1,193 @@
+"""TensorBoard, Weights & Biases and the picture of the loss.
+
+A thread of the launcher feeds them from the run's files, so no rank waits for one, and a fault in one ends no run.
+"""
+
+import importlib.util
+import json
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from operator import itemgetter, methodcaller
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from truemesh.console import note, warn
+from truemesh.errors import InputError, first_line
+from truemesh.files import commit, staging_path, write_atomically
+from truemesh.run.folder import RunFolder
+from truemesh.run.recipe import Recipe
+
+Line = dict[str, Any]
+_SECONDS_BETWEEN_READS, _SECONDS_BETWEEN_PICTURES = 2, 30
+
+
+class Report(Protocol):
+    def add(self, lines: list[Line]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def check_reports(recipe: Recipe) -> None:
+    if recipe.report.wandb and not importlib.util.find_spec("wandb"):
+        raise InputError("report.wandb is set, but wandb is not installed. Run `pip install wandb`.")
+
+
+@contextmanager
+def reporting(recipe: Recipe, run: RunFolder, resumed_after: int) -> Iterator[None]:
+    """Each report is given all of the run's lines, from step 1."""
+    reports: dict[str, Report] = {}
+    if recipe.report.wandb:
+        reports["Weights & Biases"] = _Wandb(recipe, run.path / "wandb", resumed_after)
+    if recipe.report.tensorboard:
+        reports["TensorBoard"] = _TensorBoard(run.path / "tensorboard")
+    if recipe.report.picture:
+        reports["the picture"] = _Picture(run.path / "loss.png")
+    ended = threading.Event()
+
+    def for_each(action: Callable[[Report], None]) -> None:
+        for name, report in list(reports.items()):
+            try:
+                action(report)
+            except Exception as error:
+                warn(f"The metrics no longer go to {name}: {first_line(error)}")
+                del reports[name]
+
+    def follow() -> None:
+        followed, is_last = (_new_lines(run.metrics), _new_lines(run.validation)), False
+        while not is_last:
+            is_last = ended.wait(_SECONDS_BETWEEN_READS)
+            trained, held = map(next, followed)
+            lines = [*trained, *({"step": line["step"], "validation_loss": line["loss"]} for line in held)]
+            if lines:
+                for_each(methodcaller("add", sorted(lines, key=itemgetter("step"))))
+        for_each(lambda report: report.close())
+
+    thread = threading.Thread(target=follow, name="reports", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+
+
+def _new_lines(path: Path) -> Iterator[list[Line]]:
+    """Each time, the whole lines that the file has gained."""
+    offset = 0
+    while True:
+        try:
+            with path.open("rb") as file:
+                file.seek(offset)
+                texts = file.read().split(b"\n")[:-1]
+            offset += sum(map(len, texts)) + len(texts)
+            yield [json.loads(text) for text in texts]
+        except (OSError, ValueError):  # it is not there yet, or someone has edited it
+            yield []
+
+
+class _TensorBoard:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.writer: Any = None
+
+    def add(self, lines: list[Line]) -> None:
+        if self.writer is None:
+            from torch.utils.tensorboard import SummaryWriter
+
+            # Written anew, since a killed run's events may end before its checkpoint, or after.
+            for old in self.folder.glob("events.out.tfevents.*.truemesh"):
+                old.unlink()
+            self.writer = SummaryWriter(self.folder, max_queue=1000, filename_suffix=".truemesh")
+        for step, values in _by_step(lines):
+            for name, value in values.items():
+                self.writer.add_scalar(name, value, step)
+        self.writer.flush()
+
+    def close(self) -> None:
+        if self.writer:
+            self.writer.close()
+
+
+class _Wandb:
+    def __init__(self, recipe: Recipe, folder: Path, resumed_after: int) -> None:
+        import wandb
+
+        self.first_new, kept_id = resumed_after + 1, folder / "id"
+        if not (resumed_after and kept_id.exists()):
+            self.first_new = 0
+            folder.mkdir(exist_ok=True)
+            write_atomically(kept_id, uuid.uuid4().hex[:16])
+        entity, _, project = recipe.report.wandb.rpartition("/")
+        try:
+            self.run = wandb.init(
+                entity=entity or None,
+                project=project,
+                dir=folder.parent,
+                id=kept_id.read_text(),
+                name=folder.parent.resolve().name,
+                resume="allow",
+                config=recipe.model_dump(),
+                allow_val_change=True,
+                settings=wandb.Settings(console="off", silent=True),
+            )
+        except Exception as error:
+            raise InputError(
+                f"Weights & Biases does not take the run ({first_line(error)}). Run `wandb login`, set "
+                'WANDB_MODE=offline, or pass --report.wandb "".'
+            ) from None
+        # Its own counter cannot go back, as ours does after a kill.
+        self.run.define_metric("*", step_metric="step")
+        note(f"W&B    {self.run.dir if self.run.offline else self.run.url}")
+
+    def add(self, lines: list[Line]) -> None:
+        for step, values in _by_step(lines):
+            if step >= self.first_new:
+                self.run.log({"step": step, **values})
+
+    def close(self) -> None:
+        self.run.finish()
+
+
+class _Picture:
+    def __init__(self, path: Path) -> None:
+        self.path, self.drawn = path, time.monotonic()
+        self.curves: dict[str, dict[int, float]] = {"loss": {}, "validation_loss": {}}
+
+    def add(self, lines: list[Line]) -> None:
+        for step, values in _by_step(lines):
+            for name in self.curves.keys() & values.keys():
+                if name != "loss" or values["tokens"]:  # a step without targets has no loss to show
+                    self.curves[name][step] = values[name]
+        if time.monotonic() - self.drawn > _SECONDS_BETWEEN_PICTURES:
+            self.close()
+
+    def close(self) -> None:
+        if not (losses := self.curves["loss"]):
+            return
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import MaxNLocator
+
+        figure = Figure((8, 4.5))
+        axes = figure.add_axes((0.09, 0.11, 0.88, 0.86), xlabel="step", ylabel="loss")
+        steps, values, width = np.array(list(losses)), np.array(list(losses.values())), max(1, len(losses) // 50)
+        axes.plot(steps, values, color="C0", alpha=0.25, linewidth=0.8)
+        # Means of neighbouring steps, which show the trend of a long run through its noise.
+        means = [[part.mean() for part in np.array_split(each, len(steps) // width)] for each in (steps, values)]
+        axes.plot(*means, color="C0", label="training")
+        if held := self.curves["validation_loss"]:
+            axes.plot(list(held), list(held.values()), "o-", color="C1", markersize=4, label="validation")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.grid(alpha=0.3)
+        axes.legend(loc="upper right")
+        figure.savefig(staging_path(self.path), format="png")
+        commit(staging_path(self.path), self.path)
+        self.drawn = time.monotonic()
+
+
+def _by_step(lines: list[Line]) -> Iterator[tuple[int, Line]]:
+    return ((line["step"], {key: line[key] for key in line if key != "step"}) for line in lines)

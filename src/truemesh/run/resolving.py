@@ -1,0 +1,134 @@
+"""From a recipe to its settings and its model: the defaults that depend on the model and the machine."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+from truemesh import devices
+from truemesh.console import warn
+from truemesh.data.cache import default_cache
+from truemesh.errors import InputError
+from truemesh.kernels.precision import sum_dtype
+from truemesh.launch.torchrun import torchrun_ranks
+from truemesh.layers.lora import Lora
+from truemesh.layers.model import Model
+from truemesh.layers.router import Balancing
+from truemesh.models.custom import is_custom
+from truemesh.models.family import Config, text_of
+from truemesh.models.source import ModelSource, find_model
+from truemesh.run.layout import batch_for, check_ep, check_mesh, check_pipeline
+from truemesh.run.recipe import MoeTable, Recipe, TrainTable
+from truemesh.run.settings import Settings
+from truemesh.spmd import Mesh
+
+_DEFAULT_SEQ_LEN = 2048
+
+
+def resolve(recipe: Recipe) -> tuple[Settings, ModelSource, Model]:
+    """Also the model as one device would have it. Needs neither devices, weights nor data."""
+    source, lora = (
+        replace(find_model(recipe.model.name, recipe.model.tokenizer), freeze=recipe.model.freeze),
+        recipe.lora,
+    )
+    if lora.rank:
+        source = replace(source, lora=Lora(lora.rank, lora.alpha or 2.0 * lora.rank, tuple(lora.targets)))
+    elif (lora.alpha or lora.targets or lora.base) and "rank" not in lora.model_fields_set:
+        raise InputError("[lora] is set up, but lora.rank is not, so the whole model would be trained. Set lora.rank.")
+    model = source.build(Mesh())
+    _check_patterns(recipe, model)
+    settings = _with_defaults(
+        recipe.changed("lora", alpha=source.lora.alpha) if source.lora else recipe, source.config, model
+    )
+    check_pipeline(settings, model)
+    if recipe.train.hold_weights is None:
+        memory = devices.memory_of_a_rank(settings.train.device, settings.mesh.ranks)
+        settings = settings.changed("train", hold_weights=holds_by_default(settings, model, memory))
+    return settings, source, model
+
+
+def resolve_any_batch(recipe: Recipe) -> tuple[Settings, ModelSource, Model]:
+    """For what does not run the training loop, and so needs no batch to have been chosen."""
+    recipe = with_torchruns_ranks(recipe)
+    if "batch" not in recipe.train.model_fields_set:
+        recipe = recipe.changed("train", batch=batch_for(recipe, recipe.mesh.data_ranks))
+    return resolve(recipe)
+
+
+def with_torchruns_ranks(recipe: Recipe) -> Recipe:
+    ranks, mesh = torchrun_ranks(), recipe.mesh
+    return recipe.changed("mesh", dp_shard=ranks) if ranks and not mesh.model_fields_set & mesh.sizes.keys() else recipe
+
+
+def device_type(recipe: Recipe) -> str:
+    return recipe.train.device or devices.default_device_type()
+
+
+def default_warmup(steps: int) -> int:
+    return min(100, steps // 10)
+
+
+def can_hold(settings: Settings) -> bool:
+    """Whether `hold_weights` changes anything. One rank has nothing to gather, but would cast for each micro-batch."""
+    mesh, dtype = settings.mesh, settings.options.dtype
+    return settings.train.weights == "graph" or (mesh.ranks == mesh.tp and dtype != sum_dtype(dtype))
+
+
+def holds_by_default(settings: Settings, model: Model, memory: float) -> bool:
+    """If that saves work, and a rank's gathered weights and their gradients take under a quarter of its memory."""
+    if not can_hold(settings) or settings.micro_batches == 1:
+        return False
+    mesh, dtype = Mesh(**settings.mesh.layout), settings.options.dtype
+    count = sum(math.prod(entry.declaration.local_shape(mesh)) for entry in model.declared().values()) / mesh.pp.size
+    return count * (dtype.itemsize + sum_dtype(dtype).itemsize) < memory / 4
+
+
+def _with_defaults(recipe: Recipe, config: Config, model: Model) -> Settings:
+    recipe = with_torchruns_ranks(recipe).model_copy(deep=True)
+    data, train, mesh, text = recipe.data, recipe.train, recipe.mesh, text_of(config)
+    check_mesh(recipe, text)
+    check_ep(mesh, model.expert_multiple)
+    own = model.routers[0].balancing if model.routers else Balancing()
+    if recipe.lora.rank:
+        if recipe.moe.bias_rate and model.routers:
+            raise InputError("moe.bias_rate changes the base model, which LoRA leaves as it is. Set it to 0.")
+        own = own._replace(bias_rate=0.0)
+    recipe.moe = MoeTable(**own._asdict() | recipe.moe.model_dump(exclude_none=True))
+
+    recipe.out = recipe.out or str(Path("runs") / Path(recipe.model.name).resolve().name.replace(":", "-"))
+    data.cache = data.cache or str(default_cache())
+    limit = text.get("max_position_embeddings", math.inf)
+    data.seq_len = data.seq_len or min(_DEFAULT_SEQ_LEN, limit)
+    if data.seq_len > limit:
+        warn(f"data.seq_len is {data.seq_len}, above the model's max_position_embeddings of {limit}.")
+    train.device = train.device or devices.default_device_type()
+    train.dtype = train.dtype or devices.fastest_dtype(train.device)
+    # A user's layer need not be one that compiles.
+    train.compile = train.compile or ("blocks" if not is_custom(config) and _compiles_by_default(train) else "none")
+    train.micro_batch = train.micro_batch or mesh.default_micro_batch(train.batch, data.seq_len)
+    train.hold_weights = bool(train.hold_weights)
+    if recipe.optim.warmup is None:
+        recipe.optim.warmup = default_warmup(train.steps)
+    if train.validate_every is None:
+        train.validate_every = recipe.checkpoint.every
+    return Settings.model_validate(recipe.model_dump())
+
+
+def _compiles_by_default(train: TrainTable) -> bool:
+    """Where a recipe for GPUs is read on a machine without one, they are taken to have what it needs."""
+    if train.device == "cpu":
+        return False
+    if fault := train.compiler == "inductor" and devices.gpu_count() and devices.why_no_compiler():
+        warn(f'The blocks are not compiled, which is slower: {fault}. train.compile = "none" silences this.')
+    return not fault
+
+
+def _check_patterns(recipe: Recipe, model: Model) -> None:
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise InputError("model.freeze matches every parameter, which leaves nothing to train.")
+    keys = {"optim.groups": [group.match for group in recipe.optim.groups], "model.freeze": recipe.model.freeze}
+    for key, pattern in ((key, pattern) for key, patterns in keys.items() for pattern in patterns):
+        if not model.matching([pattern]):
+            raise InputError(
+                f'{key}: "{pattern}" matches no parameter. A pattern must match a whole name, such as '
+                f"{' or '.join(list(model.declared())[:3])}; use * for the rest."
+            )

@@ -1,0 +1,89 @@
+"""A recipe with every default worked out, and what each part below is given of it."""
+
+from typing import Literal
+
+import torch
+from pydantic import ConfigDict
+
+from truemesh.layers.router import Balancing
+from truemesh.optim.options import OptimOptions
+from truemesh.optim.schedule import LrSchedule
+from truemesh.parallel.options import Options
+from truemesh.run.recipe import DataTable, MoeTable, OptimTable, Recipe, TrainTable
+
+_FROZEN = ConfigDict(frozen=True)
+
+
+class DataSettings(DataTable):
+    model_config = _FROZEN
+    seq_len: int
+    cache: str
+
+
+class TrainSettings(TrainTable):
+    model_config = _FROZEN
+    micro_batch: int
+    dtype: Literal["bfloat16", "float32", "float64"]
+    device: Literal["cpu", "cuda"]
+    compile: Literal["none", "blocks", "full"]
+    hold_weights: bool
+    validate_every: int
+
+
+class OptimSettings(OptimTable):
+    model_config = _FROZEN
+    warmup: int
+
+
+class MoeSettings(MoeTable):
+    model_config = _FROZEN
+    aux_loss: float
+    bias_rate: float
+
+
+class Settings(Recipe):
+    model_config = _FROZEN
+    out: str
+    data: DataSettings
+    train: TrainSettings
+    optim: OptimSettings
+    moe: MoeSettings
+
+    @property
+    def micro_batches(self) -> int:
+        """Of a data rank in a step."""
+        return self.train.batch // self.mesh.data_ranks // self.train.micro_batch
+
+    @property
+    def options(self) -> Options:
+        train = self.train
+        return Options(
+            dtype=getattr(torch, train.dtype),
+            weights=train.weights,
+            recompute=train.recompute,
+            compile=train.compile,
+            compiler=train.compiler,
+            kernels=train.kernels,
+            schedule=self.mesh.schedule,
+            seq_len=self.data.seq_len,
+            # As FSDP2 does in a pipeline. Otherwise each micro-batch under way would keep a cast of the weights.
+            holds_weights=train.hold_weights or (train.weights == "fsdp2" and self.mesh.pp > 1),
+            accumulates=self.micro_batches > 1,
+            frozen_dtype=self.lora.base and getattr(torch, self.lora.base),
+        )
+
+    @property
+    def optim_options(self) -> OptimOptions:
+        optim = self.optim
+        return OptimOptions(
+            lr=optim.lr,
+            weight_decay=optim.weight_decay,
+            betas=(optim.betas[0], optim.betas[1]),
+            eps=optim.eps,
+            clip=optim.clip,
+            schedule=LrSchedule(
+                optim.schedule, optim.warmup, self.train.steps, optim.final_lr_ratio, optim.decay_ratio
+            ),
+            overrides=[(group.match, group.model_dump(exclude={"match"}, exclude_none=True)) for group in optim.groups],
+            balancing=Balancing(self.moe.aux_loss, self.moe.bias_rate),
+        )

@@ -1,0 +1,91 @@
+"""All that a rank needs to build its engine. It takes neither transformers nor any data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+
+from truemesh.checkpoint.reading import Checkpoint
+from truemesh.checkpoint.state import State
+from truemesh.data.cache import content_digest
+from truemesh.devices import current_device
+from truemesh.engine import RankEngine
+from truemesh.errors import InputError
+from truemesh.files import user_path
+from truemesh.hf.pretrained import Pretrained, find_pretrained
+from truemesh.layers.model import Model
+from truemesh.models.source import ModelSource
+from truemesh.parallel.initialise import initialise
+from truemesh.parallel.ranks import gather_objects
+from truemesh.run.folder import RunFolder
+from truemesh.run.settings import Settings
+from truemesh.spmd import Mesh
+
+
+@dataclass(frozen=True)
+class Setup:
+    settings: Settings
+    source: ModelSource
+    pretrained: Pretrained | None
+    checkpoint: Checkpoint | None
+
+    @property
+    def run(self) -> RunFolder:
+        return RunFolder(user_path(self.settings.out))
+
+    @property
+    def steps_done(self) -> int:
+        return self.checkpoint.step if self.checkpoint else 0
+
+    def shared_paths(self) -> list[Path]:
+        """What every rank must see."""
+        pretrained = self._needed_pretrained
+        return [*([self.checkpoint.folder] if self.checkpoint else ()), *(pretrained.paths if pretrained else ())]
+
+    def connect(self) -> Mesh:
+        """Every rank calls this first."""
+        for rank, missing in enumerate(
+            gather_objects([str(path) for path in self.shared_paths() if not path.exists()])
+        ):
+            if missing:
+                raise InputError(
+                    f"Rank {rank} cannot see {missing[0]}. Put out, data.cache and the model (HF_HOME, for the hub's) "
+                    "on a file system that all hosts share."
+                )
+        train = self.settings.train
+        device, timeout = current_device(train.device), timedelta(seconds=train.longest_wait)
+        return Mesh.connect(**self.settings.mesh.layout, device=device, timeout=timeout)
+
+    def build_engine(self, mesh: Mesh, trains: bool = True, kind: Callable[..., RankEngine] = RankEngine) -> RankEngine:
+        """With the checkpoint's state, else the model's own weights, else those of the seed."""
+        settings, seed = self.settings, self.settings.train.seed
+        engine = kind(self.source.build(mesh), mesh, settings.options, settings.optim_options if trains else None, seed)
+        state, engine.steps_done = engine.state, self.steps_done
+        if pretrained := self._needed_pretrained:
+            pretrained.load_weights(state.pieces_of_weights())
+        if self.checkpoint:
+            self.checkpoint.load(self.saved_part(state))
+        else:
+            drawn = state.of_adapters() if self.pretrained else state
+            initialise(drawn.shards, seed, partial(self.source.plain_values, seed))
+        if not self.source.lora and (origin := self.checkpoint or self.pretrained):
+            state.keep_unrounded(origin.load_weights)
+        return engine
+
+    def saved_part(self, state: State) -> State:
+        """A LoRA run's checkpoints leave out a base model that can be read again."""
+        return state.of_adapters() if self.source.lora and self.pretrained else state
+
+    @property
+    def _needed_pretrained(self) -> Pretrained | None:
+        """A checkpoint takes the place of the model's own weights, unless it holds only adapters."""
+        return self.pretrained if not self.checkpoint or self.checkpoint.base else None
+
+
+def find_weights(settings: Settings, source: ModelSource, model: Model) -> Pretrained | None:
+    folder = source.fetch_weights() if settings.model.pretrained else None
+    pretrained = find_pretrained(folder, model, source.config) if folder else None
+    if pretrained and source.lora:
+        return pretrained.by_every_byte(lambda path: content_digest(path, user_path(settings.data.cache)))
+    return pretrained

@@ -1,1 +1,0 @@
-"""Initial weights, the optimizer, checkpoints and Hugging Face files."""

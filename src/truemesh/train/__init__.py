@@ -1,1 +1,0 @@
-"""The recipe, the step and the loop."""

@@ -1,0 +1,61 @@
+"""Faults of the delta net and the vision tower. They need a config and images, so they are planted in a real family."""
+
+import re
+
+import pytest
+
+from tests.check import faults
+from tests.check.faults import HYBRID_FAULTS
+from tests.fixtures import mesh_keys
+from tests.models.test_transformers import compare_packed_evaluation
+from truemesh.check.step_types import check
+from truemesh.check.verify import verify
+from truemesh.models.source import ModelSource
+from truemesh.run.recipe_file import read_recipe
+from truemesh.run.resolving import resolve_any_batch
+
+
+class Planting(ModelSource):
+    """Carries the fault to the ranks, as part of the model's name."""
+
+    def build(self, mesh):
+        fault = HYBRID_FAULTS[self.name]
+        faults.plant(fault, fault.new)
+        return super().build(mesh)
+
+
+@pytest.fixture
+def planted(awkward, monkeypatch):
+    def recipe_with(name):
+        recipe = read_recipe(None, awkward("qwen3.5-vision") | mesh_keys(HYBRID_FAULTS[name].layout))
+        recipe, source = resolve_any_batch(recipe)[:2]
+        source = Planting(**vars(source) | {"name": name})
+        monkeypatch.setattr("truemesh.check.verify.resolve_any_batch", lambda _: (recipe, source, None))
+        return recipe, source
+
+    return recipe_with
+
+
+def found_by(finder):
+    return [name for name, fault in HYBRID_FAULTS.items() if fault.finder == finder]
+
+
+@pytest.mark.parametrize("name", found_by("check"))
+def test_check_names_the_cause(planted, name):
+    report = check(*planted(name))
+    assert report.verdict == "bug", report.errors
+    assert re.search(HYBRID_FAULTS[name].message, report.errors[0]), report.errors[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", found_by("check"))
+def test_what_check_refuses_changes_the_numbers_or_hangs(planted, name):
+    verdict = verify(planted(name)[0], seconds=40, locate=False)
+    assert "the layout does not" in verdict.first_difference if "skips" in name else verdict.max_error > 1e-4
+
+
+@pytest.mark.parametrize("name", found_by("transformers"))
+def test_a_wrong_model_differs_from_transformers(truemesh, awkward, planted, tmp_path, name):
+    faults.plant(HYBRID_FAULTS[name], HYBRID_FAULTS[name].new)
+    with pytest.raises(AssertionError):
+        compare_packed_evaluation(truemesh, awkward, tmp_path, "qwen3.5-vision", "")

@@ -1,0 +1,129 @@
+import contextlib
+import ipaddress
+import os
+import signal
+import subprocess
+import sys
+from datetime import timedelta
+from functools import partial
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.fixtures import flags, metrics
+from tests.processes import COMMAND, alive, started, wait_for_step, wait_until
+from truemesh.errors import RunError
+from truemesh.launch.local import launch
+from truemesh.launch.torchrun import explain
+
+
+def _second_rank_fails(how, folder):
+    (folder / str(os.getpid())).touch()
+    dist.barrier()
+    if dist.get_rank() == 1:
+        if how == "raise":
+            raise ZeroDivisionError("planted")
+        os.kill(os.getpid(), signal.SIGKILL)
+    dist.barrier()
+
+
+@pytest.mark.parametrize(("how", "cause"), [("raise", "ZeroDivisionError: planted"), ("kill", "killed by signal 9")])
+def test_a_failed_rank_stops_the_others_and_is_reported_once(tmp_path, capfd, how, cause):
+    with pytest.raises(RunError, match="Rank 1") as failure:
+        launch(partial(_second_rank_fails, how, tmp_path), 3, "cpu")
+    assert str(failure.value).count(cause) == 1
+    assert "Traceback" not in capfd.readouterr().err
+    assert not any(psutil.pid_exists(int(path.name)) for path in tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("setting", "threads"), [("3", 3), ("", max(1, len(psutil.Process().cpu_affinity()) // 2))])
+def test_threads_of_a_rank(monkeypatch, setting, threads):
+    monkeypatch.setenv("OMP_NUM_THREADS", setting)
+    assert launch(torch.get_num_threads, 2, "cpu") == threads
+
+
+class _SlowToRead:
+    """Stands for the import of torch. With more bytes after it than a pipe holds, as a job has."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __reduce__(self):
+        return _wait_for_the_others, (self.folder,)
+
+
+def _wait_for_the_others(folder):
+    (folder / str(os.getpid())).touch()
+    wait_until(lambda: len(list(folder.iterdir())) == 3, seconds=30)
+    return 3
+
+
+def test_ranks_start_together(tmp_path):
+    assert launch(partial(next, iter([_SlowToRead(tmp_path), bytes(1 << 20)])), 3, "cpu") == 3
+
+
+@pytest.mark.parametrize(
+    ("said", "cause"),
+    [
+        ("[Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=7, OpType=ALLREDUCE)", "waited 5 s"),
+        ("Work WorkNCCL(SeqNum=7) timed out in blocking wait.", "waited 5 s"),
+        ("Timed out waiting 5000ms for recv operation to complete", "waited 5 s"),
+        ("NCCL error: ncclRemoteError: A call failed possibly due to a network error", "connection"),
+        ("CUDA error: an illegal memory access was encountered", None),
+    ],
+)
+def test_a_lost_rank_is_recognised_in_each_backends_words(said, cause):
+    explained = explain(dist.DistBackendError(said), timedelta(seconds=5))
+    assert cause in explained if cause else explained is None
+
+
+def test_ranks_listen_on_loopback_and_die_with_a_killed_launcher(awkward, tmp_path):
+    keys = awkward() | {"mesh.dp_shard": 2, "train.steps": 100_000, "out": str(tmp_path)}
+    with started("train", *flags(keys)) as launcher:
+        wait_for_step(launcher, tmp_path, 1)
+        family = launcher.children(recursive=True)
+        addresses = [socket.laddr.ip for process in [launcher, *family] for socket in process.net_connections("inet")]
+        assert addresses
+        assert all(ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback for address in addresses)
+        launcher.kill()
+        wait_until(lambda: not any(map(alive, family)), seconds=10)
+
+
+def _torchrun(keys):
+    port = ["--master-addr", "127.0.0.1", "--master-port", str(20_000 + os.getpid() % 10_000)]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *port, *COMMAND[1:]]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.run(
+        [*command, "train", "--json", *flags(keys)], capture_output=True, text=True, timeout=180, env=environment
+    )
+
+
+def test_torchrun_gives_the_launchers_bits(truemesh, awkward, tmp_path):
+    joined = _torchrun(awkward() | {"out": str(tmp_path / "joined")})
+    assert joined.returncode == 0, joined.stderr
+    assert joined.stdout.count('"ranks": 2') == 1
+    truemesh("train", "--out", tmp_path / "own", "--mesh.dp-shard", 2, keys=awkward())
+    assert metrics(tmp_path / "joined") == metrics(tmp_path / "own")
+
+
+@pytest.mark.slow
+def test_torchrun_with_too_few_ranks_is_told_once(awkward, tmp_path):
+    joined = _torchrun(awkward() | {"out": str(tmp_path), "mesh.dp_shard": 2, "mesh.tp": 2})
+    assert joined.returncode != 0
+    assert joined.stderr.count("torchrun started 2. This would work: --mesh.dp-shard 1") == 1
+
+
+def test_hosts_that_do_not_share_the_run_folder_are_refused(awkward, tmp_path):
+    rendezvous = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(10_000 + os.getpid() % 10_000)}
+    hosts = []
+    with contextlib.ExitStack() as stack:
+        for rank in "01":
+            (tmp_path / rank).mkdir()
+            environment = os.environ | rendezvous | {"RANK": rank, "GLOO_SOCKET_IFNAME": "lo"}
+            options = {"cwd": tmp_path / rank, "env": environment, "stderr": subprocess.PIPE, "text": True}
+            hosts.append(stack.enter_context(started("train", "--out", "run", *flags(awkward()), **options)))
+        for host in hosts:
+            assert "Rank 1 cannot see run/recipe.toml" in host.communicate(timeout=120)[1]
+            assert host.returncode == 2

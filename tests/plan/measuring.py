@@ -1,0 +1,189 @@
+"""What a real step holds and sends, seen in torch's allocator and below its collectives."""
+
+import ctypes
+import gc
+import random
+import time
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from PIL import Image
+from torch.distributed import ProcessGroup
+from torch.profiler import ProfilerActivity, profile
+
+from tests.fixtures import mesh_keys, step, write_jsonl
+from truemesh.check.traffic import mesh_key
+from truemesh.launch.local import launch
+from truemesh.models.source import find_model
+from truemesh.parallel.ranks import gather_objects
+from truemesh.plan.hardware import known_hardware
+from truemesh.plan.question import Question
+from truemesh.plan.search import Search
+from truemesh.run.job import prepare_training
+from truemesh.run.recipe_file import read_recipe
+from truemesh.spmd import Axis
+
+# For each op: which argument a rank puts in, and how many times that leaves it in a ring of so many ranks.
+SENT = {
+    "allreduce_": (0, lambda ranks: 2 * (ranks - 1) / ranks),
+    "_allgather_base_": (1, lambda ranks: ranks - 1),
+    "allgather_into_tensor_coalesced_": (1, lambda ranks: ranks - 1),
+    "_reduce_scatter_base_": (1, lambda ranks: (ranks - 1) / ranks),
+    "reduce_scatter_tensor_coalesced_": (1, lambda ranks: (ranks - 1) / ranks),
+    "alltoall_base_": (1, lambda ranks: (ranks - 1) / ranks),
+    "send": (0, lambda ranks: 1),
+}
+
+# The tiny models' peaks are mostly activations, and the small ones' mostly state and gathered weights.
+RUNS = [
+    ("llama-tiny", ""),
+    ("llama-tiny", "dp_shard=2,tp=2,train.recompute=selective,train.dtype=bfloat16"),
+    ("llama-tiny", "pp=2,dp_shard=2,schedule=gpipe"),
+    ("llama-tiny", "pp=2,schedule=zero_bubble"),
+    ("llama-tiny", "dp_shard=2,train.compile=blocks"),
+    ("llama-small", "dp_shard=2"),
+    ("llama-small", "dp_shard=2,lora.rank=8"),
+    ("qwen3-tiny", "cp=2,tp=2,sequence_parallel=false,train.recompute=full"),
+    ("qwen3-small", "dp_replicate=2,dp_shard=2,train.dtype=bfloat16"),
+    ("qwen3-small", "pp=2,schedule=interleaved"),
+    ("qwen3-moe-tiny", "dp_shard=4,ep=2"),
+    ("qwen3-moe-tiny", "dp_shard=2,ep=2,train.compile=full"),
+    ("qwen3-moe-small", "dp_shard=2,train.weights=graph,train.hold_weights=true"),
+    ("deepseek-v3-tiny", "pp=2,dp_shard=2,ep=2,schedule=dualpipe,train.micro_batch=1"),
+    ("deepseek-v3-small", "dp_shard=2,tp=2,ep=2,train.recompute=full"),
+    ("gpt-oss-tiny", "cp=2,ep=2"),
+    ("gpt-oss-small", "pp=2,train.dtype=bfloat16"),
+    ("qwen3.5-text-tiny", "dp_shard=2,cp=2,train.weights=graph,train.hold_weights=false"),
+    ("qwen3.5-moe-text-small", "tp=2,ep=2,train.recompute=selective"),
+    ("qwen3.5-tiny", "dp_shard=2"),
+    ("examples.gated_bigram:build", "dp_shard=2,tp=2"),
+]
+A_CPU = known_hardware()["h100"].model_copy(update={"device": "cpu"})
+
+
+def keys_of(model, layout, folder):
+    rows, seq_len = (8, 256) if "small" not in model else (4, 128)
+    keys = {"model.name": model, "data.seq_len": seq_len, "train.batch": rows, "train.micro_batch": rows // 4}
+    # Rows of one document each, as the planner takes them to be.
+    draw = random.Random(0)
+    documents = [{"input_ids": draw.choices(range(256), k=seq_len + 1)} for _ in range(3 * rows)]
+    if model == "qwen3.5-tiny":
+        documents = [_with_an_image(document, folder) for document in documents]
+    data = {"data.train": [str(write_jsonl(folder / "rows.jsonl", documents))], "data.pack": False}
+    return keys | data | {"train.device": "cpu", "out": str(folder / "run")} | mesh_keys(layout)
+
+
+def _with_an_image(document, folder):
+    """Of the size that the planner assumes: a quarter of the row."""
+    Image.new("RGB", (64, 64)).save(folder / "image.png")
+    token = find_model("qwen3.5-tiny", "").config["image_token_id"]
+    return {"input_ids": [1, *[token] * 64, *document["input_ids"][65:]], "images": ["image.png"]}
+
+
+def estimate(keys, hardware=A_CPU):
+    recipe = read_recipe(None, keys)
+    search = Search(Question(recipe, recipe.mesh.ranks, hardware, {}))
+    return search.estimator.estimate(search.own_layout())
+
+
+class Measured(NamedTuple):
+    # Of the fullest rank.
+    peak_bytes: int
+    # By axis, of the pipeline rank that sends the most.
+    sent: dict
+    # Of the next step, which nothing watches.
+    seconds: float
+
+
+def measure(keys):
+    """Of a run's second step, when the optimizer has its state."""
+    return _on_ranks(keys, _measure_rank)
+
+
+def count_bytes(keys):
+    return _on_ranks(keys, _count_rank)
+
+
+def _on_ranks(keys, work):
+    with ExitStack() as held:
+        job = prepare_training(read_recipe(None, keys), held)
+        return launch(partial(work, job), job.settings.mesh.ranks, "cpu")
+
+
+def _count_rank(job):
+    mesh = job.connect()
+    engine = job.build_engine(mesh)
+    step(engine, job.micro_batches(1, mesh))  # in which a pipeline's ranks greet each other
+    with _counting_bytes(mesh) as sent:
+        step(engine, job.micro_batches(2, mesh))
+    return _of_busiest_stage(sent, mesh)
+
+
+def _measure_rank(job):
+    mesh = job.connect()
+    with _counting_allocations() as before:
+        engine = job.build_engine(mesh)
+        step(engine, job.micro_batches(1, mesh))
+        batches = [batch.map(torch.clone) for batch in job.micro_batches(2, mesh)]
+        with _counting_bytes(mesh) as sent:
+            peak = _peak_of(lambda: step(engine, batches)) - before
+        gather_objects(None)  # some ranks take longer to read their profile
+        started = time.perf_counter()
+        step(engine, batches)
+        seconds = time.perf_counter() - started
+    return Measured(max(gather_objects(peak)), _of_busiest_stage(sent, mesh), seconds)
+
+
+def _of_busiest_stage(sent, mesh):
+    of_ranks = gather_objects((mesh.pp.rank, sent))
+    stages = [[sent for at, sent in of_ranks if at == rank] for rank in range(mesh.pp.size)]
+    # What a rank sends over ep depends on the routing, and the mean over a stage's ranks does not.
+    of_stages = [+Counter({**each[0], "ep": sum(sent["ep"] for sent in each) / len(each)}) for each in stages]
+    return dict(max(of_stages, key=Counter.total))
+
+
+def _peak_of(work):
+    def highest(events):
+        return max((max(getattr(e.extra_fields, "total_allocated", 0), highest(e.children)) for e in events), default=0)
+
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        work()
+    return highest(profiler.profiler.kineto_results.experimental_event_tree())
+
+
+@contextmanager
+def _counting_allocations():
+    """Without this switch, the allocator misses what gloo's threads free and what is older than the profile."""
+    library = ctypes.CDLL(str(next((Path(torch.__file__).parent / "lib").glob("libc10.*"))))
+    switch = ctypes.c_bool.in_dll(library, "FLAGS_caffe2_report_cpu_memory_usage")
+    switch.value = True
+    try:
+        gc.collect()
+        yield _peak_of(lambda: torch.ones(1))  # what an earlier run in this process has left in the count
+    finally:
+        switch.value = False
+
+
+@contextmanager
+def _counting_bytes(mesh):
+    """Just above gloo, so that compiled code, FSDP2 and direct messages are all seen as they run."""
+    axes = {axis.group: axis for axis in vars(mesh).values() if isinstance(axis, Axis) and axis.size > 1}
+    sent, key = Counter(), torch._C.DispatchKey.BackendSelect
+
+    def count(name, keys, *args, **kwargs):
+        group = ProcessGroup.unbox(next(each for each in args if isinstance(each, torch.ScriptObject)))
+        given, share = args[SENT[name][0]], SENT[name][1](group.size())
+        if group.size() > 1:
+            size = sum(tensor.nbytes for tensor in (given if isinstance(given, list) else [given]))
+            sent[mesh_key(axes[group.group_name], mesh)] += size * share
+        below = keys & torch._C._dispatch_keyset_full_after(key)
+        return getattr(torch.ops.c10d, name).default.redispatch(below, *args, **kwargs)
+
+    with torch.library._scoped_library("c10d", "IMPL") as library:
+        for name in SENT:
+            library.impl(name, partial(count, name), key.name, with_keyset=True)
+        yield sent
