@@ -1,6 +1,5 @@
 """Writing files so that a kill or a power cut leaves either the old state or the new."""
 
-import codecs
 import hashlib
 import json
 import os
@@ -77,8 +76,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
 def read_toml(path: Path, what: str) -> dict[str, Any]:
     try:
         content = path.read_bytes()
-        utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return tomllib.loads(content.decode("utf-16" if utf16 else "utf-8-sig"))
+        return tomllib.loads(content.decode(json.detect_encoding(content)))
     except OSError as error:
         raise InputError(f"Cannot read the {what} {path}: {error.strerror}.") from None
     except UnicodeError:

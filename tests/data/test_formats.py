@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.data.reading import BYTES, corpus_of
-from truemesh.data import formats, json_text
+from truemesh.data import formats
 from truemesh.data.corpus import open_corpus
 from truemesh.data.formats import zstd
 from truemesh.data.sources import DataSource
@@ -138,6 +138,28 @@ def test_what_pandas_and_plain_joins_write(tmp_path):
     assert same('id\ttext\n1\t"Hi," she said\n2\tb"\n', "a.tsv", [{"text": '"Hi," she said'}, {"text": 'b"'}])
 
 
+def test_zstandard_as_pzstd_and_long_mode_write_it(tmp_path, clean):
+    skippable = bytes.fromhex("502a4d18 04000000 00000000")
+    packer = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 28})
+    content = skippable + packer.compress(jsonl(ROWS).encode()) + packer.flush()
+    assert corpus_of(tmp_path, content, "a.jsonl.zst").fingerprint == clean
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+def test_joined_arrays_with_nan_and_half_an_emoji_in_another_column(tmp_path, clean, name):
+    rows = [row | {"score": float("nan"), "title": "\ud83d"} for row in ROWS]
+    content = b"".join(json.dumps(part).encode("utf-8-sig") for part in (rows[:2], rows[2:]))
+    assert corpus_of(tmp_path, content, name).fingerprint == clean
+
+
+def test_a_cell_of_megabytes_leaves_the_process_its_own_limit(tmp_path):
+    limit, text = csv.field_size_limit(), "x" * (1 << 21)
+    (path := tmp_path / "a.csv").write_text(f"text\n{text}\n")
+    records = formats.read_records(path, "a.csv", {"text"}, lambda share: None)
+    assert next(records) == (2, {"text": text})
+    assert csv.field_size_limit() == limit < len(text)
+
+
 def test_compressed_text(tmp_path):
     packed = corpus_of(tmp_path, gzip.compress("a\r\nü".encode("utf-16")), "a.TXT.gz")
     assert packed.fingerprint == corpus_of(tmp_path, '{"text": "a\\nü"}').fingerprint
@@ -162,8 +184,8 @@ def test_an_array_reads_alike_wherever_it_is_cut(texts, chunk, indent):
     rows = [{"text": text, "more": [False, None, 1.5e10]} for text in texts]
     text = json.dumps(rows, indent=indent)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_text, "_CHUNK", chunk)
-        found = list(json_text.json_values(io.StringIO(text)))
+        patch.setattr(formats, "_CHUNK", chunk)
+        found = list(formats._json(io.StringIO(text)))
     assert [value for _, value in found] == rows
     assert all("{" in text.split("\n")[line - 1] for line, _ in found)
 
@@ -191,9 +213,9 @@ DEEP = '{"text": "a", "x": ' + "[" * 64 + "]" * 64 + "}"
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.json", f"[\n{GOOD},\n{GOOD}\n{GOOD}]", "4: .*a comma or"),
+        ("a.json", f"[\n{GOOD},\n[{GOOD}]]", "3: .*not a JSON object"),
         ("a.json", f"[\n{GOOD},\n{GOOD}", "3: .*ends inside the array"),
-        ("a.json", f'[\n{GOOD},\n{{"text":\n oops}}]', "4: not valid JSON"),
+        ("a.json", f'[\n{GOOD},\n{{"text":\n oops}}]', "3: not valid JSON .*character 11 "),
         ("a.json", f"[\n{GOOD},\n5]", "3: .*not a JSON object"),
         ("a.json", f"[\n{GOOD},\n{DEEP}]", "3: .*limit of 64 levels"),
         ("a.json", "\n" + "[" * 100_000, "2: .*limit of 64 levels"),
@@ -203,9 +225,11 @@ DEEP = '{"text": "a", "x": ' + "[" * 64 + "]" * 64 + "}"
         ("a.jsonl", f'{GOOD}\n{{"text": "a", "text": "b"}}', '2: .*two values for "text"'),
         ("a.jsonl", f'{GOOD}\n{{"text": "a", "TEXT": "b"}}', '2: two keys spell "text"'),
         ("a.jsonl", f'{GOOD}\n{{"text": "\\ud83d"}}', "2: .*not valid Unicode"),
-        ("a.jsonl", GOOD.encode("utf-16-le"), "1: a NUL"),
-        ("a.jsonl", f"{GOOD}\n{GOOD}".encode("utf-16")[:-1], "2: .*not valid Unicode"),
+        ("a.jsonl", f"{GOOD}\n{GOOD[:-1]}\n{GOOD}", "2: not valid JSON"),
+        ("a.jsonl", f"{GOOD}\n\0\0\0\0", "2: a NUL"),
+        ("a.jsonl", f"{GOOD}\n{GOOD}".encode("utf-16")[:-1], "1: here or further on, .*not valid Unicode"),
         ("a.jsonl.gz", gzip.compress(GOOD.encode())[:-9], "1: .*cut short"),
+        ("a.jsonl.gz", gzip.compress(GOOD.encode())[:-8] + bytes(8), "1: .*damaged"),
         ("a.jsonl.zst", zstd.compress(GOOD.encode() * 9)[:-3], "1: .*cut short"),
         ("a.csv", "first row,of data\nb,c", "1: the columns are first row, of data"),
         ("a.csv", "text,text\na,b", "1: two columns"),
@@ -218,6 +242,7 @@ DEEP = '{"text": "a", "x": ' + "[" * 64 + "]" * 64 + "}"
         ("a.tsv", 'id\ttext\n1\t"Stay\n2\tb\n3\t5"', "2: the quote here may start"),
         ("a.tsv", 'id\ttext\n1\t"a"\n2\t"cut sho', "3: a quoted cell does not end"),
         ("a.tsv", 'id\ttext\n1\t"a ""b"""\n2\t"c" d', "3: a quoted cell does not end"),
+        ("a.txt", "一个".encode("utf-16-le"), "1: .*UTF-8"),
         ("a.txt", b"a\nb\n\xff", "3: .*UTF-8"),
         ("a.parquet", table(ROWS)[:-9], "1: the table cannot be read"),
         ("a.parquet", table([{"body": "a"}]), "1: the columns are body"),
@@ -241,4 +266,4 @@ def test_an_endless_row_is_refused_before_all_of_it_is_read(tmp_path, start):
 
 def test_a_table_has_the_same_limit(tmp_path):
     with pytest.raises(InputError, match=":2: the row is longer than the limit"):
-        corpus_of(tmp_path, table([{"text": "a"}, {"text": "x" * (json_text.MAX_ROW + 1)}]), "a.parquet")
+        corpus_of(tmp_path, table([{"text": "a"}, {"text": "x" * (formats.MAX_ROW + 1)}]), "a.parquet")

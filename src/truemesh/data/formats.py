@@ -1,20 +1,23 @@
 """The records of a data file, each with its line, whatever the file's format, encoding and compression."""
 
-import codecs
 import csv
-import gzip
 import io
 import itertools
+import json
+import lzma
+import os
+import re
 import shutil
 import sys
 import tempfile
-import zlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
 
-from truemesh.data.json_text import MAX_ROW, BadText, json_values, parse_json, too_long
+from isal import isal_zlib
+from xopen import xopen
+
 from truemesh.errors import InputError, first_line
 
 if sys.version_info >= (3, 14):
@@ -27,15 +30,21 @@ Records = Iterator[tuple[int, Any]]
 KINDS = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv", ".txt")
 # Tokenising takes about a hundred times a text's size in memory, so a longer text file becomes several documents.
 MAX_TEXT_DOCUMENT = 1 << 20
+# Characters in one row, and levels of lists and objects.
+MAX_ROW, MAX_DEPTH = 1 << 24, 64
+_TOO_LONG = f"the row is longer than the limit of {MAX_ROW:,} characters. Split it into several."
+_TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels."
+_NOT_UNICODE = "the text is not valid Unicode. Save the file as UTF-8."
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
-# UTF-32's little-endian mark starts with UTF-16's.
-_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
-# Bad bytes pass as this lone surrogate, so that the error can name their line.
-_BAD_BYTES = "\udcff"
-codecs.register_error("truemesh.mark", lambda error: (_BAD_BYTES, error.end))
+_FROM_DECOMPRESSORS: tuple[Any, ...] = (EOFError, OSError, isal_zlib.error, zstd.ZstdError, lzma.LZMAError)
+_CHUNK = 1 << 16
+# What starts a row or an array. Files joined with `cat` keep their byte-order marks.
+_NOT_A_GAP = re.compile(r"[^\s,\ufeff]")
+
+
+class BadText(Exception):
+    def __init__(self, line: int, cause: str) -> None:
+        self.line, self.cause = line, cause
 
 
 class _StrayQuote(BadText):
@@ -52,70 +61,60 @@ def read_records(path: Path, name: str, wanted: Collection[str], on_share: Calla
     """`wanted` has the columns that matter, in lower case. `on_share` is told how far the reading has come."""
     kind, number, size = kind_of(path), 0, path.stat().st_size or 1
     with ExitStack() as stack:
-        raw = stack.enter_context(path.open("rb"))
+        # xopen trusts a name if it sees one, but browsers unpack files, and pandas calls its own Parquet `.gzip`.
+        raw = stack.enter_context(os.fdopen(os.open(path, os.O_RDONLY), "rb"))
+        is_pzstd = raw.peek(4)[1:4] == b"\x2a\x4d\x18"  # it starts with a skippable frame, which xopen does not know
         try:
-            content = stack.enter_context(_decompressed(raw))
+            content: Any = stack.enter_context(xopen(raw, "rb", threads=0, format="zst" if is_pzstd else None))
             if kind in (".parquet", ".arrow"):
                 if content is not raw:  # a table is read from its end
                     content, packed = stack.enter_context(tempfile.TemporaryFile()), content
                     shutil.copyfileobj(packed, content)
                 records = _table(content, kind, wanted)
             else:
-                records = _from_text(_decoded(content), kind, wanted)
+                # Bad bytes pass as surrogates, so that the error can name their line.
+                text = io.TextIOWrapper(content, json.detect_encoding(content.peek(4)), "surrogateescape")
+                if kind in (".csv", ".tsv"):
+                    records = _delimited(text, wanted)
+                else:
+                    records = _text(text) if kind == ".txt" else _json(text)
             for number, value in records:
                 on_share(raw.tell() / size)
                 yield number, value
         except BadText as error:
             raise InputError(f"{name}:{error.line}: {error.cause}") from None
-        except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
+        except UnicodeError:
+            raise InputError(f"{name}:{number + 1}: here or further on, {_NOT_UNICODE}") from None
+        except _FROM_DECOMPRESSORS as error:
+            if isinstance(error, OSError) and error.errno:  # the system's, and not a decompressor's
+                raise
             raise InputError(
                 f"{name}:{number + 1}: the compressed file is cut short or damaged, here or further on "
                 f"({first_line(error)}). Copy or download it again."
             ) from None
 
 
-def _decompressed(raw: io.BufferedReader) -> Any:
-    """By its first bytes and not by its name: browsers unpack files, and pandas calls its own Parquet `.gzip`."""
-    start = raw.peek(4)[:4]
-    if start.startswith(b"\x1f\x8b"):
-        return gzip.open(raw)
-    if start == b"\x28\xb5\x2f\xfd" or start[1:] == b"\x2a\x4d\x18":
-        return zstd.open(raw, options={zstd.DecompressionParameter.window_log_max: 31})
-    return raw
-
-
-def _decoded(content: Any) -> IO[str]:
-    start = content.peek(4)
-    encoding = next((name for name, marks in _MARKS.items() if start.startswith(marks)), "utf-8-sig")
-    return io.TextIOWrapper(content, encoding, "truemesh.mark")
-
-
-def _from_text(file: IO[str], kind: str | None, wanted: Collection[str]) -> Records:
-    if kind == ".txt":
-        return _text(file)
-    if kind in (".csv", ".tsv"):
-        return _delimited(file, wanted)
-    return _json(file, may_span_lines=kind == ".json")
-
-
-def _lines(file: IO[str], first: int = 1) -> Iterator[str]:
-    for number in itertools.count(first):
-        if not (line := file.readline(MAX_ROW + 1)):
-            return
+def _lines(file: IO[str]) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW + 1), ""), start=1):
         if len(line) > MAX_ROW:
-            raise too_long(number)
+            raise BadText(number, _TOO_LONG)
         yield _checked(line, number)
 
 
 def _checked(line: str, number: int) -> str:
     if "\0" in line:
         raise BadText(number, "a NUL character, so this is not UTF-8 text. Save the file as UTF-8.")
-    if _BAD_BYTES in line:
-        raise BadText(number, "the text is not valid Unicode. Save the file as UTF-8.")
+    try:
+        line.encode()
+    except UnicodeError:
+        raise BadText(number, _NOT_UNICODE) from None
     return line
 
 
-def _text(file: IO[str]) -> Records:
+def _text(file: io.TextIOWrapper) -> Records:
+    # Without a mark the byte order is a guess, and in plain text nothing would show a wrong one.
+    if file.encoding.endswith(("-le", "-be")):
+        raise BadText(1, _NOT_UNICODE)
     lines: list[str] = []
     size, number, first = 0, 1, 1
     while line := _checked(file.readline(MAX_TEXT_DOCUMENT), number):
@@ -128,17 +127,69 @@ def _text(file: IO[str]) -> Records:
     yield first, {"text": "".join(lines)}
 
 
-def _json(file: IO[str], may_span_lines: bool) -> Records:
-    start = file.read(4096)
-    _checked(start.partition("\n")[0], 1)
-    file.seek(0)
-    if may_span_lines or start.lstrip().startswith("["):
-        yield from json_values(file)
-        return
-    for number, line in enumerate(_lines(file), start=1):
-        # Files joined with `cat` keep their byte-order marks.
-        if line := line.removeprefix("\ufeff").rstrip():
-            yield number, parse_json(line, number)
+class _LimitedDecoder(json.JSONDecoder):
+    def raw_decode(self, s: str, idx: int = 0) -> tuple[Any, int]:
+        try:
+            value, end = super().raw_decode(s, idx)
+            brackets = s.count("[", idx, end) + s.count("{", idx, end)  # far quicker to count than levels
+            if brackets > MAX_DEPTH and _depth(value) > MAX_DEPTH:
+                raise ValueError(_TOO_DEEP)
+        except RecursionError:
+            raise ValueError(_TOO_DEEP) from None
+        if end - idx > MAX_ROW:
+            raise ValueError(_TOO_LONG)
+        return value, end
+
+
+def _depth(value: Any) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs) and (keys := [key for key, value in pairs if found[key] != value]):
+        raise ValueError(f'an object has two values for "{keys[0]:.40}". Remove one.')
+    return found
+
+
+# pandas leaves NaN for a missing text.
+JSON = _LimitedDecoder(object_pairs_hook=_object, parse_constant=lambda name: None)
+
+
+def _json(file: IO[str]) -> Records:
+    """The elements of the arrays in the file, and the values outside any, each with the line on which it starts."""
+    text, end, line, in_array = "", 0, 1, False
+    while True:
+        start = found.start() if (found := _NOT_A_GAP.search(text, end)) else len(text)
+        line += text.count("\n", end, start)
+        if text.startswith("]" if in_array else "[", start):
+            end, in_array = start + 1, not in_array
+            continue
+        try:
+            value, end = JSON.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            row = text[start:]
+            if len(row) <= MAX_ROW and (more := file.read(max(_CHUNK, len(row)))):
+                text, end = row + more, 0
+                continue
+            if not row and not in_array:
+                return
+            raise BadText(line, _not_json(row, error.msg, error.pos - start, line)) from None
+        except ValueError as error:
+            raise BadText(line, str(error)) from None
+        yield line, value
+        line += text.count("\n", start, end)
+
+
+def _not_json(row: str, cause: str, position: int, line: int) -> str:
+    if not row:
+        return "not valid JSON (the file ends inside the array)."
+    parsed = row if cause.startswith("Unterminated") else row[: position + 1]
+    if len(_checked(parsed, line)) > MAX_ROW:
+        return _TOO_LONG
+    return f"not valid JSON ({cause}: character {position + 1} of the row that starts on this line)."
 
 
 def _delimited(file: IO[str], wanted: Collection[str]) -> Records:
@@ -147,8 +198,8 @@ def _delimited(file: IO[str], wanted: Collection[str]) -> Records:
     number, line = next((each for each in lines if each[1].strip() and not each[1].startswith("sep=")), (0, ""))
     if not line:
         return
-    csv.field_size_limit(MAX_ROW)
-    headers = {delimiter: next(csv.reader([line], delimiter=delimiter)) for delimiter in ",;\t"}
+    # The header decides, since sniffers take a text's own commas, apostrophes and backslashes for the dialect's.
+    headers = {delimiter: _next_row(csv.reader([line], delimiter=delimiter)) for delimiter in ",;\t"}
     delimiter = max(headers, key=lambda each: (len(_chosen(headers[each], wanted)), len(headers[each])))
     header = headers[delimiter]
     if not _chosen(header, wanted):
@@ -189,7 +240,7 @@ def _is_unquoted(from_start: Callable[..., Records]) -> bool:
 def _cells(lines: Iterator[str], before: int, header: list[str], dialect: dict[str, Any]) -> Records:
     reader, number = csv.reader(lines, **dialect), before + 1
     try:
-        for cells in reader:
+        while (cells := _next_row(reader)) is not None:
             if len(header) > 1 and [cell.removeprefix("\ufeff") for cell in cells] == header:
                 pass  # files joined with `cat` keep their headers
             elif len(cells) >= len(header) and not any(cells[len(header) :]):
@@ -203,9 +254,18 @@ def _cells(lines: Iterator[str], before: int, header: list[str], dialect: dict[s
             number = before + reader.line_num + 1
     except csv.Error as error:
         if "field limit" in str(error):
-            raise too_long(number) from None
+            raise BadText(number, _TOO_LONG) from None
         kind = _StrayQuote if "expected after" in str(error) else BadText
         raise kind(number, 'a quoted cell does not end where it should. Write a " inside one as "".') from None
+
+
+def _next_row(reader: Iterator[list[str]]) -> Any:
+    """None at the end. The limit on a cell is the whole process's, so it is raised only for this moment."""
+    limit = csv.field_size_limit(MAX_ROW)
+    try:
+        return next(reader, None)
+    finally:
+        csv.field_size_limit(limit)
 
 
 def _table(file: IO[bytes], kind: str | None, wanted: Collection[str]) -> Records:
@@ -228,7 +288,7 @@ def _table(file: IO[bytes], kind: str | None, wanted: Collection[str]) -> Record
             for row in batch.select(chosen).to_pylist():
                 number += 1
                 if is_large and _size(row) > MAX_ROW:
-                    raise too_long(number)
+                    raise BadText(number, _TOO_LONG)
                 yield number, {name: _without_nulls(value) for name, value in row.items()}
     except (pa.ArrowException, OSError, UnicodeError, KeyError) as error:
         raise BadText(number + 1, f"the table cannot be read ({first_line(error)}). Save or copy it again.") from None

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from truemesh.data.cache import cached_folder
-from truemesh.data.formats import read_records
-from truemesh.data.json_text import BadText, parse_json
+from truemesh.data.formats import JSON, read_records
 from truemesh.data.messages import BadRow, Message, fold_keys, parse_messages, spoken
 from truemesh.data.sources import DataFile
 from truemesh.errors import InputError
@@ -198,14 +197,12 @@ def _as_list(given: Any, key: str) -> list[Any]:
     """A cell of a table holds its list as JSON, or if pandas wrote it, as Python prints it."""
     if isinstance(given, str):
         try:
-            given = parse_json(given, 0)
-        except BadText as error:
+            given = JSON.decode(given)
+        except ValueError as error:
             with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
                 given = ast.literal_eval(given)
             if isinstance(given, str):
-                raise BadRow(
-                    f'"{key}" must be a list, and is {error.cause.partition(" Each")[0]} {_KEEPING_LISTS}'
-                ) from None
+                raise BadRow(f'"{key}" must be a list, and is not valid JSON ({error}). {_KEEPING_LISTS}') from None
     if not isinstance(given, list):
         raise BadRow(f'"{key}" must be a list.')
     return given
