@@ -177,7 +177,7 @@ def without_a_rule(mesh, small):
 
 
 def undeclared(mesh, small):
-    return around(mesh, torch.nn.Linear(4, 4))
+    return around(mesh, torch.nn.Linear(4, 4, device="meta"))
 
 
 def test_a_missing_rule_is_not_called_a_bug(truemesh):
@@ -195,7 +195,7 @@ def test_a_missing_rule_is_not_called_a_bug(truemesh):
         ("examples.gated_bigram:biuld", "Did you mean build?"),
         ("builtins:divmod", "function(mesh, small)"),
         ("builtins:slice", "must return a truemesh.layers.Model"),
-        (f"{__name__}:undeclared", "unit.weight has no declaration"),
+        (f"{__name__}:undeclared", "unit.weight has no values and no declaration"),
     ],
 )
 def test_a_bad_function_is_bad_input(truemesh, name, cause):

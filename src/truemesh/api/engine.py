@@ -187,9 +187,9 @@ class Engine:
             return self._call(
                 Worker.sum_over_rows if own.is_per_row else Worker.loss_of_all_rows, documents, answer=own
             )
-        except LossFailed:
-            pass
-        raise own.failure or RunError("The loss failed in another rank's process.")
+        except LossFailed as error:
+            cause = InputError(*error.args) if error.args else RunError("The loss failed in another rank's process.")
+        raise own.failure or cause
 
     def _require_head(self) -> None:
         if not self._opened.has_plain_head:

@@ -28,7 +28,7 @@ from truemesh.spmd import I, P, redistribute
 
 
 class LossFailed(SharedRunError):
-    """The process in which it failed knows why."""
+    """With no message, the process in which it failed knows why."""
 
 
 class Worker:
@@ -91,7 +91,7 @@ class Worker:
             if not all(has_answered for has_answered, _ in outcomes):
                 raise LossFailed
             if not any(has_gradient for _, has_gradient in outcomes):
-                raise SharedRunError("No row's loss has a gradient with respect to its log-probabilities.")
+                raise LossFailed("No row's loss has a gradient with respect to its log-probabilities.")
         return sum(answer.loss for answer in answers if answer)
 
     def step(self) -> dict[str, Any]:

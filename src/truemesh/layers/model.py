@@ -70,6 +70,8 @@ class Model(nn.Module):
         self.vocab_size = vocab_size
         for name, unit in units.items():
             *path, leaf = name.split(".")
+            if not isinstance(getattr(self, first := name.partition(".")[0], self), nn.Module):
+                raise InputError(f'The unit {name} needs another name, since a Model has its own "{first}".')
             parent: nn.Module = self
             for part in path:
                 if not hasattr(parent, part):
