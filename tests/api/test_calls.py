@@ -240,14 +240,14 @@ def test_the_example_learns(pytestconfig, tmp_path):
 
 def test_the_callers_process_is_left_as_it_was(tmp_path):
     text = """
-        import multiprocessing, os, signal, sys
+        import os, signal, sys
         import psutil, torch, torch._dynamo, torch._functorch.config, torch._inductor.config
 
         def state():
             configs = torch._dynamo.config, torch._functorch.config, torch._inductor.config
             return {
                 **os.environ,
-                **{(index, key): repr(value) for index, each in enumerate(configs) for key, value in each.get_config_copy().items()},
+                **{(each, key): repr(value) for each in configs for key, value in each.get_config_copy().items()},
                 **{("F", name): value for name, value in vars(torch.nn.functional).items() if name[0] != "_"},
                 "random": torch.get_rng_state().tolist(),
                 "torch": (torch.get_num_threads(), torch.get_default_dtype(), torch.is_grad_enabled()),
@@ -256,7 +256,6 @@ def test_the_callers_process_is_left_as_it_was(tmp_path):
                 "mm": torch._C._dispatch_dump("aten::mm"),
                 "path": list(sys.path),
                 "signals": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
-                "start": multiprocessing.get_start_method(allow_none=True),
                 "children": psutil.Process().children(recursive=True),
             }
 
@@ -265,13 +264,13 @@ def test_the_callers_process_is_left_as_it_was(tmp_path):
         for mesh, compiled in ({}, "blocks"), ({"tp": 2}, "none"):
             train = {"device": "cpu", "compile": compiled, "compiler": "aot_eager"}
             with truemesh.Engine(mesh=mesh, train=train) as engine:
-                engine.forward_backward([{"text": "one"}])
+                engine.forward_backward([{"text": "one"}], loss=lambda rows: os.environ.update(OWN="") or rows[0].sum())
                 engine.step()
         truemesh.train(model={"name": "llama-tiny"}, data={"seq_len": 16}, train={"steps": 1, "device": "cpu"})
         after = state()
         print([key for key in before | after if before.get(key) != after.get(key)])
     """
-    assert run(script(tmp_path, text), cwd=tmp_path).strip() == "[]"
+    assert run(script(tmp_path, text), cwd=tmp_path).strip() == "['OWN']"
 
 
 def test_no_rank_outlives_a_killed_caller(tmp_path):

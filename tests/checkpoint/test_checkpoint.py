@@ -192,3 +192,16 @@ def test_export_carries_the_tokenizer_and_its_chat_template(truemesh, tmp_path, 
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
     assert tokenizer.decode(model.generate(**prompt, max_new_tokens=2)[0]).startswith("héllo")
     assert model.config.eos_token_id == tokenizer.eos_token_id
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_torchs_own_reader_opens_a_checkpoint(truemesh, awkward, tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    truemesh("train", "--out", tmp_path / "run", keys=awkward() | {"mesh.tp": 2, "mesh.dp_shard": 2, "train.steps": 1})
+    truemesh("export", tmp_path / "run", tmp_path / "export")
+    exported = {f"weights/{name}": each.detach() for name, each in opened(tmp_path / "export").named_parameters()}
+    read = {name: torch.empty_like(tensor) for name, tensor in exported.items()}
+    folder = tmp_path / "run/checkpoints/step-00000001"
+    dcp.load(read, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), no_dist=True)
+    torch.testing.assert_close(read, exported, rtol=0, atol=0)

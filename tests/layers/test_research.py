@@ -215,7 +215,8 @@ class Plain(Layer):
 
 
 def build(config, mesh):
-    return decoder(config, mesh, lambda index: (attention(config, mesh), Plain(mesh, config["hidden_size"], config["gain"])))
+    width, gain = config["hidden_size"], config["gain"]
+    return decoder(config, mesh, lambda index: (attention(config, mesh), Plain(mesh, width, gain)))
 
 
 FAMILY = Family("homemade", "HomemadeForCausalLM", build, {"homemade-tiny": {**TINY, "gain": 0.5}})

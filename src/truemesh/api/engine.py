@@ -16,22 +16,24 @@ from torch import Tensor
 
 from truemesh.api.callers_loss import CallersLoss
 from truemesh.api.opening import Opened, open_model
-from truemesh.api.process import callers, environment_kept, files_as_input, own_ranks
+from truemesh.api.process import EnvironmentKept, callers, files_as_input, own_ranks
 from truemesh.api.rows import RowReader
 from truemesh.api.worker import LossFailed, Worker
 from truemesh.checkpoint.reading import saved_steps, set_aside_after
 from truemesh.console import warn
 from truemesh.data.documents import Document
+from truemesh.data.images import ImageFormat
 from truemesh.data.tokenizer import with_end_tokens
 from truemesh.errors import InputError, RunError
 from truemesh.files import user_path
 from truemesh.hf import export as exporting
 from truemesh.hf.whole_weights import WholeWeights
-from truemesh.launch.ranks import Answer, Rank, no_answer
+from truemesh.launch.ranks import Answer, Rank, Ranks, no_answer
 from truemesh.launch.signals import stop_requests
 from truemesh.parallel.shard import Piece
 from truemesh.run.folder import RunFolder
 from truemesh.run.recipe_file import dotted_keys, open_recipe, recipe_toml
+from truemesh.run.setup import Setup
 
 Rows = Iterable[Mapping[str, Any]]
 PathLike = str | os.PathLike[str]
@@ -45,7 +47,7 @@ class Engine:
 
     def __init__(self, recipe: PathLike | None = None, **tables: Any) -> None:
         given = open_recipe(recipe, dotted_keys(tables), or_demo=False)
-        with environment_kept(), ExitStack() as stack:
+        with EnvironmentKept(), ExitStack() as stack:
             self._ranks = stack.enter_context(callers(given))
             self._opened: Opened = self._ranks.once(files_as_input()(partial(open_model, given)))
             setup = self._opened.setup
@@ -166,13 +168,14 @@ class Engine:
         if not self._in_use.acquire(blocking=False):
             raise InputError("The engine is in another call. A loss cannot call the engine that calls it.")
         try:
-            with environment_kept():
+            with EnvironmentKept() as self._environment:
                 yield
         finally:
             self._in_use.release()
 
     def _call(self, method: Callable[..., Any], *arguments: Any, answer: Answer = no_answer) -> list[Any]:
         """A first Ctrl-C waits for the ranks to finish, so that the engine is still of use."""
+        answer = self._environment.calling_back(answer)
         with stop_requests(numbers=[signal.SIGINT]) as interrupt:
             results = self._ranks.call(partial(_on_worker, method, arguments), answer)
         if interrupt.signal:
@@ -205,8 +208,8 @@ class Engine:
         def read(pieces: list[tuple[str, Piece]]) -> None:
             for parts in self._call(Worker.parts_of, [(name, piece.box) for name, piece in pieces]):
                 for (_, piece), part in zip(pieces, parts, strict=True):
-                    if part and (place := piece.within(part.box)):
-                        place.values.copy_(part.values)
+                    if part:
+                        piece.copy_from(part)
 
         setup = self._opened.setup
         own = {name: entry for of_rank in self._call(Worker.entries) for name, entry in of_rank.items()}
@@ -227,7 +230,7 @@ class Engine:
     def _save(self, run: RunFolder, step: int) -> None:
         own, opened = self._saved.get(run.path.resolve()), self._opened
         with run.locked():
-            others = {*saved_steps(run.checkpoints)} - (opened.damaged if run == opened.setup.run else set())
+            others = {*saved_steps(run.checkpoints)} - (opened.damaged if run.path == opened.setup.run.path else set())
             if max(others, default=None) != own:
                 raise InputError(f"{run.path} holds checkpoints that are not this engine's. Give save another folder.")
             if own != step:
@@ -239,7 +242,7 @@ class Engine:
                 opened.damaged.clear()
 
 
-def _start(setup: Any, form: Any, rank: Rank) -> None:
+def _start(setup: Setup, form: ImageFormat | None, rank: Rank) -> None:
     rank.worker = Worker(setup, form, rank)
 
 
@@ -247,7 +250,7 @@ def _on_worker(method: Callable[..., Any], arguments: tuple[Any, ...], rank: Ran
     return method(rank.worker, *arguments)
 
 
-def _close_if_own(ranks: Any, process: int) -> None:
+def _close_if_own(ranks: Ranks, process: int) -> None:
     """A fork of the caller, such as a DataLoader's worker, has a copy of the engine too."""
     if os.getpid() == process:
         ranks.close()

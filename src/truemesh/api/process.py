@@ -4,23 +4,37 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Self
 
 from truemesh.errors import InputError
 from truemesh.launch.local import LocalRanks
-from truemesh.launch.ranks import Ranks
+from truemesh.launch.ranks import Answer, Ranks
 from truemesh.launch.torchrun import torchrun_ranks
 from truemesh.run.recipe import Recipe
 
 
-@contextmanager
-def environment_kept() -> Iterator[None]:
+class EnvironmentKept:
     """Libraries add variables as they are imported or first used, and torch does so for its compiler's caches."""
-    before = set(os.environ)
-    try:
-        yield
-    finally:
-        for name in os.environ.keys() - before:
+
+    def __enter__(self) -> Self:
+        self._callers = set(os.environ)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for name in os.environ.keys() - self._callers:
             del os.environ[name]
+
+    def calling_back(self, answer: Answer) -> Answer:
+        """What the caller's own function adds is to stay."""
+
+        def noting(question: object) -> object:
+            before = set(os.environ)
+            try:
+                return answer(question)
+            finally:
+                self._callers |= os.environ.keys() - before
+
+        return noting
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from truemesh.api.process import callers, environment_kept, files_as_input, own_ranks
+from truemesh.api.process import EnvironmentKept, callers, files_as_input, own_ranks
 from truemesh.check.step_types import check_before_training
 from truemesh.errors import InputError
 from truemesh.launch.ranks import Answer, Rank, no_answer
@@ -29,8 +29,9 @@ def train(
     """
     if not (on_step is None or callable(on_step)):
         raise InputError(f"on_step must be a function of a step's metrics, not a {type(on_step).__name__}.")
-    with environment_kept():
-        return run_training(open_recipe(recipe, dotted_keys(tables), or_demo=True), on_step)
+    with EnvironmentKept() as environment:
+        told = on_step and environment.calling_back(on_step)
+        return run_training(open_recipe(recipe, dotted_keys(tables), or_demo=True), told)
 
 
 def run_training(recipe: Recipe, on_step: Callable[[Metrics], Any] | None = None) -> dict[str, Any]:

@@ -13,11 +13,11 @@ from torch import Tensor
 from truemesh import losses
 from truemesh.api.callers_loss import Gradient
 from truemesh.api.rows import PackedCall
+from truemesh.checkpoint.pieces import saved_dtype
 from truemesh.checkpoint.saving import Saver
 from truemesh.data.documents import Document
 from truemesh.data.images import ImageFormat
 from truemesh.errors import SharedRunError
-from truemesh.hf.whole_weights import Entry
 from truemesh.kernels.precision import sum_dtype
 from truemesh.launch.ranks import Rank
 from truemesh.parallel.ranks import gather_objects
@@ -111,10 +111,12 @@ class Worker:
         with Saver(parent, files, identity, self.mesh.rank, self.setup.settings.checkpoint.keep) as saver:
             saver.begin(self.engine.steps_done, self.setup.saved_part(self.engine.state), background=False)
 
-    def entries(self) -> dict[str, Entry]:
-        """Of the weights, as a checkpoint would have them."""
+    def entries(self) -> dict[str, Tensor]:
+        """The weights' shapes and dtypes, as a checkpoint would have them."""
         pieces = self.setup.saved_part(self.engine.state).pieces_of_weights()
-        return {name: Entry(piece.shape, _widened(piece.values.dtype)) for name, piece in pieces.items()}
+        return {
+            name: torch.empty(piece.shape, dtype=saved_dtype(piece), device="meta") for name, piece in pieces.items()
+        }
 
     def parts_of(self, boxes: Sequence[tuple[str, tuple[slice, ...]]]) -> list[Piece | None]:
         """What this rank is the first to hold of each box, on the host."""
@@ -142,7 +144,3 @@ class Worker:
 
 def _by_document(call: PackedCall, logprobs: Sequence[Tensor]) -> dict[int, Tensor]:
     return {number: row for each in enumerate(logprobs) for number, row in call.by_document(*each).items()}
-
-
-def _widened(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype == torch.bfloat16 else dtype

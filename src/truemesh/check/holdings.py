@@ -74,7 +74,7 @@ class Holdings:
             for weight in weights:
                 self._count(counts, weight)
         self.counts = of_kinds[inventory.kind_numbers]
-        # FSDP2 gathers the other units together, for a whole pass.
+        # FSDP2 gathers the other units together, for a whole micro-batch.
         self.is_apart = np.ones(len(inventory.units), bool)
         self.ties: list[Tie] = []
         for weight in inventory.shared:

@@ -1,6 +1,7 @@
 """A pipeline under the checker. One run plays all the stages in turn, in place of torch's schedule."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -24,6 +25,13 @@ class AllStages(Pipeline):
 
     def knows_crossings(self, batch: Batch) -> bool:
         return True
+
+    @contextmanager
+    def gathered(self, for_backward: bool) -> Iterator[None]:
+        with super().gathered(for_backward):
+            before = len(collectives := self.mesh.pp.checker.collectives)
+            yield
+            self.of_micro_batch = collectives[before:]
 
     def run_schedule(self, forward: StageForward, batches: Sequence[Batch]) -> list[Tensor]:
         *earlier, last = (stage for stage in self.stages if stage.weights.model.units)

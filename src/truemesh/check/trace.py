@@ -17,7 +17,7 @@ from truemesh.batch import Batch, token_multiple
 from truemesh.check.holdings import Holdings, Inventory
 from truemesh.check.kinds import keep_one_of_each, kinds_of
 from truemesh.check.stages import AllStages
-from truemesh.check.traffic import Transfer, goes_in_each_pass, of_busiest_rank
+from truemesh.check.traffic import Transfer, of_busiest_rank
 from truemesh.data.patches import Placed, lay_out_images
 from truemesh.engine import RankEngine
 from truemesh.layers.model import Model, Named
@@ -26,7 +26,7 @@ from truemesh.models.source import ModelSource
 from truemesh.parallel.partition import partition
 from truemesh.run.settings import Settings
 from truemesh.spmd import Axis, I, Mesh, P, R, S, collectives
-from truemesh.spmd.checker.mode import Checker
+from truemesh.spmd.checker.mode import Checker, Collective
 from truemesh.spmd.mesh import ROWS, TOKENS
 from truemesh.spmd.types import Sharding, normalised
 
@@ -58,6 +58,8 @@ class Trace:
     constants: dict[str, str] = field(default_factory=dict)
     # Of what one rank hands to the next stage for a micro-batch.
     crossing_bytes: int = 0
+    # What is sent once a step follows from the declarations.
+    of_micro_batch: list[Collective] = field(default_factory=list)
 
     @property
     def repeats(self) -> dict[str, list[str]]:
@@ -71,14 +73,12 @@ class Trace:
         """Of the pipeline rank that sends the most in a step. The trace has one micro-batch."""
         options, kinds = settings.options, self.inventory.kinds
         of_kinds = [Counter[tuple[str, Axis, int, str]]() for _ in kinds]
-        for kind, axis, shape, dtype, site in self.checker.collectives:
+        for kind, axis, shape, dtype, site in self.of_micro_batch:
             module = site.module.partition(" ")[0]
-            unit = next((number for number, name in enumerate(kinds) if f"{module}.".startswith(f"{name}.")), None)
-            moves_weights = any(frame.function.startswith("GatherPlan.") for frame in site.frames[:1])
-            # The rest follows from the declarations. A tied weight is gathered before the first unit.
-            if goes_in_each_pass(axis, options) if moves_weights else unit is not None:
-                where = f"{site.stage} of {module}" if module else str(site)
-                of_kinds[unit or 0][kind, axis, math.prod(shape) * dtype.itemsize, where] += 1
+            # A tied weight is gathered before the first unit.
+            unit = next((number for number, name in enumerate(kinds) if f"{module}.".startswith(f"{name}.")), 0)
+            where = f"{site.stage} of {module}" if module else str(site)
+            of_kinds[unit][kind, axis, math.prod(shape) * dtype.itemsize, where] += 1
         traced = [[Transfer(*key[:3], times, key[3]) for key, times in calls.items()] for calls in of_kinds]
         holdings = Holdings(self.inventory, self.mesh, self.stages, options)
         return of_busiest_rank(holdings, settings.mesh.stage_ranks, settings.micro_batches, self.crossing_bytes, traced)
@@ -129,7 +129,7 @@ def _trace(settings: Settings, source: ModelSource, rank: int, case: Case, each_
         engine.forward_backward([batch.map(lambda t: _input(checker, t.shape, t.dtype, by_token))])
         _check_gradients(engine, checker)
         assert isinstance(engine.pipeline, AllStages)
-        trace.crossing_bytes = engine.pipeline.crossing_bytes
+        trace.crossing_bytes, trace.of_micro_batch = engine.pipeline.crossing_bytes, engine.pipeline.of_micro_batch
         if mesh.pp.size > 1:
             engine.pipeline.tell_stages_apart(engine.metrics)
         kept = {f"The step's {name}": value for name, value in engine.step().items()}

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from truemesh.check.holdings import ALL, R_ON_TP, SPLIT_ON_TP, TRAINED, UPDATED, Holdings
-from truemesh.parallel.options import Options
 from truemesh.spmd import Axis, Mesh
 from truemesh.spmd.mesh import axis_of
 
@@ -48,11 +47,11 @@ def mesh_key(axis: Axis, mesh: Mesh) -> str:
 
 
 def of_busiest_rank(
-    holdings: Holdings, ranks: list[int], passes: int, crossing: int, traced: list[list[Transfer]]
+    holdings: Holdings, ranks: list[int], micro_batches: int, crossing: int, traced: list[list[Transfer]]
 ) -> list[Transfer]:
     """`ranks` has the pipeline rank of each stage, and `crossing` the bytes that pass between two.
 
-    `traced` has what one unit of each kind sends in a pass.
+    `traced` has what one unit of each kind sends in a micro-batch.
     """
     inventory, of_ranks = holdings.inventory, []
     for rank in range(holdings.mesh.pp.size):
@@ -65,15 +64,13 @@ def of_busiest_rank(
             for count, of_kind in zip(kinds.tolist(), traced, strict=True)
             for each in (of_kind if count else ())
         ]
-        of_a_pass = [*of_units, *_of_fsdp2_in_a_pass(holdings), between]
-        of_the_step = [*(each._replace(times=each.times * passes) for each in of_a_pass), *once_a_step(holdings, own)]
+        of_a_micro_batch = [*of_units, *_of_fsdp2_in_a_micro_batch(holdings), between]
+        of_the_step = [
+            *(each._replace(times=each.times * micro_batches) for each in of_a_micro_batch),
+            *once_a_step(holdings, own),
+        ]
         of_ranks.append([each for each in of_the_step if each.sent])
     return max(of_ranks, key=lambda transfers: sum(each.sent for each in transfers))
-
-
-def goes_in_each_pass(axis: Axis, options: Options) -> bool:
-    """Whether the graph engine's traffic over `axis` is part of each pass, and so in a trace of one."""
-    return options.weights == "graph" and not options.once_a_step(axis.name == "dp_replicate")
 
 
 def once_a_step(holdings: Holdings, stages: list[int]) -> list[Transfer]:
@@ -89,7 +86,7 @@ def once_a_step(holdings: Holdings, stages: list[int]) -> list[Transfer]:
     return [Transfer(kind, axis, size, 1, where) for (kind, axis, where), size in sizes.items() if size]
 
 
-def _of_fsdp2_in_a_pass(holdings: Holdings) -> Iterator[Transfer]:
+def _of_fsdp2_in_a_micro_batch(holdings: Holdings) -> Iterator[Transfer]:
     # A pipeline stage keeps its weights, and sums their gradients, through the whole step.
     if holdings.mesh.pp.size > 1:
         return
@@ -103,13 +100,13 @@ def _of_fsdp2_in_a_pass(holdings: Holdings) -> Iterator[Transfer]:
 
 
 def _of_weights(holdings: Holdings, counts: list[list[list[int]]]) -> Iterator[tuple[str, Axis, int, str]]:
-    mesh, options = holdings.mesh, holdings.options
+    mesh, options, is_fsdp2 = holdings.mesh, holdings.options, holdings.options.weights == "fsdp2"
     for axis, by_type in zip(holdings.axes, counts, strict=True):
         weights, grads = (sum(each[which] for each in by_type) for which in (ALL, TRAINED))
-        if mesh.pp.size > 1 if options.weights == "fsdp2" else not goes_in_each_pass(axis, options):
+        if mesh.pp.size > 1 if is_fsdp2 else options.once_a_step(over_replicas=False):
             yield "all-gather", axis, weights * holdings.narrow, "weights, for the whole step"
             yield "reduce-scatter", axis, grads * holdings.wide * axis.size, "gradients of the whole step"
-        if not goes_in_each_pass(mesh.dp_replicate, options):
+        if is_fsdp2 or options.once_a_step(over_replicas=True):
             yield "all-reduce", mesh.dp_replicate, grads * holdings.wide, "gradients of the whole step"
 
 

@@ -45,7 +45,7 @@ class Checkpoint:
 
     @functools.cached_property
     def _reader(self) -> PieceReader:
-        return PieceReader(str(self.folder))
+        return PieceReader(self.folder)
 
     def model_files(self) -> dict[str, bytes]:
         return {name: (self.folder / "model" / name).read_bytes() for name in self.model_names}

@@ -21,7 +21,7 @@ from truemesh.errors import InputError
 from truemesh.files import commit, staging_path, write_files
 from truemesh.hf.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_files
 from truemesh.hf.tensors import SINGLE_FILE
-from truemesh.hf.whole_weights import Entry, WholeWeights
+from truemesh.hf.whole_weights import WholeWeights
 from truemesh.kernels.precision import sum_dtype
 from truemesh.layers.router import ROUTING_BIAS
 from truemesh.models.custom import is_custom
@@ -91,7 +91,7 @@ def exported_tensors(
         stored_as = dtype if entry.dtype.is_floating_point else entry.dtype
         if name.endswith(ROUTING_BIAS):  # its steps are too small for 16 bits
             stored_as = sum_dtype(stored_as)
-        for part in (family.forms if family else as_it_is)(name, entry.shape, weights.config)[0]:
+        for part in (family.forms if family else as_it_is)(name, tuple(entry.shape), weights.config)[0]:
             outputs.setdefault(part.key, _Output(part.shape, stored_as)).parts.append((name, part))
 
     sizes = {key: math.prod(output.shape) * output.dtype.itemsize for key, output in outputs.items()}
@@ -99,7 +99,7 @@ def exported_tensors(
     for index, keys in enumerate(runs, start=1):
         tensors = {key: torch.empty(outputs[key].shape, dtype=outputs[key].dtype) for key in keys}
         weights.fill(
-            (name, _piece_for(part, tensors[key], stored[name].shape))
+            (name, _piece_for(part, tensors[key], tuple(stored[name].shape)))
             for key in keys
             for name, part in outputs[key].parts
         )
@@ -161,7 +161,7 @@ def _piece_for(part: Part, output: Tensor, shape: tuple[int, ...]) -> Piece:
     return Piece(view[(None,) * len(part.at)], part.at + (0,) * view.ndim, shape)
 
 
-def _without_unused_biases(stored: dict[str, Entry], weights: WholeWeights, family: Family) -> dict[str, Entry]:
+def _without_unused_biases(stored: dict[str, Tensor], weights: WholeWeights, family: Family) -> dict[str, Tensor]:
     biases = {name: torch.empty(entry.shape) for name, entry in stored.items() if name.endswith(ROUTING_BIAS)}
     weights.fill((name, Piece.whole(bias)) for name, bias in biases.items())
     if not any(bias.any() for bias in biases.values()):

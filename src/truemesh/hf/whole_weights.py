@@ -2,9 +2,9 @@
 
 import functools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,23 +22,13 @@ from truemesh.parallel.shard import Piece
 from truemesh.spmd import Mesh
 
 
-class Entry(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-
-class Reader(Protocol):
-    def __call__(self, pieces: list[tuple[str, Piece]], /) -> None:
-        """Fills each from the tensor of that name."""
-
-
 @dataclass(frozen=True)
 class WholeWeights:
     # All that an export holds beside the weights.
     files: dict[str, bytes]
-    # The tensors that `read` has, by the model's names.
-    own: Mapping[str, Entry]
-    read: Reader
+    # The tensors that `read` fills pieces from, by the model's names. Here they have no memory.
+    own: Mapping[str, Tensor]
+    read: Callable[[list[tuple[str, Piece]]], None]
     lora: Lora | None = None
     # Of a LoRA run on a pretrained model: that model's name, and its weights once they are found.
     base_name: str | None = None
@@ -47,13 +37,8 @@ class WholeWeights:
 
     @classmethod
     def saved(cls, checkpoint: Checkpoint) -> "WholeWeights":
-        reader = PieceReader(str(checkpoint.folder))
-        metadata: dict[str, Any] = reader.read_metadata().state_dict_metadata
-        own = {
-            key.removeprefix(WEIGHTS): Entry(tuple(entry.size), entry.properties.dtype)
-            for key, entry in metadata.items()
-            if key.startswith(WEIGHTS)
-        }
+        reader = PieceReader(checkpoint.folder)
+        own = {key.removeprefix(WEIGHTS): reader.outline(key) for key in reader.stored if key.startswith(WEIGHTS)}
         lora = (settings := checkpoint.identity["model"]["lora"]) and Lora(**settings)
 
         def read(pieces: list[tuple[str, Piece]]) -> None:
@@ -99,19 +84,16 @@ class WholeWeights:
         return functools.reduce(torch.promote_types, dtypes or {torch.float32})
 
     @functools.cached_property
-    def entries(self) -> dict[str, Entry]:
+    def entries(self) -> dict[str, Tensor]:
         """Of the model with its adapters merged."""
-        of_base = {
-            name: Entry(self.base_shapes[name], self.dtype) for name in (self.base.locations if self.base else ())
-        }
+        names = self.base.locations if self.base else ()
+        of_base = {name: torch.empty(self.base_shapes[name], dtype=self.dtype, device="meta") for name in names}
         return {name: entry for name, entry in sorted({**of_base, **self.own}.items()) if not is_adapter(name)}
 
     @functools.cached_property
     def factors(self) -> dict[str, list[Tensor]]:
         """A and B of each adapted weight."""
-        held = {
-            name: torch.empty(own.shape, dtype=own.dtype) for name, own in sorted(self.own.items()) if is_adapter(name)
-        }
+        held = {name: torch.empty_like(self.own[name], device="cpu") for name in sorted(filter(is_adapter, self.own))}
         self._fill_unmerged([(name, Piece.whole(tensor)) for name, tensor in held.items()])
         layers = dict.fromkeys(name.rpartition(".")[0] for name in held)
         return {f"{layer}.weight": [held[f"{layer}.{factor}"] for factor in FACTORS] for layer in layers}

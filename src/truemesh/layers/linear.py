@@ -21,7 +21,7 @@ class Linear(Layer):
     def add_adapter(self, rank: int, scale: float) -> None:
         """Add `scale * B @ A` to the weight. The factor that has the weight's split dimension is split alike.
 
-        The other is then R, so an adapter needs no collective of its own in a pass.
+        The other is then R, so an adapter needs no collective of its own.
         """
         own = self.declarations["weight"]
         (outputs, inputs), whole = own.shape, R if isinstance(own.tp, S) else own.tp

@@ -24,7 +24,7 @@ _ALL_GATHER, _REDUCE_SCATTER = _torch.fsdp_collectives()
 
 
 def gathered_apart(model: Model) -> list[nn.Module]:
-    """The units that FSDP2 gathers one by one. Those that share a weight are held through the whole pass instead."""
+    """The units that FSDP2 gathers one by one. Those that share a weight are held through the whole micro-batch."""
     users = Counter(id(parameter) for unit in model.units.values() for parameter in unit.parameters())
     return [unit for unit in model.units.values() if all(users[id(p)] == 1 for p in unit.parameters())]
 

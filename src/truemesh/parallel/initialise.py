@@ -34,11 +34,6 @@ def draw(piece: Piece, init: Initialiser, name: str, seed: int) -> None:
     steps = ((1,) * len(piece.shape) + _BLOCK)[-len(piece.shape) :]
     corners = [range(span.start // step * step, span.stop, step) for span, step in zip(piece.box, steps, strict=True)]
     for corner in itertools.product(*corners):
-        shape, in_block, in_piece = [], [], []
-        for start, step, size, span in zip(corner, steps, piece.shape, piece.box, strict=True):
-            low, high = max(start, span.start), min(start + step, span.stop)
-            shape.append(min(step, size - start))
-            in_block.append(slice(low - start, high - start))
-            in_piece.append(slice(low - span.start, high - span.start))
-        block = init(np.random.default_rng(np.random.SeedSequence(key, spawn_key=corner)), tuple(shape))
-        piece.values[tuple(in_piece)].copy_(torch.from_numpy(block[tuple(in_block)]))
+        shape = tuple(min(step, size - start) for start, step, size in zip(corner, steps, piece.shape, strict=True))
+        block = init(np.random.default_rng(np.random.SeedSequence(key, spawn_key=corner)), shape)
+        piece.copy_from(Piece(torch.from_numpy(block), corner, piece.shape))

@@ -38,6 +38,11 @@ class Piece(NamedTuple):
         spans = tuple(slice(start - at, stop - at) for (start, stop), at in zip(both, self.offset, strict=True))
         return Piece(self.values[spans], tuple(start for start, _ in both), self.shape)
 
+    def copy_from(self, other: "Piece") -> int:
+        """Where the two overlap. Returns the number of elements."""
+        own, theirs = self.within(other.box), other.within(self.box)
+        return own.values.copy_(theirs.values).numel() if own and theirs else 0
+
     def slabs(self, elements: int) -> Iterator["Piece"]:
         """Cut along the first dimension, into runs of about so many elements."""
         rows = max(1, elements // max(1, math.prod(self.values.shape[1:])))

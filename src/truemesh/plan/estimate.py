@@ -73,7 +73,7 @@ class _Placed(NamedTuple):
     holdings: Holdings
     links: Links
     ranks: list[int]
-    seconds_outside_passes: float
+    seconds_once_a_step: float
 
 
 class Estimator:
@@ -94,22 +94,24 @@ class Estimator:
         settings, self.work = layout.applied_to(self.settings), self.work + _ESTIMATE_WORK
         mesh, train = settings.mesh, settings.train
         holdings, links, ranks, outside = self._place(settings)
-        profile, passes = self._profile(settings, holdings), settings.micro_batches
+        profile, micro_batches = self._profile(settings, holdings), settings.micro_batches
         if mesh.pp == 1:
-            parts = memory.peak_without_a_pipeline(holdings, profile, passes)
-            seconds, bubble = timing.passes_without_a_pipeline(holdings, profile, links, passes)
+            parts = memory.peak_without_a_pipeline(holdings, profile, micro_batches)
+            seconds, bubble = timing.seconds_without_a_pipeline(holdings, profile, links, micro_batches)
         else:
             self._check_depth(mesh)
-            order = order_of(mesh.schedule, mesh.pp, passes, splits_backward(self.model, settings.options))
-            parts = memory.peak_in_a_pipeline(holdings, profile, passes, order, len(ranks), mesh.schedule != "1f1b")
-            seconds, bubble = timing.passes_in_a_pipeline(holdings, profile, links, passes, order, ranks)
+            order = order_of(mesh.schedule, mesh.pp, micro_batches, splits_backward(self.model, settings.options))
+            parts = memory.peak_in_a_pipeline(
+                holdings, profile, micro_batches, order, len(ranks), mesh.schedule != "1f1b"
+            )
+            seconds, bubble = timing.seconds_in_a_pipeline(holdings, profile, links, micro_batches, order, ranks)
         return Estimate(
             layout,
             parts,
             fits=bool(parts.sum() <= self.hardware.usable_bytes),
             tokens_per_s=float(train.batch * settings.data.seq_len / (seconds + outside)),
             bubble=float(bubble * seconds / (seconds + outside)),
-            sent=functools.partial(_sent, holdings, profile, ranks, passes),
+            sent=functools.partial(_sent, holdings, profile, ranks, micro_batches),
         )
 
     def least_memory(self, layout: Layout) -> float:
@@ -157,7 +159,7 @@ class Estimator:
                 Holdings(self._tracer(settings).inventory, mesh, stages, options),
                 Links(mesh, self.hardware),
             )
-            self._placed[key] = _Placed(holdings, links, ranks, timing.seconds_outside_passes(holdings, links, ranks))
+            self._placed[key] = _Placed(holdings, links, ranks, timing.seconds_once_a_step(holdings, links, ranks))
         return self._placed[key]
 
     def _profile(self, settings: Settings, holdings: Holdings) -> Profile:
@@ -189,12 +191,12 @@ def _engine_key(options: Options, holdings: Holdings) -> Any:
     return *by_graph, options.holds_weights and by_graph.any() and holdings.narrow != holdings.wide
 
 
-def _sent(holdings: Holdings, profile: Profile, ranks: list[int], passes: int) -> dict[str, int]:
+def _sent(holdings: Holdings, profile: Profile, ranks: list[int], micro_batches: int) -> dict[str, int]:
     mesh = holdings.mesh
     traced = [
         [Transfer(call.kind, getattr(mesh, call.axis), call.size, times, "") for call, times in calls.items()]
         for calls in profile.calls
     ]
     return bytes_by_axis(
-        of_busiest_rank(holdings, ranks, passes, memory.crossing_bytes(holdings, profile), traced), mesh
+        of_busiest_rank(holdings, ranks, micro_batches, memory.crossing_bytes(holdings, profile), traced), mesh
     )

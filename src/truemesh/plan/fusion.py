@@ -1,4 +1,4 @@
-"""An eager pass as the compiler would leave it: without the buffers that a fused kernel keeps in registers."""
+"""An eager micro-batch as the compiler would leave it: without the buffers that a fused kernel keeps in registers."""
 
 from collections.abc import Callable
 from dataclasses import replace

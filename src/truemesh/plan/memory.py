@@ -24,7 +24,7 @@ _STEPS_OF_BATCHES = 2
 
 
 def state_of(holdings: Holdings) -> np.ndarray:
-    """For each unit, what is there all through the step, whatever the passes do."""
+    """For each unit, what is there all through the step, whatever the micro-batches do."""
     state = np.outer(holdings.shards(UPDATED).sum(1) * 2 * holdings.wide, OPTIMIZER)
     trained = holdings.shards(TRAINED)
     for is_trained, shards in ((True, trained), (False, holdings.shards(ALL) - trained)):
@@ -38,25 +38,25 @@ def state_of(holdings: Holdings) -> np.ndarray:
 
 
 def gradients_of(holdings: Holdings) -> np.ndarray:
-    """For each unit, the bytes in which the passes' gradients add up."""
+    """For each unit, the bytes in which the micro-batches' gradients add up."""
     is_whole = np.where(holdings.by_fsdp2, holdings.mesh.pp.size > 1, holdings.options.holds_weights)
     return holdings.shards(TRAINED) @ np.where(is_whole, holdings.ranks, 1) * holdings.wide
 
 
-def peak_without_a_pipeline(holdings: Holdings, profile: Profile, passes: int) -> np.ndarray:
+def peak_without_a_pipeline(holdings: Holdings, profile: Profile, micro_batches: int) -> np.ndarray:
     kinds, grads = holdings.inventory.kind_numbers, gradients_of(holdings)
     forward, backward = _activations(profile, kinds)
-    # From the second pass on, all gradients are there. In the first, those of the later units are.
-    present = np.full(len(kinds), grads.sum()) if passes > 1 else grads.sum() - grads.cumsum()
-    forward += GRADIENTS * grads.sum() * (passes > 1)
+    # From the second micro-batch on, all gradients are there. In the first, those of the later units are.
+    present = np.full(len(kinds), grads.sum()) if micro_batches > 1 else grads.sum() - grads.cumsum()
+    forward += GRADIENTS * grads.sum() * (micro_batches > 1)
     backward += np.outer(present, GRADIENTS)
     in_forward = profile.forward_peak[kinds]
-    in_backward = profile.backward_peaks[FSDP2_NEW if passes > 1 else ALL_NEW][kinds]
+    in_backward = profile.backward_peaks[FSDP2_NEW if micro_batches > 1 else ALL_NEW][kinds]
     if holdings.by_fsdp2.any():
         moments = _with_fsdp2(holdings, forward, backward, in_forward, in_backward, profile.backward_gain[kinds])
     else:
         moments = [forward + in_forward, backward + in_backward]
-    return state_of(holdings).sum(0) + _batches(profile, passes) + _highest(np.concatenate(moments))
+    return state_of(holdings).sum(0) + _batches(profile, micro_batches) + _highest(np.concatenate(moments))
 
 
 def _with_fsdp2(
@@ -105,7 +105,7 @@ def _with_fsdp2(
 
 
 def peak_in_a_pipeline(
-    holdings: Holdings, profile: Profile, passes: int, order: orders.Order, stage_count: int, holds_sends: bool
+    holdings: Holdings, profile: Profile, micro_batches: int, order: orders.Order, stage_count: int, holds_sends: bool
 ) -> np.ndarray:
     """On the rank whose peak is highest."""
     kinds, grads, stages = holdings.inventory.kind_numbers, gradients_of(holdings), np.arange(stage_count)
@@ -116,7 +116,7 @@ def peak_in_a_pipeline(
     kept = in_stage @ profile.forward_gain[kinds] + np.outer(sends_back, stream)
     keeps_messages = _torch.pipeline_keeps_messages()
     if keeps_messages:  # a buffer for each micro-batch that a stage receives, and for each one's gradient
-        state += np.outer((sends_on + 1.0 * sends_back) * passes, stream)
+        state += np.outer((sends_on + 1.0 * sends_back) * micro_batches, stream)
     else:  # for those in flight, and for the next gradient
         kept += np.outer(sends_back, stream)
         state += np.outer(sends_on, stream)
@@ -141,7 +141,10 @@ def peak_in_a_pipeline(
     for which, each in ((orders.IN_FLIGHT, kept), (orders.PUT_OFF, put_off), (orders.HAS_GRADIENTS, of_stages)):
         moments += np.einsum("ms,msp->mp", counts[..., which], each[own])
     if holds_sends:
-        forwards, backwards = passes - counts[..., orders.FORWARDS_LEFT], passes - counts[..., orders.BACKWARDS_LEFT]
+        forwards, backwards = (
+            micro_batches - counts[..., orders.FORWARDS_LEFT],
+            micro_batches - counts[..., orders.BACKWARDS_LEFT],
+        )
         # Nothing is sent between two stages of one rank.
         to_next, to_previous = ((own[:, :, None] + step != own[:, None]).all(2) for step in (1, -1))
         sent = backwards * sends_back[own] * to_previous
@@ -154,7 +157,7 @@ def peak_in_a_pipeline(
     # At the end, FSDP2 copies each unit's gradients into the buffer that it reduces.
     largest = (in_stage * (holdings.shards(TRAINED) @ (holdings.ranks * holdings.by_fsdp2)) * holdings.wide).max(1)
     at_the_end = (state + of_stages)[own].sum(1) + np.outer(largest[own].max(1), GRADIENTS)
-    return _batches(profile, passes) + _highest(np.concatenate([moments, at_the_end]))
+    return _batches(profile, micro_batches) + _highest(np.concatenate([moments, at_the_end]))
 
 
 def crossing_bytes(holdings: Holdings, profile: Profile) -> int:
@@ -164,13 +167,13 @@ def crossing_bytes(holdings: Holdings, profile: Profile) -> int:
 
 
 def _activations(profile: Profile, kinds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """What a pass holds as each of these units begins its forward, and its backward."""
+    """What a micro-batch holds as each of these units begins its forward, and its backward."""
     forward, backward = profile.forward_gain[kinds], profile.backward_gain[kinds]
     return forward.cumsum(0) - forward, forward.sum(0) + backward.sum(0) - backward.cumsum(0)
 
 
-def _batches(profile: Profile, passes: int) -> np.ndarray:
-    return ACTIVATIONS * profile.batch_bytes * passes * _STEPS_OF_BATCHES
+def _batches(profile: Profile, micro_batches: int) -> np.ndarray:
+    return ACTIVATIONS * profile.batch_bytes * micro_batches * _STEPS_OF_BATCHES
 
 
 def _highest(moments: np.ndarray) -> np.ndarray:

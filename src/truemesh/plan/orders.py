@@ -26,7 +26,7 @@ class Action(NamedTuple):
 
 
 class Order(NamedTuple):
-    # How long a rank waits in a step if the stages are even, in passes of one stage.
+    # How long a rank waits in a step if the stages are even, in micro-batches of one stage.
     waiting: float
     # The moments at which a rank's memory may peak: its stages and their counts, and the stage and work that start.
     stages: np.ndarray
@@ -75,7 +75,7 @@ def _as_it_runs(action: Action, splits: bool) -> Action | None:
 
 
 def _duration(actions: list[list[Action]], stages: int) -> float:
-    """A forward, and each half of a backward, is a third of a pass."""
+    """A forward, and each half of a backward, is a third of a micro-batch."""
     queues, clocks = [deque(own) for own in actions], [0] * len(actions)
     ready: dict[tuple[int, bool, int], int] = {}
     while any(queues):

@@ -1,4 +1,4 @@
-"""What one unit of each kind costs in a pass, read off a tape."""
+"""What one unit of each kind costs in a micro-batch, read off a tape."""
 
 from collections import Counter
 from typing import NamedTuple

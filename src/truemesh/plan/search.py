@@ -140,7 +140,7 @@ class Search:
             last = estimate if estimate.fits else last
 
     def _in_one_pass(self, mesh: MeshTable, tried: list[Estimate]) -> list[Estimate]:
-        """With no earlier pass's gradients to keep, the largest micro-batch may fit where a smaller one does not."""
+        """With no earlier micro-batch's gradients to keep, the largest may fit where a smaller one does not."""
         rows, estimates = self.estimator.settings.train.batch // mesh.data_ranks, list[Estimate]()
         limit = self.question.hardware.usable_bytes
         might_help = any(0 < each.memory - limit < each.parts_by_name["gradients"] for each in tried)

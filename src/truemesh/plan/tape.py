@@ -1,4 +1,4 @@
-"""Recording a pass on fake tensors: each op, and the life of each block of memory."""
+"""Recording a micro-batch on fake tensors: each op, and the life of each block of memory."""
 
 import bisect
 import weakref
@@ -20,7 +20,7 @@ class Buffer:
     """A storage. It is there during the ops from number `born` up to `freed`."""
 
     size: int
-    # -1 for one from before the pass.
+    # -1 for one from before the micro-batch.
     born: int = -1
     freed: int = NEVER
     # It is a weight, or was made from weights alone.

@@ -21,32 +21,32 @@ class Timing(NamedTuple):
     bubble: float = 0.0
 
 
-def seconds_outside_passes(holdings: Holdings, links: Links, ranks: list[int]) -> float:
-    """Of the slowest rank. Without a pipeline, FSDP2's sum over dp_replicate is part of the last pass."""
+def seconds_once_a_step(holdings: Holdings, links: Links, ranks: list[int]) -> float:
+    """Of the slowest rank. Without a pipeline, FSDP2's sum over dp_replicate is part of the last micro-batch."""
     mesh, slowest = holdings.mesh, 0.0
-    is_in_a_pass = mesh.pp.size == 1 and holdings.by_fsdp2.any()
+    is_in_a_micro_batch = mesh.pp.size == 1 and holdings.by_fsdp2.any()
     updated = holdings.shards(UPDATED).sum(1) * holdings.wide
     of_stages = np.bincount(holdings.stage_of, updated, len(ranks))
     # The rank with the most to update has the most to send too.
     rank = np.bincount(ranks, of_stages).argmax()
     own = [stage for stage, each in enumerate(ranks) if each == rank]
     for transfer in once_a_step(holdings, own):
-        if not (is_in_a_pass and transfer.axis is mesh.dp_replicate):
+        if not (is_in_a_micro_batch and transfer.axis is mesh.dp_replicate):
             slowest += links.seconds(transfer.kind, transfer.axis, transfer.size)
     return slowest + _UPDATE_PASSES * of_stages[own].sum() / links.hardware.memory_gb_per_s / 1e9
 
 
-def passes_without_a_pipeline(holdings: Holdings, profile: Profile, links: Links, passes: int) -> Timing:
+def seconds_without_a_pipeline(holdings: Holdings, profile: Profile, links: Links, micro_batches: int) -> Timing:
     forward, backward = _unit_seconds(holdings, profile, links)
     if not holdings.by_fsdp2.any():
-        return Timing(passes * (forward.sum() + backward.sum()))
+        return Timing(micro_batches * (forward.sum() + backward.sum()))
     weights, grads = holdings.shards(ALL) * holdings.narrow, holdings.shards(TRAINED) * holdings.wide
     gather = _by_unit(holdings, links, "all-gather", weights)
     regather = np.zeros_like(gather)
     regather[holdings.regathered()] = gather[holdings.regathered()]
     scatter = _by_unit(holdings, links, "reduce-scatter", grads * holdings.ranks)
     replicas = _by_unit(holdings, links, "all-reduce", grads)
-    # Weights are copied out of one buffer for each half of the pass, and gradients into another.
+    # Weights are copied out of one buffer for each half of the micro-batch, and gradients into another.
     copies = 2 * np.stack([weights, weights + grads]) @ (holdings.ranks * holdings.by_fsdp2)
     forward, backward = np.stack([forward, backward]) + copies / links.hardware.memory_gb_per_s / 1e9
 
@@ -58,20 +58,20 @@ def passes_without_a_pipeline(holdings: Holdings, profile: Profile, links: Links
         return before[0] + np.maximum(work, beside).sum() + after[-1]
 
     usual, last = (overlapped(backward[::-1], regather[::-1], sums[::-1]) for sums in (scatter, scatter + replicas))
-    return Timing(passes * overlapped(forward, gather, 0 * gather) + (passes - 1) * usual + last)
+    return Timing(micro_batches * overlapped(forward, gather, 0 * gather) + (micro_batches - 1) * usual + last)
 
 
-def passes_in_a_pipeline(
-    holdings: Holdings, profile: Profile, links: Links, passes: int, order: Order, ranks: list[int]
+def seconds_in_a_pipeline(
+    holdings: Holdings, profile: Profile, links: Links, micro_batches: int, order: Order, ranks: list[int]
 ) -> Timing:
     """The busiest rank sets the pace, and the schedule's waiting comes on top."""
     of_units = _unit_seconds(holdings, profile, links).sum(0)
-    if holdings.narrow != holdings.wide:  # each pass adds its gradients to wider ones
+    if holdings.narrow != holdings.wide:  # each micro-batch adds its gradients to wider ones
         added = holdings.shards(TRAINED) @ (holdings.ranks * holdings.by_fsdp2) * (holdings.narrow + 2 * holdings.wide)
         of_units += added / links.hardware.memory_gb_per_s / 1e9
     sending = 2.0 * links.seconds("send", holdings.mesh.pp, crossing_bytes(holdings, profile))
     stages = np.bincount(holdings.stage_of, of_units, len(ranks)) + sending
-    busy = np.bincount(ranks, stages) * passes
+    busy = np.bincount(ranks, stages) * micro_batches
     seconds = busy.max() + order.waiting * stages.mean()
     return Timing(seconds, 1 - busy.mean() / seconds)
 

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,29 +15,11 @@ from truemesh.files import set_aside, write_atomically
 RECIPE_HEADER = "# Written by truemesh, with every default filled in.\n"
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def validation(self) -> Path:
-        return self.path / "validation.jsonl"
-
-    @property
-    def recipe(self) -> Path:
-        return self.path / "recipe.toml"
-
-    @property
-    def traces(self) -> Path:
-        return self.path / "traces"
+    def __init__(self, path: Path) -> None:
+        self.path, self.recipe = path, path / "recipe.toml"
+        self.metrics, self.validation = path / "metrics.jsonl", path / "validation.jsonl"
+        self.checkpoints, self.traces = path / "checkpoints", path / "traces"
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -83,7 +83,7 @@ class DataTable(Table):
 class TrainTable(Table):
     steps: int = _key(1000, "Optimizer steps.", ge=1)
     epochs: float | None = _key(None, "Passes over the data, in place of train.steps.", gt=0, le=1e9)
-    batch: int = _key(8, "Rows in an optimizer step, over all ranks.", ge=1)
+    batch: int = _key(8, "Rows in an optimizer step, over all ranks and with gradient accumulation.", ge=1)
     micro_batch: int | None = _key(
         None,
         "Rows in one forward pass of one data rank. Default: up to 4096 tokens a rank, and fewer in a pipeline.",
@@ -94,7 +94,8 @@ class TrainTable(Table):
     )
     device: Literal["cpu", "cuda"] | None = _key(None, "Default: cuda (which includes ROCm) if there is a GPU.")
     recompute: Literal["none", "selective", "full"] = _key(
-        "none", "Redo work in the backward to save memory: all of each block, or all but its matmuls and attention."
+        "none",
+        "Activation checkpointing: redo all of each block in the backward, or all but its matmuls and attention.",
     )
     compile: Literal["none", "blocks", "full"] | None = _key(
         None,
@@ -108,7 +109,7 @@ class TrainTable(Table):
     hold_weights: bool | None = _key(
         None,
         'With weights = "graph", or one data rank: gather the weights and reduce their gradients once a step, '
-        "not once a pass. Default: if a step has several passes, and that takes under a quarter of the memory.",
+        "not once a micro-batch. Default: if a step has several, and that takes under a quarter of the memory.",
     )
     kernels: Literal["auto", "torch", "reference"] = _key(
         "auto", "For the delta rule: the fastest that is installed, PyTorch's in chunks, or one token at a time."
@@ -158,8 +159,10 @@ class MoeTable(Table):
 
 class MeshTable(Table):
     pp: int = _key(1, "Pipeline parallelism: the layers split between ranks.", ge=1)
-    dp_replicate: int = _key(1, "Data parallelism with a copy of the weights on each rank.", ge=1)
-    dp_shard: int = _key(1, "Data parallelism with the weights, gradients and optimizer split between ranks.", ge=1)
+    dp_replicate: int = _key(1, "Data parallelism with a copy of the weights on each rank. With dp_shard, HSDP.", ge=1)
+    dp_shard: int = _key(
+        1, "FSDP: data parallelism with the weights, gradients and optimizer split between ranks.", ge=1
+    )
     cp: int = _key(1, "Context parallelism: each row split between ranks, which also shard the weights.", ge=1)
     tp: int = _key(1, "Tensor parallelism: heads, hidden features and the vocabulary split between ranks.", ge=1)
     ep: int = _key(1, "Expert parallelism: experts split between ranks. Laid over dp_shard * cp * tp.", ge=1)

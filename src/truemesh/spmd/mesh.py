@@ -138,17 +138,8 @@ class Mesh:
         rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         if world != (ranks := pp * dp_replicate * dp_shard * cp * tp):
             raise ValueError(f"the mesh has {ranks} ranks, but the process group has {world}")
-        mesh = cls(
-            pp=pp,
-            dp_replicate=dp_replicate,
-            dp_shard=dp_shard,
-            cp=cp,
-            tp=tp,
-            ep=ep,
-            sequence_parallel=sequence_parallel,
-            rank=rank,
-            device=device,
-        )
+        sizes = {"pp": pp, "dp_replicate": dp_replicate, "dp_shard": dp_shard, "cp": cp, "tp": tp, "ep": ep}
+        mesh = cls(**sizes, sequence_parallel=sequence_parallel, rank=rank, device=device)
         mesh._timeout = timeout
         for axis in mesh._axes():
             if axis.size > 1:
