@@ -6,7 +6,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from tests.fixtures import CONFIGS, documents, flags, mesh_keys, metrics, save_model, write_jsonl
+from tests.fixtures import CONFIGS, documents, flags, mesh_keys, metrics, opened, save_model, write_jsonl
 from tests.processes import started, wait_for_step
 from truemesh.checkpoint import saving
 

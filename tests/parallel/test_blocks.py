@@ -9,20 +9,21 @@ from torch.profiler import ProfilerActivity, profile
 from tests.check.faults import recomputing
 from tests.fixtures import build_model
 from tests.tracing import assert_same, trace
+from truemesh._torch import compiler_settings
 from truemesh.batch import Batch
-from truemesh.engine import parallelise
+from truemesh.engine import RankEngine
 from truemesh.launch.local import launch
 from truemesh.layers import Experts, GatedMLP, MoE, Router, normal
 from truemesh.models.config import read_config
 from truemesh.models.registry import PRESETS
 from truemesh.parallel import blocks
-from truemesh.run.recipe import Recipe, TrainTable
+from truemesh.parallel.options import Options
 from truemesh.spmd import Mesh
 
 
 def bytes_kept_for_backward(recompute):
     model = build_model(read_config(PRESETS["llama-tiny"], "preset"), Mesh())
-    parallelise(model, Mesh(), Recipe(train=TrainTable(recompute=recompute)))
+    RankEngine(model, Mesh(), Options(recompute=recompute))
     positions = torch.arange(256)[None]
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
         loss = model(Batch(positions, positions, positions, positions))
@@ -59,7 +60,9 @@ def _calls_of_a_compiled_moe():
     moe = MoE(mesh, router, experts, GatedMLP(mesh, 8, 8, init)).to_empty(device="cpu")
     for tensor in moe.state_dict().values():
         tensor.normal_()
-    _, (code, *_) = run_and_get_code(blocks._compiled(moe, "inductor"), torch.randn(1, 9, 8), None)
+    compiled, batch = blocks._compiled(moe.forward, moe, "inductor"), Batch(*[torch.arange(9)[None]] * 4)
+    with compiler_settings():
+        _, (code, *_) = run_and_get_code(compiled, torch.randn(1, 9, 8), batch)
     return " ".join(re.findall(r"\.(all_to_all_single|wait_tensor|mm)(?:\.default)?\(", code))
 
 
