@@ -19,7 +19,7 @@ _HOMES = {"Engine": "api.engine", "train": "api.training", "register_family": "m
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'truemesh' has no attribute {name!r}")
-    from truemesh.api.process import EnvironmentKept
+    from truemesh.api.process import environment_kept
 
-    with EnvironmentKept():
+    with environment_kept():
         return getattr(importlib.import_module(f"truemesh.{_HOMES[name]}"), name)

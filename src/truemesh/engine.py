@@ -4,7 +4,7 @@ Every rank makes the same calls, each on its own micro-batches. Gradients add up
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -207,7 +207,11 @@ class RankEngine:
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
-        with torch.no_grad(), self._eagerly(), ExitStack() as stack:
-            stack.callback(self.model.train)
-            self.model.eval()
-            yield
+        modes = {module: module.training for module in self.model.modules()}
+        self.model.eval()
+        try:
+            with torch.no_grad(), self._eagerly():
+                yield
+        finally:
+            for module, is_training in modes.items():
+                module.training = is_training

@@ -18,6 +18,7 @@ from tests import fixtures
 from tests.api.engines import ROWS, assert_close, engine_on, exercise, of_a_row, ranking
 from tests.processes import alive, wait_until
 from truemesh import Engine, InputError, RunError
+from truemesh.checkpoint import saving
 from truemesh.layers import Embedding, Experts, Head, Layer, Model, MoE, Router, normal
 
 
@@ -190,6 +191,47 @@ def test_a_rank_that_dies_is_an_exception(awkward, moment):
             engine.logprobs(ROWS)
 
 
+@pytest.mark.parametrize("layout", ["", "dp_shard=2"])
+def test_a_loss_may_have_parameters_of_its_own(layout):
+    own = torch.zeros((), dtype=torch.float64, requires_grad=True)
+    with engine_on("llama-tiny", layout) as engine:
+        scale = own.exp()
+        with pytest.raises(Boom):
+            engine.forward_backward(ROWS, row_loss=lambda *row: scale * late_boom(*row))
+        assert own.grad is None
+        loss = engine.forward_backward(ROWS, row_loss=lambda row, _: scale * row.sum())
+    assert own.grad.item() == pytest.approx(loss)
+
+
+def test_the_callers_modes_change_nothing():
+    def run():
+        with engine_on("examples.long_skip:build", **{"train.dtype": "float32"}) as engine:
+            return engine.logprobs(ROWS), engine.forward_backward(ROWS, loss=ranking), engine.step()
+
+    plain = run()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
+            swayed = run()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_close(swayed, plain, 0)
+
+
+def test_ctrl_c_in_a_save_and_a_change_of_folder_lose_nothing(tmp_path, monkeypatch):
+    write = saving.write_pieces
+    monkeypatch.chdir(tmp_path)
+    with engine_on("llama-tiny", out="run") as engine:
+        monkeypatch.chdir(tmp_path.parent)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(saving, "write_pieces", lambda *rest: os.kill(os.getpid(), signal.SIGINT) or write(*rest))
+            engine.save()
+        engine.forward_backward(ROWS)
+        engine.step()
+        engine.save()
+    assert len(list((tmp_path / "run/checkpoints").iterdir())) == 2
+
+
 def test_ctrl_c_leaves_the_engine_of_use(awkward):
     def interrupted(logprobs):
         signal.raise_signal(signal.SIGINT)
@@ -205,13 +247,13 @@ def test_ctrl_c_leaves_the_engine_of_use(awkward):
 def test_train_stops_when_asked_and_goes_on(truemesh, awkward, tmp_path, ranks):
     from truemesh import train
 
-    keys, lines = awkward() | {"mesh.dp_shard": ranks}, []
-    result = train(**keys, out=tmp_path / "run", on_step=lambda line: lines.append(line) or line["step"] == 1)
+    keys, lines = awkward() | {"mesh.dp_shard": ranks, "train.steps": 4}, []
+    result = train(**keys, out=tmp_path / "run", on_step=lambda line: lines.append(line) or np.True_)
     assert (result["steps"], result["loss"], result["ranks"]) == (1, lines[0]["loss"], ranks)
     with pytest.raises(Boom):
         train(tmp_path / "run/recipe.toml", on_step=boom)
     assert (tmp_path / "run/checkpoints/step-00000002").exists()
-    result = train(tmp_path / "run/recipe.toml", optim={"betas": (0.9, 0.95)})
+    result = train(tmp_path / "run/recipe.toml", optim={"betas": (0.9, 0.95)}, on_step=len)
     whole = json.loads(truemesh("train", "--json", "--out", tmp_path / "whole", keys=keys).out)
     assert result == whole | {"out": str(tmp_path / "run")}
 
@@ -303,6 +345,8 @@ def test_under_torchrun_every_rank_gets_the_same(awkward, tmp_path):
                 engine.forward_backward(ROWS, loss=boom)
             with pytest.raises((Boom, truemesh.RunError)):
                 engine.forward_backward(ROWS, row_loss=late_boom)
+            with pytest.raises(truemesh.InputError, match="different rows"):
+                engine.logprobs(ROWS[int(os.environ["RANK"]) :])
             seen = [exercise(engine), exercise(reference)]
             engine.save()
             engine.export("export")

@@ -136,6 +136,42 @@ def test_the_example_passes_both_plans_and_logs(truemesh, tmp_path):
     truemesh("generate", tmp_path, "Hi", "--max-tokens", 2, "--model", keys["model.name"])
 
 
+class Probe(Layer):
+    """Only its auxiliary loss trains it, and its first result is never used."""
+
+    def __init__(self, mesh):
+        super().__init__(mesh)
+        self.linear, self.size = nn.Linear(8, 2), AuxLoss(mesh, "size", 1.0)
+        self.dropout = nn.Dropout(0.5).eval()
+
+    def forward(self, x, batch):
+        self.size((guess := self.linear(self.dropout(x.detach()))).square(), batch)
+        return guess, x
+
+
+class Second(Layer):
+    def forward(self, x, batch):
+        return x[1]
+
+
+def probed(mesh, small):
+    return around(mesh, Probe(mesh), Second(mesh))
+
+
+def test_an_auxiliary_loss_trains_what_nothing_else_does():
+    def after_a_step(layout):
+        with engine_on(f"{__name__}:probed", layout, **{"optim.groups": []}) as engine:
+            before = dict(engine.weights())
+            engine.logprobs(ROWS)  # which must leave the dropout off
+            engine.forward_backward(ROWS)
+            engine.step()
+            return {name: tensor - before[name] for name, tensor in engine.weights()}
+
+    moved = after_a_step("")
+    assert moved["unit0.linear.bias"].all()
+    assert_close(after_a_step("pp=2,dp_shard=2"), moved)
+
+
 def zeroed(mesh, small):
     merging = Merging(mesh)
     nn.init.zeros_(merging.linear.bias)

@@ -23,6 +23,7 @@ class CallersLoss:
             raise InputError(f"A loss must be a function, not a {type(function).__name__}.")
         self.function, self.is_per_row = function, is_per_row
         self.failure: BaseException | None = None
+        self._terms: list[Tensor] = []
 
     def __call__(self, logprobs: dict[int, Tensor]) -> Gradient | None:
         try:
@@ -30,6 +31,11 @@ class CallersLoss:
         except BaseException as error:
             self.failure = error
             return None
+
+    def reach_callers_parameters(self) -> None:
+        """Once the call has succeeded, so that a failed one leaves their gradients alone too."""
+        if self._terms:
+            torch.autograd.backward(self._terms)
 
     @torch.enable_grad()
     def _gradient(self, logprobs: dict[int, Tensor]) -> Gradient:
@@ -40,9 +46,12 @@ class CallersLoss:
             terms = [_checked(self.function(row, number)) for number, row in given.items()]
         else:
             terms = [_checked(self.function(list(given.values())))]
+        grads = {}
         if differentiable := [term for term in terms if term.requires_grad]:
-            torch.autograd.backward(differentiable)  # which reaches the caller's own parameters too
-        grads = {number: leaf.grad for number, leaf in leaves.items() if leaf.grad is not None}
+            # The graph is kept, since a part that the function closes over may serve other rows too.
+            found = torch.autograd.grad(differentiable, [*leaves.values()], retain_graph=True, allow_unused=True)
+            grads = {number: grad for number, grad in zip(leaves, found, strict=True) if grad is not None}
+            self._terms += differentiable
         if not (grads or self.is_per_row):
             raise InputError(
                 "The loss has no gradient with respect to the log-probabilities. Is it detached from them?"

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from truemesh.api.callers_loss import CallersLoss
 from truemesh.api.opening import Opened, open_model
-from truemesh.api.process import EnvironmentKept, callers, files_as_input, own_ranks
-from truemesh.api.rows import RowReader
+from truemesh.api.process import as_a_fresh_process, callers, files_as_input, own_ranks
+from truemesh.api.rows import RowReader, digest_of
 from truemesh.api.worker import LossFailed, Worker
 from truemesh.checkpoint.reading import saved_steps, set_aside_after
 from truemesh.console import warn
@@ -30,6 +30,7 @@ from truemesh.hf import export as exporting
 from truemesh.hf.whole_weights import WholeWeights
 from truemesh.launch.ranks import Answer, Rank, Ranks, no_answer
 from truemesh.launch.signals import stop_requests
+from truemesh.launch.torchrun import torchrun_ranks
 from truemesh.parallel.shard import Piece
 from truemesh.run.folder import RunFolder
 from truemesh.run.recipe_file import dotted_keys, open_recipe, recipe_toml
@@ -47,7 +48,7 @@ class Engine:
 
     def __init__(self, recipe: PathLike | None = None, **tables: Any) -> None:
         given = open_recipe(recipe, dotted_keys(tables), or_demo=False)
-        with EnvironmentKept(), ExitStack() as stack:
+        with as_a_fresh_process(), ExitStack() as stack:
             self._ranks = stack.enter_context(callers(given))
             self._opened: Opened = self._ranks.once(files_as_input()(partial(open_model, given)))
             setup = self._opened.setup
@@ -67,7 +68,7 @@ class Engine:
         """For each row, its targets' log-probabilities, in order and on the CPU. Dropout is off."""
         with self._calling():
             self._require_head()
-            documents, _ = self._reader.read(rows)
+            documents, _ = self._read(rows)
             found = (
                 {n: row for own in self._call(Worker.logprobs, documents) for n, row in own.items()}
                 if documents
@@ -92,10 +93,12 @@ class Engine:
                 raise InputError("Give loss or row_loss, and not both.")
             function = loss if row_loss is None else row_loss
             own = None if function is None else CallersLoss(function, is_per_row=row_loss is not None)
-            documents, chats = self._reader.read(rows)
+            documents, chats = self._read(rows)
             if not any(document.last_target for document in documents):
                 raise InputError("The rows have no target, so there is no loss. A row's first token is never one.")
             value = sum(self._backward(documents, own))
+            if own:
+                own.reach_callers_parameters()
             self._turn_ends.update(token for document in chats for token in document.last_target)
             self._has_chats |= bool(chats)
             return value
@@ -168,19 +171,22 @@ class Engine:
         if not self._in_use.acquire(blocking=False):
             raise InputError("The engine is in another call. A loss cannot call the engine that calls it.")
         try:
-            with EnvironmentKept() as self._environment:
+            # A first Ctrl-C waits for the call to finish, so that the engine is still of use.
+            with as_a_fresh_process(), stop_requests(numbers=[signal.SIGINT]) as interrupt:
                 yield
         finally:
             self._in_use.release()
-
-    def _call(self, method: Callable[..., Any], *arguments: Any, answer: Answer = no_answer) -> list[Any]:
-        """A first Ctrl-C waits for the ranks to finish, so that the engine is still of use."""
-        answer = self._environment.calling_back(answer)
-        with stop_requests(numbers=[signal.SIGINT]) as interrupt:
-            results = self._ranks.call(partial(_on_worker, method, arguments), answer)
         if interrupt.signal:
             raise KeyboardInterrupt
-        return results
+
+    def _call(self, method: Callable[..., Any], *arguments: Any, answer: Answer = no_answer) -> list[Any]:
+        return self._ranks.call(partial(_on_worker, method, arguments), answer)
+
+    def _read(self, rows: Rows) -> tuple[list[Document], list[Document]]:
+        documents, chats = self._reader.read(rows)
+        if torchrun_ranks() and len({*self._ranks.call(lambda rank: digest_of(documents))}) > 1:
+            raise InputError("The ranks were given different rows. Give each all of them: the engine shares them out.")
+        return documents, chats
 
     def _backward(self, documents: list[Document], own: CallersLoss | None) -> list[float]:
         if own is None:

@@ -28,6 +28,7 @@ class Opened(NamedTuple):
 
 def open_model(recipe: Recipe) -> Opened:
     settings, source, model = resolve_any_batch(recipe)
+    settings = settings.model_copy(update={"out": str(user_path(settings.out).absolute())})  # the caller may chdir
     check_machine(settings)
     check_before_training(settings, source)
     # The default folder may hold a run that the caller has forgotten, so only one that is named is resumed.

@@ -2,39 +2,43 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from typing import Self
 
 from truemesh.errors import InputError
 from truemesh.launch.local import LocalRanks
-from truemesh.launch.ranks import Answer, Ranks
+from truemesh.launch.ranks import Ranks
 from truemesh.launch.torchrun import torchrun_ranks
 from truemesh.run.recipe import Recipe
 
+# What torch and the libraries below it add to the environment as they are imported or first used.
+_ADDED_BY_LIBRARIES = ("TORCHINDUCTOR_", "TRITON_", "KMP_", "CUDA_MODULE_LOADING")
 
-class EnvironmentKept:
-    """Libraries add variables as they are imported or first used, and torch does so for its compiler's caches."""
 
-    def __enter__(self) -> Self:
-        self._callers = set(os.environ)
-        return self
+@contextmanager
+def environment_kept() -> Iterator[None]:
+    before = set(os.environ)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before:
+            if name.startswith(_ADDED_BY_LIBRARIES):
+                del os.environ[name]
 
-    def __exit__(self, *exception: object) -> None:
-        for name in os.environ.keys() - self._callers:
-            del os.environ[name]
 
-    def calling_back(self, answer: Answer) -> Answer:
-        """What the caller's own function adds is to stay."""
+@contextmanager
+def as_a_fresh_process() -> Iterator[None]:
+    """Without the caller's torch modes, so that a rank in its process computes what any other would."""
+    import torch
 
-        def noting(question: object) -> object:
-            before = set(os.environ)
-            try:
-                return answer(question)
-            finally:
-                self._callers |= os.environ.keys() - before
-
-        return noting
+    with ExitStack() as stack:
+        stack.enter_context(environment_kept())
+        stack.enter_context(torch.inference_mode(False))
+        for device_type in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(device_type, enabled=False))
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
+        yield
 
 
 @contextmanager

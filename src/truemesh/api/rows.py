@@ -1,5 +1,6 @@
 """A call's rows: checked and tokenised in the caller, then packed and shared out on each rank."""
 
+import hashlib
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -53,6 +54,10 @@ class RowReader:
             documents.append(document)
             chats += [document] if row.messages else []
         return documents, chats
+
+
+def digest_of(documents: Sequence[Document]) -> str:
+    return hashlib.sha256(b"|".join(each.tokens.tobytes() + each.targets.tobytes() for each in documents)).hexdigest()
 
 
 def _plain(row: Any) -> Any:

@@ -6,7 +6,10 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from truemesh.api.process import EnvironmentKept, callers, files_as_input, own_ranks
+import numpy as np
+from torch import Tensor
+
+from truemesh.api.process import as_a_fresh_process, callers, files_as_input, own_ranks
 from truemesh.check.step_types import check_before_training
 from truemesh.errors import InputError
 from truemesh.launch.ranks import Answer, Rank, no_answer
@@ -29,9 +32,8 @@ def train(
     """
     if not (on_step is None or callable(on_step)):
         raise InputError(f"on_step must be a function of a step's metrics, not a {type(on_step).__name__}.")
-    with EnvironmentKept() as environment:
-        told = on_step and environment.calling_back(on_step)
-        return run_training(open_recipe(recipe, dotted_keys(tables), or_demo=True), told)
+    with as_a_fresh_process():
+        return run_training(open_recipe(recipe, dotted_keys(tables), or_demo=True), on_step)
 
 
 def run_training(recipe: Recipe, on_step: Callable[[Metrics], Any] | None = None) -> dict[str, Any]:
@@ -39,10 +41,12 @@ def run_training(recipe: Recipe, on_step: Callable[[Metrics], Any] | None = None
 
     def wants_end(metrics: Metrics) -> bool:
         try:
-            return bool(on_step and on_step(metrics))
+            answer = on_step and on_step(metrics)
         except Exception as error:  # the run is saved first
             failures.append(error)
             return True
+        # Not just any true value: a lambda that logs returns what `write` does.
+        return (answer.tolist() if isinstance(answer, Tensor | np.generic) else answer) is True
 
     def prepare(recipe: Recipe, held: ExitStack) -> Job:
         check_reports(recipe)

@@ -11,7 +11,11 @@ from truemesh.batch import Batch
 from truemesh.errors import InputError
 from truemesh.layers.embedding import Embedding
 from truemesh.layers.parameter import Declaration, Layer, declarations_of
+from truemesh.layers.reporting import also_minimise
 from truemesh.layers.router import Router
+
+# The name under which a unit hands on its auxiliary losses.
+AUX_TERM = "auxiliary term"
 
 
 class Named(NamedTuple):
@@ -82,6 +86,7 @@ class Model(nn.Module):
     def forward(self, batch: Batch, x: Any = None) -> Any:
         """`x` is for a pipeline stage, which is a model of some of the units."""
         x, named = x if isinstance(x, Named) else (batch.tokens if x is None else x, {})
+        terms = []
         for name, unit in self.units.items():
             if batch.images is None and reads_images(unit):
                 continue
@@ -90,6 +95,9 @@ class Model(nn.Module):
             x = unit(x, batch, *[named[key] for key in reads_named(unit)])
             if isinstance(x, Named):
                 x, named = x.x, {**named, **x.tensors}
+                terms += [named.pop(AUX_TERM)] if AUX_TERM in named else []
+        if terms:
+            x = also_minimise(x, sum(terms[1:], terms[0]))
         handed_on = {key: named[key] for key in self.read_later if key in named}
         return Named(x, handed_on) if handed_on else x
 

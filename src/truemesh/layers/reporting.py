@@ -1,10 +1,11 @@
 """Auxiliary losses and metrics: the way out of a layer for what is not the residual stream."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from truemesh import _torch
 from truemesh.batch import Batch, Reports
 from truemesh.errors import InputError
 from truemesh.kernels.precision import sum_dtype
@@ -66,3 +67,24 @@ class AuxLoss(Metric):
     def _report(self, term: Tensor, reports: Reports) -> None:
         super()._report(term, reports)
         reports.add_loss("tokens", self.loss_weight * term)
+
+
+def also_minimise(y: Any, term: Tensor) -> Any:
+    """The term rides on a stage's result, since its backward starts from nothing else."""
+    leaves, rebuild = _torch.flatten_tree(y)
+    first = next(index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.is_floating_point())
+    leaves[first] = _AlsoMinimise.apply(leaves[first], term)
+    return rebuild(leaves)
+
+
+class _AlsoMinimise(torch.autograd.Function):
+    """Returns `x`, and gives `term` the gradient that it would get if it were added to the loss."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, term: Tensor) -> Tensor:
+        ctx.dtype = term.dtype
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad, grad.new_ones((), dtype=ctx.dtype)

@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -74,7 +75,9 @@ class ModelSource:
 
     def _build(self, mesh: Mesh, seed: int) -> tuple[Model, dict[str, Tensor]]:
         # Whatever is drawn, such as a buffer, must be the same on every rank.
-        with seeded(seed, torch.device("cpu")):
+        with seeded(seed, torch.device("cpu")), ExitStack() as stack:
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(torch.float32)
             builder = self.builder
             model = builder.build(self.config, mesh) if isinstance(builder, Family) else builder(mesh, self.small)
         return model, declare_plain_parameters(model, mesh)

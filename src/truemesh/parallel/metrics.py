@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from truemesh import _torch
 from truemesh.batch import Batch, Reports
 from truemesh.errors import InputError
-from truemesh.layers.model import Model
+from truemesh.layers.model import AUX_TERM, Model, Named
 from truemesh.layers.reporting import Metric
 from truemesh.layers.router import AUX_LOSS, Router
 from truemesh.spmd import I, Mesh, P, redistribute
@@ -58,7 +57,11 @@ class Metrics:
             y, reports = forward(*args)
             self.of_forward.append((routers, Reports(reports.sums, reports.maxima, {})))
             terms = [term / self.divisors[over] for over, term in reports.losses.items() if term.requires_grad]
-            return _also_minimise(y, sum(terms[1:], terms[0])) if terms else y
+            if not terms:
+                return y
+            # Among the unit's results, so that FSDP2 gathers its weights for the term's backward too.
+            x, named = y if isinstance(y, Named) else (y, {})
+            return Named(x, {**named, AUX_TERM: sum(terms[1:], terms[0])})
 
         return without_reports
 
@@ -109,24 +112,3 @@ def _number_routers(model: Model) -> None:
     for routers in groups if sum(map(len, groups)) == len(model.routers) else [model.routers]:
         for number, router in enumerate(routers):
             router.counts_key = f"counts of router {number}"
-
-
-def _also_minimise(y: Any, term: Tensor) -> Any:
-    """The term rides on the unit's result, since a pipeline stage's backward starts from nothing else."""
-    leaves, rebuild = _torch.flatten_tree(y)
-    first = next(index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.is_floating_point())
-    leaves[first] = _AlsoMinimise.apply(leaves[first], term)
-    return rebuild(leaves)
-
-
-class _AlsoMinimise(torch.autograd.Function):
-    """Returns `x`, and gives `term` the gradient that it would get if it were added to the loss."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, term: Tensor) -> Tensor:
-        ctx.dtype = term.dtype
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        return grad, grad.new_ones((), dtype=ctx.dtype)

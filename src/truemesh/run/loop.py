@@ -98,6 +98,8 @@ def run_steps(
         wants_end = False
         for step in range(done + 1, last + 1):
             if poll(wants_end):
+                if mesh.rank == 0:
+                    note(f"on_step ended the run, and step {engine.steps_done} is saved.")
                 break
             with profiled(run.traces, step, mesh) if shown and step in settings.train.profile else nullcontext():
                 started = time.perf_counter()
