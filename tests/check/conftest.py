@@ -5,6 +5,6 @@ from tests.check import faults
 
 @pytest.fixture(autouse=True)
 def _uproot():
-    """A planted fault edits truemesh itself, and would fail whichever test came next."""
-    yield
-    faults.restore()
+    """A planted fault changes truemesh itself, and would fail whichever test came next."""
+    with faults.watching():
+        yield

@@ -7,19 +7,22 @@ import torch
 
 from tests.check import faults
 from tests.check.faults import FAULTS
-from tests.fixtures import mesh_keys
-from tests.models.test_transformers import compare_packed_evaluation, compare_three_steps
+from tests.check.faults.planting import skip_move
+from tests.fixtures import mesh_keys, opened
+from tests.models.test_transformers import LOSS_TOLERANCE, compare_packed_evaluation, compare_three_steps
 from truemesh.batch import Batch
 from truemesh.check.step_types import check
 from truemesh.check.verify import verify
 from truemesh.engine import RankEngine
 from truemesh.launch.local import launch
+from truemesh.layers import linear
+from truemesh.layers.router import ROUTING_BIAS
 from truemesh.parallel.initialise import initialise
 from truemesh.parallel.options import Options
 from truemesh.parallel.ranks import gather_objects
 from truemesh.run.recipe_file import read_recipe
 from truemesh.run.resolving import resolve_any_batch
-from truemesh.spmd import Mesh
+from truemesh.spmd import I, Mesh, P
 
 
 def recipe_for(model, layout):
@@ -95,7 +98,7 @@ def _copies_stay_equal(model):
     engine = RankEngine(getattr(faults, model)(mesh, small=True), mesh, Options())
     initialise(engine.shards, seed=0)
     engine.forward_backward([Batch(*[torch.arange(8)[None]] * 4)])
-    return torch.equal(*gather_objects(engine.shards["model.norm.weight"].grad))
+    return torch.equal(*gather_objects(engine.shards["model.layers.0.input_layernorm.weight"].grad))
 
 
 def test_dropout_on_a_replicated_value_parts_the_copies():
@@ -109,12 +112,39 @@ def test_dropout_is_accepted_where_the_value_is_split():
 
 @pytest.mark.parametrize("name", found_by("transformers"))
 def test_a_wrong_model_passes_both_and_differs_from_transformers(truemesh, awkward, tmp_path, name):
-    assert checked(name, FAULTS[name].layout).errors == []
-    assert verify(recipe_for(name, FAULTS[name].layout)).first_difference is None
-    model = "qwen3" if FAULTS[name].model == "sound" else "deepseek"
-    with pytest.raises(AssertionError):
+    fault, model = FAULTS[name], "qwen3" if FAULTS[name].model == "sound" else "deepseek"
+    if name == "routing_bias_not_exported":
+        assert_the_export_lacks_the_routing_bias(fault, truemesh, awkward, tmp_path, model)
+    else:
+        assert_the_loss_goes_wrong(fault, truemesh, awkward, tmp_path, model)
+    assert checked(name, fault.layout).errors == []
+    assert verify(recipe_for(name, fault.layout)).first_difference is None
+
+
+def assert_the_loss_goes_wrong(fault, truemesh, awkward, tmp_path, model):
+    compare_packed_evaluation(truemesh, awkward, tmp_path, model, "")
+    faults.plant(fault.bug)
+    with pytest.raises(AssertionError, match=fault.message) as raised:
         compare_packed_evaluation(truemesh, awkward, tmp_path, model, "")
+    # The tolerance is itself dozens of float32's roundings.
+    assert float(re.search(fault.message, str(raised.value))[1]) > 20 * LOSS_TOLERANCE
+
+
+def assert_the_export_lacks_the_routing_bias(fault, truemesh, awkward, tmp_path, model):
+    """The steps before the export still match. `test_three_steps_match` is the same without the fault."""
+    faults.plant(fault.bug)
+    with pytest.raises(AssertionError, match=fault.message):
         compare_three_steps(truemesh, awkward, tmp_path, model)
+    # The run does not move the bias, so the export should have the one that it started from.
+    started, exported = (opened(folder).state_dict() for folder in (awkward(model)["model.name"], tmp_path / "export"))
+    errors = [(exported[key] - bias).abs().max() for key, bias in started.items() if key.endswith(ROUTING_BIAS)]
+    assert min(errors) > 0.1
+
+
+def test_a_planting_that_never_fires_is_an_error():
+    with pytest.raises(AssertionError, match=r"linear\.redistribute never fired"), faults.watching():
+        skip_move(linear, "cp", P, I)
+        assert checked("sound", "tp=2").errors == []
 
 
 def test_the_manual_lists_every_fault_under_its_finder():

@@ -6,8 +6,8 @@ import pytest
 
 from tests.check import faults
 from tests.check.faults import HYBRID_FAULTS
+from tests.check.test_faults import assert_the_loss_goes_wrong
 from tests.fixtures import mesh_keys
-from tests.models.test_transformers import compare_packed_evaluation
 from truemesh.check.step_types import check
 from truemesh.check.verify import verify
 from truemesh.models.source import ModelSource
@@ -19,15 +19,15 @@ class Planting(ModelSource):
     """Carries the fault to the ranks, as part of the model's name."""
 
     def build(self, mesh):
-        fault = HYBRID_FAULTS[self.name]
-        faults.plant(fault, fault.new)
+        faults.plant(HYBRID_FAULTS[self.name].bug)
         return super().build(mesh)
 
 
 @pytest.fixture
 def planted(awkward, monkeypatch):
     def recipe_with(name):
-        recipe = read_recipe(None, awkward("qwen3.5-vision") | mesh_keys(HYBRID_FAULTS[name].layout))
+        fault = HYBRID_FAULTS[name]
+        recipe = read_recipe(None, awkward(fault.model) | mesh_keys(fault.layout))
         recipe, source = resolve_any_batch(recipe)[:2]
         source = Planting(**vars(source) | {"name": name})
         monkeypatch.setattr("truemesh.check.verify.resolve_any_batch", lambda _: (recipe, source, None))
@@ -55,7 +55,6 @@ def test_what_check_refuses_changes_the_numbers_or_hangs(planted, name):
 
 
 @pytest.mark.parametrize("name", found_by("transformers"))
-def test_a_wrong_model_differs_from_transformers(truemesh, awkward, planted, tmp_path, name):
-    faults.plant(HYBRID_FAULTS[name], HYBRID_FAULTS[name].new)
-    with pytest.raises(AssertionError):
-        compare_packed_evaluation(truemesh, awkward, tmp_path, "qwen3.5-vision", "")
+def test_a_wrong_model_differs_from_transformers(truemesh, awkward, tmp_path, name):
+    fault = HYBRID_FAULTS[name]
+    assert_the_loss_goes_wrong(fault, truemesh, awkward, tmp_path, fault.model)

@@ -22,8 +22,8 @@ def gpu(monkeypatch, is_simulated):
     elif (count := devices.gpu_count()) < ranks.MOST:
         monkeypatch.setattr(devices, "gpu_count", lambda: ranks.MOST)
         monkeypatch.setattr(local, "_run_rank", partial(ranks.run_sharing, count))
-    yield devices.current_device("cuda")
-    faults.restore()
+    with faults.watching():
+        yield devices.current_device("cuda")
 
 
 @pytest.fixture(scope="session")

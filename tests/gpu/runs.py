@@ -4,14 +4,20 @@ import random
 from functools import partial
 
 import pytest
+import torch
 from PIL import Image
 
-from tests.check.faults import edit
+from tests.check.faults import planting
 from tests.fixtures import mesh_keys, write_jsonl
 from tests.tracing import trace
 from truemesh.devices import nvidia_generation
 from truemesh.kernels import attention, delta_fla, grouped
+from truemesh.layers import Router
+from truemesh.layers.linear import Linear
+from truemesh.layers.parameter import uniform
 from truemesh.models.registry import PRESETS
+from truemesh.spmd import R, S, redistribute
+from truemesh.spmd.mesh import TOKENS
 
 # With the kernels that each gets on an H100, for packed rows.
 FAMILIES = {
@@ -74,12 +80,35 @@ def _scale(right, name):
 
 
 def _make_comparable():
-    # Rounding would send a few tokens to other experts, and that would hide any error below 30%. So the token decides.
-    token = "redistribute(batch.tokens, self.mesh.tp, R, S(TOKENS))[..., None] % 100 + 1"
-    by_token = f"(({token}) * torch.arange(1, self.experts + 1, device=x.device) % 101).float().sqrt()"
-    edit("layers.router:Router.forward", "scores.detach() + self.e_score_correction_bias", by_token)
-    # Or an adapter's first factor would have no gradient.
-    edit("layers.linear:Linear.add_adapter", "constant(0)", "uniform(0.02)")
+    # Not through `wrap`: the compiler must read these, and a model without experts or adapters never calls them.
+    planting.patch.setattr(Router, "forward", _route_by_token)
+    planting.patch.setattr(Linear, "add_adapter", _add_nonzero_adapter)
+
+
+def _route_by_token(router, x, batch, real=Router.forward):
+    """Rounding would send a few tokens to other experts, and that would hide any error below 30%."""
+    token = redistribute(batch.tokens, router.mesh.tp, R, S(TOKENS))[..., None] % 100 + 1
+    scores = (token * torch.arange(1, router.experts + 1, device=x.device) % 101).float().sqrt()
+    return real(_ChoosingBy(router, scores), x, batch)
+
+
+class _ChoosingBy:
+    """Stands in for a router through one forward, since a compiled block may not write to the router itself."""
+
+    def __init__(self, router, scores):
+        self.router, self.scores = router, scores
+
+    def __getattr__(self, name):
+        return getattr(self.router, name)
+
+    def _choose(self, scores):
+        return self.router._choose(self.scores)
+
+
+def _add_nonzero_adapter(layer, rank, scale, real=Linear.add_adapter):
+    """Or its first factor would have no gradient."""
+    real(layer, rank, scale)
+    planting.redeclare(layer, "lora_B", init=uniform(0.02))
 
 
 def _prepare(path, patch):

@@ -6,7 +6,6 @@ import json
 import pytest
 import torch
 
-from tests.check.faults import edit
 from tests.fixtures import step
 from tests.parallel.test_graph import on_ranks
 from tests.plan.measuring import estimate, keys_of
@@ -37,10 +36,10 @@ def test_the_peak_is_as_planned(tmp_path, record_property, model, options):
     assert planned == pytest.approx(peak, rel=0.1)
 
 
-def test_plan_measures_this_gpu(truemesh, is_simulated, record_property):
+def test_plan_measures_this_gpu(truemesh, monkeypatch, is_simulated, record_property):
     if is_simulated:
-        edit("kernels.peak:measured_matmul_rate", "4096", "64")
-        edit("plan.local:_measure_rank", "8192", "128")
+        monkeypatch.setattr("truemesh.kernels.peak._GPU_SIZE", 64)
+        monkeypatch.setattr("truemesh.plan.local._GPU_TOKENS", 128)
     keys = {"model.name": "llama-tiny", "data.seq_len": 64, "train.compiler": "aot_eager"}
     found = json.loads(truemesh("plan", "--json", "--hardware", "local", "--devices", 1, keys=keys).out)
     record_property("bfloat16 TFLOP/s", round(found["hardware"]["bfloat16_teraflops"]))

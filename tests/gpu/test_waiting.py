@@ -8,10 +8,13 @@ from functools import partial
 import pytest
 import torch
 
-from tests.check.faults import edit
+from tests.check.faults.planting import after_building, before_first_norm, wrap
 from tests.gpu.runs import keys_of
 from truemesh import devices
+from truemesh.kernels import grouped
 from truemesh.launch.local import launch
+from truemesh.launch.ranks import Rank
+from truemesh.layers import Rope
 from truemesh.run import loop
 from truemesh.run.job import prepare_training
 from truemesh.run.recipe_file import read_recipe
@@ -36,7 +39,7 @@ def _count_waits(job):
         patch.setattr(TrainingProgress, "update", after_a_step)
         gpus.set_sync_debug_mode("warn")
         try:
-            loop.train(job)
+            loop.train(job, Rank())
         finally:
             gpus.set_sync_debug_mode("default")
     return counts[2] - counts[1]
@@ -63,18 +66,18 @@ def test_waits(gpu, is_simulated, tmp_path, record_property, family, options, wa
 
 
 def test_a_value_read_in_a_block_is_counted(tmp_path):
-    edit("layers.block:Block.forward", "self.input_layernorm(x)", "self.input_layernorm(x + 0 * x.sum().item())")
+    before_first_norm(lambda x, mesh: x + 0 * x.sum().item())
     assert waits_in_a_step(keys_of("llama", tmp_path), tmp_path) == 1 + 2 * 4
 
 
 def test_a_tensor_left_on_the_host_is_refused(tmp_path):
-    edit("layers.rope:Rope.__init__", "frequencies.to(device)", "frequencies")
+    after_building(Rope, lambda rope: setattr(rope, "frequencies", rope.frequencies.cpu()))
     with pytest.raises(RuntimeError, match="same device"):
         waits_in_a_step(keys_of("llama", tmp_path), tmp_path)
 
 
 def test_a_stride_that_the_grouped_matmul_cannot_take_is_refused(tmp_path):
-    edit("kernels.grouped:_aligned", "if any(extra):", "if False:")
+    wrap(grouped, "_aligned", lambda real, t: t.contiguous())
     with pytest.raises(RuntimeError, match=r"16 bytes|Invalid strides"):
         waits_in_a_step(keys_of("gpt-oss", tmp_path), tmp_path)
 

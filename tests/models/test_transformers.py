@@ -18,6 +18,8 @@ from truemesh.models.config import _OFF, read_config
 from truemesh.models.registry import FAMILIES, PRESETS
 from truemesh.spmd import Mesh
 
+LOSS_TOLERANCE = 1e-5
+
 
 def image_inputs(row, keys):
     if not row.get("images"):
@@ -131,9 +133,12 @@ def compare_three_steps(truemesh, awkward, tmp_path, name):
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), keys["optim.clip"])
         assert line["loss"] == pytest.approx(total.item() / count, abs=1e-5)
         assert (line["step"], line["tokens"], line["grad_norm"]) == (step, count, pytest.approx(norm.item(), rel=1e-5))
+        # The trace has the gradients before they are clipped.
+        clipping = min(1, keys["optim.clip"] / (line["grad_norm"] + 1e-6))
+        grads = {key: grad * clipping for key, grad in ours.items() if key.startswith(f"{step}/grad/")}
         for key, parameter in model.named_parameters():
             torch.testing.assert_close(
-                as_in_transformers(ours, f"{step}/grad/{key}", model.config.model_type),
+                as_in_transformers(grads, f"{step}/grad/{key}", model.config.model_type),
                 parameter.grad,
                 rtol=1e-4,
                 atol=2e-7,
@@ -143,7 +148,8 @@ def compare_three_steps(truemesh, awkward, tmp_path, name):
     assert step == 3
 
     exported, report = opened(tmp_path / "export", output_loading_info=True)
-    assert not any(report.values())
+    for problem, names in report.items():
+        assert not names, f"the export has {problem}: {' '.join(sorted(map(str, names)))}"
     torch.testing.assert_close(exported.state_dict(), model.state_dict(), rtol=0, atol=1e-5)
     tokens = torch.arange(20)[None]
     torch.testing.assert_close(exported(tokens).logits, model(tokens).logits, rtol=0, atol=1e-4)
@@ -168,7 +174,9 @@ def compare_packed_evaluation(truemesh, awkward, tmp_path, name, layout):
     keys["data.validation"] = keys["data.train"]
     result = json.loads(truemesh("eval", "--json", "--out", tmp_path / "none", keys=keys).out)
     total, count = summed_loss(opened(keys["model.name"]), fixtures.rows_of(keys), keys)
-    assert result == {"loss": pytest.approx(total.item() / count, abs=1e-5), "tokens": count, "step": 0}
+    error = abs(result.pop("loss") - total.item() / count)
+    assert result == {"tokens": count, "step": 0}
+    assert error <= LOSS_TOLERANCE, f"the loss of the packed evaluation is off by {error:.2e}"
     assert not (tmp_path / "none").exists()
 
 

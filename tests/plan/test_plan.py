@@ -8,6 +8,7 @@ import tomllib
 import pytest
 
 from examples import gated_bigram
+from tests.check import faults
 from tests.fixtures import mesh_keys, with_slow
 from tests.plan.measuring import RUNS, estimate, keys_of, measure
 from truemesh.errors import InputError
@@ -182,7 +183,8 @@ def test_a_pipeline_that_a_users_model_does_not_suit_is_left_out(truemesh, model
 
 def test_a_layout_that_fails_check_is_not_written(truemesh, tmp_path):
     keys = TINY | {"model.name": "tests.check.faults:clip_norm_not_summed", "mesh.dp_shard": 2, "train.micro_batch": 1}
-    assert "was not written" in truemesh("plan", "--write", tmp_path / "best.toml", keys=keys, status=1).err
+    with faults.watching():
+        assert "was not written" in truemesh("plan", "--write", tmp_path / "best.toml", keys=keys, status=1).err
     assert not any(tmp_path.iterdir())
 
 

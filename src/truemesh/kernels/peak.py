@@ -7,6 +7,9 @@ import torch
 from truemesh.devices import gpu_name, is_gpu
 from truemesh.kernels.blas import fastest_matmul
 
+# The side of the square matrices that are timed.
+_GPU_SIZE, _CPU_SIZE = 4096, 768
+
 
 def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
     """FLOP/s, the denominator of MFU: the maker's figure for a known GPU in bfloat16, else a measured one."""
@@ -19,7 +22,7 @@ def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def measured_matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    size = 4096 if is_gpu(device) else 768
+    size = _GPU_SIZE if is_gpu(device) else _CPU_SIZE
     square = torch.ones(size, size, dtype=dtype, device=device)
     best = float("inf")
     with fastest_matmul(device, dtype):

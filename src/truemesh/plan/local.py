@@ -19,6 +19,8 @@ from truemesh.spmd import Mesh, R, S, redistribute
 
 # The interpreter and the libraries of a rank on a CPU.
 _PROCESS_GIB = 0.4
+# The length of the row on which attention is timed.
+_GPU_TOKENS, _CPU_TOKENS = 8192, 1024
 
 
 def measure_here(device_type: str, devices: int) -> Hardware:
@@ -45,7 +47,7 @@ def measure_here(device_type: str, devices: int) -> Hardware:
 def _measure_rank(device_type: str, ranks: int) -> dict[str, float]:
     device = current_device(device_type)
     mesh, on_gpu = Mesh.connect(dp_shard=ranks, device=device), device_type == "cuda"
-    dtype, tokens = (torch.bfloat16, 8192) if on_gpu else (torch.float32, 1024)
+    dtype, tokens = (torch.bfloat16, _GPU_TOKENS) if on_gpu else (torch.float32, _CPU_TOKENS)
     large, small = (torch.ones(size, device=device) for size in (1 << (28 if on_gpu else 22), 1))
     gather_objects(None)  # both start together
     rates = {each: measured_matmul_rate(device, each) for each in (torch.bfloat16, torch.float32)}
