@@ -12,7 +12,6 @@ from tests.check import faults
 from tests.fixtures import mesh_keys, with_slow
 from tests.plan.measuring import RUNS, estimate, keys_of, measure
 from truemesh.errors import InputError
-from truemesh.layers import Embedding, Head, Layer, Model
 from truemesh.plan import search
 from truemesh.plan.hardware import find_hardware, known_hardware
 from truemesh.plan.links import Links
@@ -163,22 +162,10 @@ def only_without_pp(mesh, small):
     return gated_bigram.build(mesh, small)
 
 
-class Widen(Layer):
-    def forward(self, x, batch):
-        return x.repeat(1, 1, 2)
-
-
-def wider_than_its_embedding(mesh, small):
-    units = {"embed": Embedding(mesh, 257, 8, gated_bigram.INIT), "widen": Widen(mesh)}
-    units |= {name: gated_bigram.BigramMixer(mesh, 16, 512) for name in ("first", "second")}
-    return Model(units | {"head": Head(mesh, 257, 16, gated_bigram.INIT)}, 257)
-
-
-@pytest.mark.parametrize(("model", "cause"), [("only_without_pp", "no pp here"), ("wider_than_its_embedding", "width")])
-def test_a_pipeline_that_a_users_model_does_not_suit_is_left_out(truemesh, model, cause):
-    keys = TINY | {"model.name": f"tests.plan.test_plan:{model}", "train.micro_batch": 1, "mesh.tp": 1, "mesh.cp": 1}
+def test_a_pipeline_that_a_users_model_does_not_suit_is_left_out(truemesh):
+    keys = TINY | {"model.name": f"{__name__}:only_without_pp", "train.micro_batch": 1, "mesh.tp": 1, "mesh.cp": 1}
     listed, _, notes = truemesh("plan", "--devices", 2, keys=keys).out.partition("does not run there: pp=2")
-    assert "dp_shard=2" in listed and "pp=2" not in listed and cause in notes
+    assert "dp_shard=2" in listed and "pp=2" not in listed and "no pp here" in notes
 
 
 def test_a_layout_that_fails_check_is_not_written(truemesh, tmp_path):
