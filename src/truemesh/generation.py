@@ -63,11 +63,9 @@ class Speaker:
     def reply(self, prompt: str | Sequence[Message], images: Sequence[Path], sampling: Sampling) -> tuple[str, int]:
         """The text that follows, and its number of tokens."""
         ids, inputs = self._encode(prompt, images)
-        predict, draw, ends = (
-            self.start(),
-            torch.Generator().manual_seed(sampling.seed),
-            {self.tokenizer.opened.eos_token_id, *end_tokens(self.files)},
-        )
+        predict = self.start()
+        draw = torch.Generator().manual_seed(sampling.seed)
+        ends = {self.tokenizer.opened.eos_token_id, *end_tokens(self.files)}
         new, unseen, known = list[int](), ids, len(self.tokenizer.opened)
         with torch.no_grad():
             while len(new) < sampling.max_tokens:

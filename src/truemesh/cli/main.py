@@ -106,30 +106,39 @@ def build_parser() -> Parser:
         sub.set_defaults(command=command)
         return sub
 
-    with_recipe = {}
-    for name, command, summary, description in (
-        ("train", commands.train, "train a model, or resume a run", _TRAIN),
-        ("eval", commands.evaluate, "measure the loss on held-out data", _EVAL),
-        ("data", commands.data, "show what the model will learn from", _DATA),
-        ("plan", commands.plan, "rank the layouts for so many devices", _PLAN),
-        ("check", commands.check, "type-check a layout, without devices", _CHECK),
-        ("verify", commands.verify, "compare a layout's numbers with one device's", _VERIFY),
-    ):
-        sub = with_recipe[name] = add_command(name, command, summary, description, "[RECIPE] [--KEY VALUE ...]")
+    def add_recipe_command(name: str, command: commands.Command, summary: str, description: str) -> Parser:
+        sub = add_command(name, command, summary, description, "[RECIPE] [--KEY VALUE ...]")
         sub.add_argument("recipe", nargs="?", type=Path, metavar="RECIPE", help="A TOML file. Flags win over its keys.")
         add_recipe_flags(sub)
-    with_recipe["data"].add_argument(
+        return sub
+
+    add_recipe_command("train", commands.train, "train a model, or resume a run", _TRAIN)
+    add_recipe_command("eval", commands.evaluate, "measure the loss on held-out data", _EVAL)
+
+    sub = add_recipe_command("data", commands.data, "show what the model will learn from", _DATA)
+    sub.add_argument(
         "--dump", action="store_true", help="Print each document as a JSON line of input_ids and labels, in file order."
     )
-    with_recipe["data"].add_argument(
-        "--samples", type=int, default=1, metavar="N", help="Documents to show. Default: 1."
+    sub.add_argument("--samples", type=int, default=1, metavar="N", help="Documents to show. Default: 1.")
+
+    sub = add_recipe_command("plan", commands.plan, "rank the layouts for so many devices", _PLAN)
+    sub.add_argument("--devices", type=int, metavar="N", help="Default: the ranks of the recipe's mesh.")
+    sub.add_argument(
+        "--hardware",
+        metavar="NAME",
+        help="a100, h100, h200, b200, mi300x, local (this machine, measured) or a TOML file. "
+        'Default: h100, or local if train.device is "cpu".',
     )
-    _add_plan_flags(with_recipe["plan"])
-    with_recipe["check"].add_argument(
-        "--explain", action="store_true", help="Show each module's types and each collective."
-    )
-    with_recipe["verify"].add_argument("--full", action="store_true", help="Run the recipe's own model, mesh and data.")
-    with_recipe["verify"].add_argument(
+    sub.add_argument("--top", type=int, default=10, metavar="N", help="Layouts to show. Default: 10. --json has all.")
+    sub.add_argument("--write", type=Path, metavar="FILE", help="Write the recipe with the best layout, once checked.")
+    sub.add_argument("--overwrite", action="store_true", help="Let --write replace a file.")
+
+    sub = add_recipe_command("check", commands.check, "type-check a layout, without devices", _CHECK)
+    sub.add_argument("--explain", action="store_true", help="Show each module's types and each collective.")
+
+    sub = add_recipe_command("verify", commands.verify, "compare a layout's numbers with one device's", _VERIFY)
+    sub.add_argument("--full", action="store_true", help="Run the recipe's own model, mesh and data.")
+    sub.add_argument(
         "--timeout",
         type=float,
         metavar="SECONDS",
@@ -170,19 +179,6 @@ def _version() -> str:
         return importlib.metadata.version("truemesh")
     except importlib.metadata.PackageNotFoundError:
         return "(from source, not installed)"
-
-
-def _add_plan_flags(sub: Parser) -> None:
-    sub.add_argument("--devices", type=int, metavar="N", help="Default: the ranks of the recipe's mesh.")
-    sub.add_argument(
-        "--hardware",
-        metavar="NAME",
-        help="a100, h100, h200, b200, mi300x, local (this machine, measured) or a TOML file. "
-        'Default: h100, or local if train.device is "cpu".',
-    )
-    sub.add_argument("--top", type=int, default=10, metavar="N", help="Layouts to show. Default: 10. --json has all.")
-    sub.add_argument("--write", type=Path, metavar="FILE", help="Write the recipe with the best layout, once checked.")
-    sub.add_argument("--overwrite", action="store_true", help="Let --write replace a file.")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -17,7 +17,7 @@ from truemesh.console import console, note, warn
 from truemesh.data.cache import cached_folder, content_digest, mapped
 from truemesh.data.documents import Document, tokenise
 from truemesh.data.formats import kind_of
-from truemesh.data.image_index import ImageIndex, ImageIndexWriter
+from truemesh.data.image_index import ImageIndex, noting_images
 from truemesh.data.images import ImageFormat
 from truemesh.data.shapes import FileRow, read_rows
 from truemesh.data.sources import DataFile, DataSource
@@ -78,11 +78,8 @@ def open_corpus(
         raise InputError(f"Cannot make the cache folder {cache}: {error.strerror}. Set data.cache.") from None
     name, files = ", ".join(each.name for each in sources), [file for each in sources for file in each.files(cache)]
     digests = {file.name: content_digest(file.path, cache) for file in files}
-    key = [
-        [(kind_of(each.path), digests[each.name], each.columns) for each in files],
-        tokenizer.fingerprint,
-        vocab_size,
-    ]
+    contents = [(kind_of(file.path), digests[file.name], file.columns) for file in files]
+    key = [contents, tokenizer.fingerprint, vocab_size]
     if form:  # images are named relative to their data file
         key += [repr(form), [str(file.path.absolute().parent) for file in files]]
 
@@ -107,13 +104,13 @@ def _write(
     counts = dict.fromkeys(["documents", "conversations", "tokens", "targets", "skipped"], 0)
     with ExitStack() as stack:
         outputs = {array: stack.enter_context((folder / array).open("wb")) for array in _DTYPES}
-        images = stack.enter_context(ImageIndexWriter.into(folder))
+        note_images = stack.enter_context(noting_images(folder))
         for row, document, first_label in tokenise(rows, tokenizer, vocab_size, form):
             if document is None:
                 counts["skipped"] += 1
                 continue
             tokens, targets, _ = document
-            images.add(document, offset=counts["tokens"])
+            note_images(document, counts["tokens"])
             last_learnt.update(document.last_target if row.messages else ())
             counts["documents"] += 1
             counts["conversations"] += bool(row.messages)

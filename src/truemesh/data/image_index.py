@@ -2,11 +2,10 @@
 
 import bisect
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 
@@ -23,28 +22,22 @@ _DIGESTS = "image_digests"
 _LONGEST_LINE = 1 << 15
 
 
-@dataclass(frozen=True)
-class ImageIndexWriter:
-    table: IO[bytes]
-    files: IO[bytes]
-    digests: IO[bytes]
+@contextmanager
+def noting_images(folder: Path) -> Iterator[Callable[[Document, int], None]]:
+    """Gives a function that notes the images of a document, which starts at token `offset`."""
+    with (
+        (folder / _TABLE).open("wb") as table,
+        (folder / _FILES).open("wb") as files,
+        (folder / _DIGESTS).open("wb") as digests,
+    ):
 
-    @classmethod
-    @contextmanager
-    def into(cls, folder: Path) -> Iterator["ImageIndexWriter"]:
-        with (
-            (folder / _TABLE).open("wb") as table,
-            (folder / _FILES).open("wb") as files,
-            (folder / _DIGESTS).open("wb") as digests,
-        ):
-            yield cls(table, files, digests)
+        def note_images(document: Document, offset: int) -> None:
+            for start, grid, path in document.images:
+                table.write(np.array([offset + start, *grid, files.tell()], np.int64).tobytes())
+                files.write(json.dumps(_signature(str(path))).encode() + b"\n")
+                digests.write(f"{offset + start} {grid} {file_digest(path)}\n".encode())
 
-    def add(self, document: Document, offset: int) -> None:
-        """Note the images of a document that starts at token `offset`."""
-        for start, grid, path in document.images:
-            self.table.write(np.array([offset + start, *grid, self.files.tell()], np.int64).tobytes())
-            self.files.write(json.dumps(_signature(str(path))).encode() + b"\n")
-            self.digests.write(f"{offset + start} {grid} {file_digest(path)}\n".encode())
+        yield note_images
 
 
 @dataclass(frozen=True)
@@ -72,8 +65,6 @@ class ImageIndex:
 
     def within(self, start: int, stop: int) -> range:
         """The images that have a token between these two of the corpus."""
-        if not len(self):  # an empty file cannot be mapped
-            return range(0)
         table = self._table
         first, end = (bisect.bisect_left(table, bound, key=lambda entry: entry[0]) for bound in (start, stop))
         reaches_in = first > 0 and table[first - 1, 0] + table[first - 1, 1] * table[first - 1, 2] > start
@@ -86,6 +77,7 @@ class ImageIndex:
 
     @property
     def _table(self) -> np.ndarray:
+        """Only of a corpus that has images: an empty file cannot be mapped."""
         return mapped(self.folder / _TABLE, np.int64).reshape(-1, 4)
 
 

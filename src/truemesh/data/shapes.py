@@ -44,7 +44,7 @@ class FileRow:
     plain: tuple[str, str] | None = None
 
 
-def read_rows(file: DataFile, cache: Path, on_share: Callable[[float], None] = lambda share: None) -> Iterator[FileRow]:
+def read_rows(file: DataFile, cache: Path, on_share: Callable[[float], None]) -> Iterator[FileRow]:
     own_names = {key: name.strip().lower() for key, name in file.columns.items()}
     for number, record in read_records(file.path, file.name, {*(own_names.values() or ROW_KEYS)}, on_share):
         yield parse_row(record, f"{file.name}:{number}", file.path.parent, cache, own_names)

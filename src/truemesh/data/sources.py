@@ -3,7 +3,7 @@
 import glob
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from truemesh.console import console, warn
@@ -24,7 +24,7 @@ class DataFile:
     # For messages.
     name: str
     # The file's own name for each key of a row. If there are any, no other column is read.
-    columns: Mapping[str, str] = field(default_factory=dict)
+    columns: Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,9 @@ class DataSource:
 
     def files(self, cache: Path) -> list[DataFile]:
         if self.is_data_set:
-            found = [DataFile(path, f"{self.name}/{path.name}") for path in _fetch(self, cache)]
-        else:
-            paths = [write_python_docs(cache)] if self.name == PYTHON_DOCS else find_files(self.name, self.splits, True)
-            found = [DataFile(path, str(path)) for path in paths]
-        return [replace(file, columns=self.columns) for file in found]
+            return [DataFile(path, f"{self.name}/{path.name}", self.columns) for path in _fetch(self, cache)]
+        paths = [write_python_docs(cache)] if self.name == PYTHON_DOCS else find_files(self.name, self.splits, True)
+        return [DataFile(path, str(path), self.columns) for path in paths]
 
 
 def find_files(pattern: str, splits: tuple[str, ...] = ("train",), report: bool = False) -> list[Path]:
@@ -69,10 +67,9 @@ def find_files(pattern: str, splits: tuple[str, ...] = ("train",), report: bool 
     if not matches:
         siblings = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()
         raise InputError(f"No data file matches {pattern}.{did_you_mean(str(path), siblings)}")
+    under = [file for match in matches for file in _files_under(match, splits) if file.name not in _NOT_DATA]
     # `**` matches both a folder and the files in it.
-    found = dict.fromkeys(
-        file for match in matches for file in _files_under(match, splits) if file.name not in _NOT_DATA
-    )
+    found = dict.fromkeys(under)
     files = [file for file in found if kind_of(file)]
     if not files:
         raise InputError(f"{pattern} holds no data file. Those are {kinds}.")

@@ -80,10 +80,8 @@ class Tokenizer:
         with tempfile.TemporaryDirectory() as folder:
             write_files(Path(folder), self.files)
             opened = open_tokenizer(Path(folder))
-        # Where processors of transformers 4 kept it.
-        opened.chat_template = opened.chat_template or json.loads(self.files.get("chat_template.json", b"{}")).get(
-            "chat_template"
-        )
+        if not opened.chat_template:  # where processors of transformers 4 kept it
+            opened.chat_template = json.loads(self.files.get("chat_template.json", b"{}")).get("chat_template")
         return opened
 
     @cached_property

@@ -42,10 +42,8 @@ _MODEL_FILES = (*_CONFIGS, *_WEIGHT_FILES, "generation_config.json", *TOKENIZER_
 def check_destination(folder: Path, overwrite: bool) -> None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Name a new folder for the export.")
-    if any(
-        (each / MANIFEST).exists() and each.name.startswith("step-")
-        for each in (folder.resolve(), folder.resolve().parent)
-    ):
+    resolved = folder.resolve()
+    if any((each / MANIFEST).exists() and each.name.startswith("step-") for each in (resolved, resolved.parent)):
         raise InputError(f"{folder} is part of a checkpoint. Name a new folder for the export.")
     leftover = staging_path(folder / "export")
     if folder.exists() and any(path != leftover for path in folder.iterdir()) and not overwrite:

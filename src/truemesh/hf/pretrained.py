@@ -104,11 +104,10 @@ def _refuse_different_copies(folder: Path, found: list[Located], shape: Shape, t
 
 
 def _fill(piece: Piece, parts: Located) -> Tensor:
-    box = piece.box
-    for part, tensor in parts if piece.values.numel() else ():
-        if all(span.start <= index < span.stop for index, span in zip(part.at, box, strict=False)):
-            within = tuple(index - span.start for index, span in zip(part.at, box, strict=False))
-            piece.values[within].copy_(_read(part, tensor, box[len(part.at) :]))
+    for part, tensor in parts:
+        rest = piece.box[len(part.at) :]
+        if own := piece.within((*(slice(index, index + 1) for index in part.at), *rest)):
+            own.values.copy_(_read(part, tensor, rest))
     return piece.values
 
 

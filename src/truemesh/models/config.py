@@ -79,7 +79,8 @@ def read_config(raw: Config, origin: str) -> dict[str, Any]:
         family.settle(config)
         if not family.text:
             _check_sizes(config)
-            _check_rope(config, allowed, origin)
+            _refuse_features(config["rope_parameters"], allowed, origin)
+            _check_rope(config, allowed)
     except ValueError as error:
         raise InputError(f"{origin}: {error}.") from None
     return config
@@ -140,16 +141,13 @@ def _check_sizes(config: Config) -> None:
         raise ValueError("router_aux_loss_coef must be zero or more")
 
 
-def _check_rope(config: dict[str, Any], allowed: dict[str, tuple[Any, ...]], origin: str) -> None:
+def _check_rope(config: dict[str, Any], allowed: dict[str, tuple[Any, ...]]) -> None:
     rope = config["rope_parameters"]
-    _refuse_features(rope, allowed, origin)
     if "original_max_position_embeddings" in rope and (outer := config.get("original_max_position_embeddings")):
         rope["original_max_position_embeddings"] = outer  # it wins in transformers too
     rope.pop("type", None)  # the older name of rope_type
     if rope.get("rope_type") not in list(SCALINGS):
-        raise InputError(
-            f"{origin}: RoPE scaling {rope.get('rope_type')!r} is not supported, only {', '.join(SCALINGS)}."
-        )
+        raise ValueError(f"RoPE scaling {rope.get('rope_type')!r} is not supported, only {', '.join(SCALINGS)}")
     if rope["rope_type"] == "yarn" and rope.get("factor") is None:
         rope["factor"] = config["max_position_embeddings"] / rope["original_max_position_embeddings"]
     for key, value in rope.items():
@@ -157,4 +155,4 @@ def _check_rope(config: dict[str, Any], allowed: dict[str, tuple[Any, ...]], ori
         if key == "rope_type" or key in allowed or (not value and not required):
             continue
         if not isinstance(value, int | float) or not 0 < value < math.inf:
-            raise InputError(f"{origin}: the RoPE setting {key} = {json.dumps(value)[:80]} must be a positive number.")
+            raise ValueError(f"the RoPE setting {key} = {json.dumps(value)[:80]} must be a positive number")

@@ -28,9 +28,7 @@ def miniature(config: Config, tp: int, small_tp: int, experts: int = 12) -> dict
         return text and {**outer, **family.shrink(outer, fit)}
 
     original = (config["num_attention_heads"], config["num_key_value_heads"])
-    options = [
-        (kv * group, kv) for kv, group in itertools.product(range(1, 2 * small_tp + 3), range(1, 2 * small_tp + 3))
-    ]
+    options = [(kv * group, kv) for kv, group in itertools.product(range(1, 2 * small_tp + 3), repeat=2)]
     fitting = [each for each in (*options, original) if traits(small_tp, *each) == traits(tp, *original)]
     if not fitting:
         return None

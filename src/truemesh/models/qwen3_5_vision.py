@@ -99,11 +99,9 @@ def _published(layers: int, width: int, heads: int, kv_heads: int, value_heads: 
     }
 
 
-_BASE, _LARGE, _FULL = (
-    _tower_sizes(12, 768, 3072, 12),
-    _tower_sizes(24, 1024, 4096, 16),
-    _tower_sizes(27, 1152, 4304, 16),
-)
+_BASE = _tower_sizes(12, 768, 3072, 12)
+_LARGE = _tower_sizes(24, 1024, 4096, 16)
+_FULL = _tower_sizes(27, 1152, 4304, 16)
 
 QWEN3_5 = Family(
     model_type="qwen3_5",

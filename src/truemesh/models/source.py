@@ -117,9 +117,8 @@ def find_model(name: str, tokenizer: str = "") -> ModelSource:
     else:
         folder = _find_folder(name)
         if not (folder / "config.json").is_file():
-            hint = (
-                " To start from a run's weights, `truemesh export` them." if (folder / "checkpoints").exists() else ""
-            )
+            is_run = (folder / "checkpoints").exists()
+            hint = " To start from a run's weights, `truemesh export` them." if is_run else ""
             raise InputError(f"{name} has no config.json, so it is not a Hugging Face model folder.{hint}")
         raw, origin = read_json_object(folder / "config.json"), f"{name}/config.json"
         files = read_files(folder, _SMALL_FILES)
@@ -139,9 +138,8 @@ def find_model(name: str, tokenizer: str = "") -> ModelSource:
         if folder:
             warn(f"{name} has no preprocessor_config.json. Images keep their size, and are scaled to between -1 and 1.")
         files |= default_processor_files(config)
-    return ModelSource(
-        name, config, {**files, "config.json": config_file(config)}, folder, FAMILIES[config["model_type"]]
-    )
+    files["config.json"] = config_file(config)
+    return ModelSource(name, config, files, folder, FAMILIES[config["model_type"]])
 
 
 class _OtherTokenizer(NamedTuple):

@@ -1,6 +1,6 @@
 """What must stay the same for a run to go on from a checkpoint."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from truemesh.checkpoint.reading import Checkpoint
@@ -61,9 +61,20 @@ def of_rows(settings: Settings, rows: Rows) -> dict[str, Any]:
 
 
 def check_resumable(checkpoint: Checkpoint, now: Mapping[str, Any]) -> None:
+    then, run = checkpoint.identity, checkpoint.folder.parent.parent
     check_same_model(checkpoint, now["model"])
-    _check_same_data(checkpoint, now)
-    _check_still_frozen(checkpoint, now["frozen"])
+    if changes := _changes(then["data"], now["data"]):
+        if then["data"]["data.train"] != now["data"]["data.train"]:
+            changes = [*_changed_files(then["files"], now["files"]), *changes]
+        raise InputError(
+            f"{run} holds a run that was given other rows: {'; '.join(changes)}. "
+            "Restore that to resume. To train on from its weights, export them and use another --out."
+        )
+    if thawed := sorted({*then["frozen"]} - {*now["frozen"]}):
+        raise InputError(
+            f"{run} holds a run in which {thawed[0]} was frozen, so it has no optimizer state. "
+            "Restore model.freeze to resume. To train it from here, export the run and use another --out."
+        )
 
 
 def check_same_model(checkpoint: Checkpoint, now: Mapping[str, Any]) -> None:
@@ -83,17 +94,6 @@ def check_same_model(checkpoint: Checkpoint, now: Mapping[str, Any]) -> None:
         )
 
 
-def _check_same_data(checkpoint: Checkpoint, now: Mapping[str, Any]) -> None:
-    then = checkpoint.identity
-    if changes := _changes(then["data"], now["data"]):
-        if then["data"]["data.train"] != now["data"]["data.train"]:
-            changes = [*_changed_files(then["files"], now["files"]), *changes]
-        raise InputError(
-            f"{checkpoint.folder.parent.parent} holds a run that was given other rows: {'; '.join(changes)}. "
-            "Restore that to resume. To train on from its weights, export them and use another --out."
-        )
-
-
 def _changed_files(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     changes = [
         f"{name} {'has changed' if name in then else 'is new'}" for name in now if now[name] not in then.values()
@@ -102,14 +102,6 @@ def _changed_files(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]
     if not changes:
         return ["the files are the same, so it is their order, the columns, the images, the tokenizer or its template"]
     return changes[:4] + [f"{len(changes) - 4} more files differ"] * (len(changes) > 4)
-
-
-def _check_still_frozen(checkpoint: Checkpoint, now: Sequence[str]) -> None:
-    if thawed := sorted({*checkpoint.identity["frozen"]} - {*now}):
-        raise InputError(
-            f"{checkpoint.folder.parent.parent} holds a run in which {thawed[0]} was frozen, so it has no optimizer "
-            "state. Restore model.freeze to resume. To train it from here, export the run and use another --out."
-        )
 
 
 def _changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

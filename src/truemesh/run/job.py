@@ -69,10 +69,8 @@ class Job(Setup):
 def new_job(settings: Settings, source: ModelSource, model: Model, validates: bool = False) -> Job:
     """One that starts at step 1."""
     corpora = training_corpora(settings, source)
-    rows, validation = (
-        training_rows(settings, corpora),
-        validation_rows(settings, source, corpora) if validates else None,
-    )
+    rows = training_rows(settings, corpora)
+    validation = validation_rows(settings, source, corpora) if validates else None
     return Job(settings, source, find_weights(settings, source, model), None, rows, validation)
 
 
@@ -93,9 +91,8 @@ def prepare_training(
     steps = _steps_of(recipe, len(job.rows))
     settings = settings.changed("train", steps=steps)
     if recipe.optim.warmup is None:  # the default follows train.steps, and raising that must not start a second warm-up
-        settings = settings.changed(
-            "optim", warmup=checkpoint.identity["warmup"] if checkpoint else default_warmup(steps)
-        )
+        warmup = checkpoint.identity["warmup"] if checkpoint else default_warmup(steps)
+        settings = settings.changed("optim", warmup=warmup)
     job = replace(job, settings=settings, checkpoint=checkpoint, writes=True)
     if (done := job.steps_done) > steps:
         raise InputError(

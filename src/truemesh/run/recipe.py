@@ -202,9 +202,8 @@ class MeshTable(Table):
     def micro_batch_for(self, batch: int, at_most: int) -> int | None:
         """The largest that this mesh can run."""
         rows = batch // self.data_ranks
-        return max(
-            (n for n in range(1, min(rows, at_most) + 1) if rows % n == 0 and self.takes(rows // n)), default=None
-        )
+        sizes = [n for n in range(1, min(rows, at_most) + 1) if rows % n == 0 and self.takes(rows // n)]
+        return max(sizes, default=None)
 
     def default_micro_batch(self, batch: int, seq_len: int) -> int:
         """The largest, but that a pipeline needs many micro-batches to keep its stages busy."""

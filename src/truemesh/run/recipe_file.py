@@ -64,7 +64,9 @@ def dotted_keys(tables: Mapping[str, Any]) -> dict[str, Any]:
 
 def read_recipe(path: Path | None, overrides: Mapping[str, Any]) -> Recipe:
     """`overrides` has dotted keys, and wins over the file."""
-    tables = _tables_of(path) if path else {}
+    if path and (inside := path / "recipe.toml").is_file():
+        raise InputError(f"Cannot read the recipe {path}: Is a directory. Did you mean {inside}?")
+    tables = read_toml(path, "recipe") if path else {}
     # A length given by a flag replaces the file's, in whichever unit that is.
     if isinstance(train := tables.get("train"), dict) and overrides.keys() & {"train.steps", "train.epochs"}:
         tables["train"] = {key: value for key, value in train.items() if key not in ("steps", "epochs")}
@@ -79,7 +81,9 @@ def read_recipe(path: Path | None, overrides: Mapping[str, Any]) -> Recipe:
         error = errors.errors()[0]
         key = ".".join(part for part in error["loc"] if isinstance(part, str))
         origin = "" if path is None or any(f"{key}.".startswith(f"{flag}.") for flag in overrides) else f"{path}: "
-        raise InputError(origin + _explain(key, error)) from None
+        if error["type"] == "extra_forbidden":
+            raise InputError(f"{origin}Unknown key {key}.{nearest_key(key)}") from None
+        raise InputError(origin + what_is_wrong(key, error)) from None
 
 
 def recipe_toml(recipe: Recipe) -> str:
@@ -94,18 +98,6 @@ def nearest_key(key: str) -> str:
     if same_name:
         return f" Did you mean {same_name[0]}?"
     return did_you_mean(key, [*keys, *Recipe.model_fields]) or " `truemesh train --help` lists the keys."
-
-
-def _explain(key: str, error: Any) -> str:
-    if error["type"] == "extra_forbidden":
-        return f"Unknown key {key}.{nearest_key(key)}"
-    return what_is_wrong(key, error)
-
-
-def _tables_of(path: Path) -> dict[str, Any]:
-    if (inside := path / "recipe.toml").is_file():
-        raise InputError(f"Cannot read the recipe {path}: Is a directory. Did you mean {inside}?")
-    return read_toml(path, "recipe")
 
 
 def what_is_wrong(key: str, error: Any) -> str:

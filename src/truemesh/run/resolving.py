@@ -26,19 +26,17 @@ _DEFAULT_SEQ_LEN = 2048
 
 def resolve(recipe: Recipe) -> tuple[Settings, ModelSource, Model]:
     """Also the model as one device would have it. Needs neither devices, weights nor data."""
-    source, lora = (
-        replace(find_model(recipe.model.name, recipe.model.tokenizer), freeze=recipe.model.freeze),
-        recipe.lora,
-    )
+    source = replace(find_model(recipe.model.name, recipe.model.tokenizer), freeze=recipe.model.freeze)
+    lora = recipe.lora
     if lora.rank:
-        source = replace(source, lora=Lora(lora.rank, lora.alpha or 2.0 * lora.rank, tuple(lora.targets)))
+        alpha = lora.alpha or 2.0 * lora.rank
+        source = replace(source, lora=Lora(lora.rank, alpha, tuple(lora.targets)))
+        recipe = recipe.changed("lora", alpha=alpha)
     elif (lora.alpha or lora.targets or lora.base) and "rank" not in lora.model_fields_set:
         raise InputError("[lora] is set up, but lora.rank is not, so the whole model would be trained. Set lora.rank.")
     model = source.build(Mesh())
     _check_patterns(recipe, model)
-    settings = _with_defaults(
-        recipe.changed("lora", alpha=source.lora.alpha) if source.lora else recipe, source.config, model
-    )
+    settings = _with_defaults(recipe, source.config, model)
     check_pipeline(settings, model)
     if recipe.train.hold_weights is None:
         memory = devices.memory_of_a_rank(settings.train.device, settings.mesh.ranks)

@@ -45,9 +45,8 @@ class Setup:
 
     def connect(self) -> Mesh:
         """Every rank calls this first."""
-        for rank, missing in enumerate(
-            gather_objects([str(path) for path in self.shared_paths() if not path.exists()])
-        ):
+        unseen = [str(path) for path in self.shared_paths() if not path.exists()]
+        for rank, missing in enumerate(gather_objects(unseen)):
             if missing:
                 raise InputError(
                     f"Rank {rank} cannot see {missing[0]}. Put out, data.cache and the model (HF_HOME, for the hub's) "

@@ -21,9 +21,8 @@ class FlopCounter:
         """On all the ranks that share these rows."""
         total = 0.0
         for batch in batches:
-            documents, lengths = np.unique(
-                whole_rows_on_host(batch.places).flattened() // DOCUMENT_STRIDE, return_counts=True
-            )
+            places = whole_rows_on_host(batch.places).flattened()
+            documents, lengths = np.unique(places // DOCUMENT_STRIDE, return_counts=True)
             lengths = lengths[documents % DOCUMENT_STRIDE != PADDING_DOCUMENT]
             total += lengths @ np.interp(lengths, self.lengths, self.per_token)
         return total

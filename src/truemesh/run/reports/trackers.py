@@ -22,7 +22,8 @@ from truemesh.files import commit, staging_path, write_atomically
 from truemesh.run.folder import RunFolder
 from truemesh.run.recipe import Recipe
 
-Line = dict[str, Any]
+# A step, and its metrics by name.
+Line = tuple[int, dict[str, Any]]
 _SECONDS_BETWEEN_READS, _SECONDS_BETWEEN_PICTURES = 2, 30
 
 
@@ -62,9 +63,10 @@ def reporting(recipe: Recipe, run: RunFolder, resumed_after: int) -> Iterator[No
         while not is_last:
             is_last = ended.wait(_SECONDS_BETWEEN_READS)
             trained, held = map(next, followed)
-            lines = [*trained, *({"step": line["step"], "validation_loss": line["loss"]} for line in held)]
+            lines = [(line.pop("step"), line) for line in trained]
+            lines += [(line["step"], {"validation_loss": line["loss"]}) for line in held]
             if lines:
-                for_each(methodcaller("add", sorted(lines, key=itemgetter("step"))))
+                for_each(methodcaller("add", sorted(lines, key=itemgetter(0))))
         for_each(lambda report: report.close())
 
     thread = threading.Thread(target=follow, name="reports", daemon=True)
@@ -76,7 +78,7 @@ def reporting(recipe: Recipe, run: RunFolder, resumed_after: int) -> Iterator[No
         thread.join()
 
 
-def _new_lines(path: Path) -> Iterator[list[Line]]:
+def _new_lines(path: Path) -> Iterator[list[dict[str, Any]]]:
     """Each time, the whole lines that the file has gained."""
     offset = 0
     while True:
@@ -103,7 +105,7 @@ class _TensorBoard:
             for old in self.folder.glob("events.out.tfevents.*.truemesh"):
                 old.unlink()
             self.writer = SummaryWriter(self.folder, max_queue=1000, filename_suffix=".truemesh")
-        for step, values in _by_step(lines):
+        for step, values in lines:
             for name, value in values.items():
                 self.writer.add_scalar(name, value, step)
         self.writer.flush()
@@ -145,7 +147,7 @@ class _Wandb:
         note(f"W&B    {self.run.dir if self.run.offline else self.run.url}")
 
     def add(self, lines: list[Line]) -> None:
-        for step, values in _by_step(lines):
+        for step, values in lines:
             if step >= self.first_new:
                 self.run.log({"step": step, **values})
 
@@ -159,7 +161,7 @@ class _Picture:
         self.curves: dict[str, dict[int, float]] = {"loss": {}, "validation_loss": {}}
 
     def add(self, lines: list[Line]) -> None:
-        for step, values in _by_step(lines):
+        for step, values in lines:
             for name in self.curves.keys() & values.keys():
                 if name != "loss" or values["tokens"]:  # a step without targets has no loss to show
                     self.curves[name][step] = values[name]
@@ -187,7 +189,3 @@ class _Picture:
         figure.savefig(staging_path(self.path), format="png")
         commit(staging_path(self.path), self.path)
         self.drawn = time.monotonic()
-
-
-def _by_step(lines: list[Line]) -> Iterator[tuple[int, Line]]:
-    return ((line["step"], {key: line[key] for key in line if key != "step"}) for line in lines)
