@@ -5,7 +5,7 @@ import importlib.util
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed._functional_collectives  # registers the ops' shape functions
@@ -162,55 +162,42 @@ def replacing_functions(replacements: Mapping[str, Callable[..., Tensor]]) -> It
 HAS_CPU_FLASH = hasattr(_aten, "_scaled_dot_product_flash_attention_for_cpu_backward")
 
 
-def cpu_flash(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
-) -> tuple[Tensor, Tensor]:
-    """Operands are [documents, heads, tokens, width]."""
-    return _aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, attn_mask=mask, scale=scale)
+def cpu_flash(*operands: Tensor, scale: float, mask: Tensor | None, causal: bool = False) -> tuple[Tensor, Tensor]:
+    """The queries, keys and values are [documents, heads, tokens, width]."""
+    return _aten._scaled_dot_product_flash_attention_for_cpu(*operands, 0.0, causal, attn_mask=mask, scale=scale)
 
 
 def cpu_flash_backward(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    mask: Tensor | None,
-    causal: bool,
-    scale: float,
+    *operands: Tensor, scale: float, mask: Tensor | None, causal: bool = False
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Of the result's gradient, the forward's operands, and its two results."""
     return _aten._scaled_dot_product_flash_attention_for_cpu_backward(
-        grad, q, k, v, out, lse, 0.0, causal, attn_mask=mask, scale=scale
+        *operands, 0.0, causal, attn_mask=mask, scale=scale
     )
 
 
-def gpu_flash(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bounds: tuple[Tensor, Tensor, int, int],
-    window: int | None,
-    causal: bool,
-    scale: float,
-) -> tuple[Tensor, Tensor]:
-    """`bounds` has those of the sequences of queries and of keys, and the longest of each. Tokens come before heads."""
+class VarlenPlan(NamedTuple):
+    """Runs of queries, each with its own run of keys, whose last is the last query's own if attention is causal."""
+
+    # Those of the runs of queries and of keys, and a length that no run of each exceeds.
+    bounds: tuple[Tensor, Tensor, int, int]
+    # Which keys make up those runs. None if that is all of them in order.
+    keys: Tensor | None
+    window: int | None
+    causal: bool
+
+
+def gpu_flash(q: Tensor, k: Tensor, v: Tensor, plan: VarlenPlan, scale: float) -> tuple[Tensor, Tensor]:
+    """Tokens come before heads. `k` and `v` have only the plan's keys."""
+    bounds, _, window, causal = plan
     out, lse, *_ = _aten._flash_attention_forward(q, k, v, *bounds, 0.0, causal, False, scale=scale, **_window(window))
     return out, lse.mT[_sequence_and_position(bounds[0], len(q))] if lse.ndim == 3 else lse.T.contiguous()
 
 
 def gpu_flash_backward(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    bounds: tuple[Tensor, Tensor, int, int],
-    window: int | None,
-    causal: bool,
-    scale: float,
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, plan: VarlenPlan, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
+    bounds, _, window, causal = plan
     if _pads_logsumexp(q.device, q.dtype):
         padded = lse.new_zeros(len(bounds[0]) - 1, lse.shape[1], bounds[2])
         padded.mT[_sequence_and_position(bounds[0], len(q))] = lse

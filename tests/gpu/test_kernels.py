@@ -129,7 +129,7 @@ def test_a_wrong_kernel_gives_way_to_the_next(gpu, untried, capfd, monkeypatch):
     """Here one has another scale, and the other no causal mask."""
     cudnn, flash = _torch.cudnn_attention, _torch.gpu_flash
     monkeypatch.setattr(_torch, "cudnn_attention", lambda *each, scale: cudnn(*each, scale=2 * scale))
-    monkeypatch.setattr(_torch, "gpu_flash", lambda *each: flash(*each[:-2], False, each[-1]))
+    monkeypatch.setattr(_torch, "gpu_flash", lambda *each: flash(*each[:3], each[3]._replace(causal=False), each[4]))
     attention_case(gpu, places=WHOLE_ROWS)
     assert capfd.readouterr().err.count("gives wrong results") == 1 + ((nvidia_generation(gpu) or 0) >= 9)
 

@@ -109,7 +109,7 @@ def test_planning_reads_nothing_back_from_the_device():
     places, device = places_of([[2, 4], [6]]), torch.device("meta")
     sent = Batch(*[places] * 4).to(device).places
     plans = [plan_varlen(Mask.of(sent, sent), device) for _ in range(2)]
-    assert plans[0] is plans[1] and plans[0].longest == (6, 6)
+    assert plans[0] is plans[1] and plans[0].bounds[2:] == (6, 6)
     with pytest.raises(NotImplementedError):
         Mask.of(sent[:, 1:], sent)
 

@@ -72,28 +72,22 @@ class Comparison:
             }
             peaks = {name: float(t.abs().max()) if t.numel() else 0.0 for name, t in tensors.items()}
             floor = _FLOOR * max(peaks.values(), default=0)
-            save_file(
-                tensors,
-                path,
-                {"format": "pt"} | {f"scale/{name}": repr(max(peak, floor) or 1.0) for name, peak in peaks.items()},
-            )
+            scales = {f"scale/{name}": repr(max(peak, floor) or 1.0) for name, peak in peaks.items()}
+            save_file(tensors, path, {"format": "pt"} | scales)
             return
         file = safe_open(path, framework="pt")
         stored, scales = set(file.keys()), file.metadata()
         self.expected |= {(step, stage, name) for name in stored}
         for name, piece in pieces.items():
-            error = math.inf
-            if name in stored:
-                expected = file.get_slice(name)[piece.box] if piece.values.ndim and piece.values.numel() else None
-                error = _difference(piece.values, file.get_tensor(name) if not piece.values.ndim else expected) / float(
-                    scales[f"scale/{name}"]
-                )
+            error = _difference(piece, file, name) / float(scales[f"scale/{name}"]) if name in stored else math.inf
             self.findings.append(Finding(step, stage, name, error, self.rank))
 
 
-def _difference(values: Tensor, expected: Tensor | None) -> float:
-    if expected is None:  # this rank holds none of it
+def _difference(piece: Piece, file: Any, name: str) -> float:
+    values = piece.values
+    if not values.numel():  # this rank holds none of it
         return 0.0
+    expected = file.get_slice(name)[piece.box] if values.ndim else file.get_tensor(name)
     if values.shape != expected.shape:
         return math.inf
     return float((values.detach().cpu() - expected).abs().nan_to_num(math.inf, math.inf).max())

@@ -13,6 +13,7 @@ from truemesh.layers.reporting import Metric
 from truemesh.parallel.fsdp2 import uses_fsdp2
 from truemesh.parallel.options import Options
 from truemesh.parallel.shard import Cut
+from truemesh.parallel.stage_ranks import ranks_of_stages
 from truemesh.spmd import I, Mesh, R
 
 # The places along the last dimension of `Holdings.counts`. A stage's copy of a tied weight is trained, and not updated.
@@ -68,6 +69,7 @@ class Holdings:
         self.ranks = np.array([axis.size for axis in self.axes])
         self.by_fsdp2, self.is_cut_across = np.zeros((2, 2), bool)
         self.stage_of = np.repeat(range(len(stages)), [len(names) for names in stages])
+        self.stage_ranks = ranks_of_stages(options.schedule, mesh.pp.size)
 
         of_kinds = np.zeros((len(inventory.kinds), 2, 3, 3), np.int64)
         for counts, weights in zip(of_kinds, inventory.own, strict=True):
@@ -88,6 +90,9 @@ class Holdings:
     def shards(self, which: int) -> np.ndarray:
         """Elements, as [unit, dense or per expert]."""
         return self.counts[..., which].sum(2)
+
+    def stages_on(self, rank: int) -> list[int]:
+        return [stage for stage, each in enumerate(self.stage_ranks) if each == rank]
 
     def master_bytes(self, is_trained: bool) -> int:
         return self.options.master_dtype(is_trained).itemsize

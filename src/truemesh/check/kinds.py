@@ -47,11 +47,8 @@ def _structure(value: Any, inside: frozenset[int]) -> object:
     if isinstance(value, list | tuple | set | frozenset):
         return type(value), tuple(map(inner, value))
     if isinstance(value, types.FunctionType):
-        return (
-            value.__code__,
-            inner(value.__defaults__),
-            inner([cell.cell_contents for cell in value.__closure__ or ()]),
-        )
+        captured = [cell.cell_contents for cell in value.__closure__ or ()]
+        return value.__code__, inner(value.__defaults__), inner(captured)
     if isinstance(value, functools.partial):
         return inner((value.func, value.args, value.keywords))
     if isinstance(value, types.MethodType) or not hasattr(value, "__dict__"):

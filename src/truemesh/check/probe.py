@@ -1,6 +1,5 @@
 """Once two runs are known to differ: the first module, and the pass, in which they part."""
 
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,7 +19,7 @@ TOLERANCE = 1e-9
 class Recording:
     """What one rank's modules took and gave in one step, with an array for each micro-batch."""
 
-    arrays: dict[tuple[str, str], list[np.ndarray]] = field(default_factory=lambda: defaultdict(list))
+    arrays: dict[tuple[str, str], list[np.ndarray]] = field(default_factory=dict)
     # Modules in the order in which their forward began, and ended.
     begun: list[str] = field(default_factory=list)
     ended: list[str] = field(default_factory=list)
@@ -52,7 +51,7 @@ class Recording:
             tensor.register_hook(partial(self._keep, name, f"{side} gradient"))
 
     def _keep(self, name: str, what: str, tensor: Tensor) -> None:
-        self.arrays[name, what].append(tensor.detach().cpu().numpy().copy())
+        self.arrays.setdefault((name, what), []).append(tensor.detach().cpu().numpy().copy())
 
 
 def first_parting(

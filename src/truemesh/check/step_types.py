@@ -100,14 +100,10 @@ def _last_ranks(settings: Settings) -> list[int]:
 
 def _compare_collectives(first: Trace, other: Trace) -> None:
     def identity(sent: Collective | None) -> object:
+        if sent is None:
+            return None
         # The place counts too: two ranks that enter like collectives from different lines mix unrelated tensors.
-        return sent and (
-            sent.kind,
-            sent.axis.name,
-            sent.dtype,
-            other.checker.starved or sent.shape,
-            sent.site.frames[:1],
-        )
+        return sent.kind, sent.axis.name, sent.dtype, other.checker.starved or sent.shape, sent.site.frames[:1]
 
     names = [_name_of(trace) for trace in (first, other)]
     for pair in itertools.zip_longest(first.checker.collectives, other.checker.collectives):
@@ -115,11 +111,8 @@ def _compare_collectives(first: Trace, other: Trace) -> None:
             lines = ["The ranks do not enter the same collectives, so the step would hang or mix up tensors"]
             for name, sent in zip(names, pair, strict=True):
                 lines += [f"  {name} is next in {_describe(sent)}", *(locate(sent.site) if sent else [])]
-            raise ShardingError(
-                "\n".join(
-                    [*lines, "  fix: Let every rank enter every collective, if only with an empty or zero tensor."]
-                )
-            )
+            lines.append("  fix: Let every rank enter every collective, if only with an empty or zero tensor.")
+            raise ShardingError("\n".join(lines))
 
 
 def _compare_ops(first: Trace, other: Trace) -> None:
@@ -149,11 +142,8 @@ def _name_of(trace: Trace) -> str:
 def _describe(sent: Collective | None) -> str:
     if sent is None:
         return "no collective: its step has ended"
-    return (
-        f"an {sent.kind} over {sent.axis.name} of {str(sent.dtype).removeprefix('torch.')}{list(sent.shape)}".replace(
-            "an r", "a r", 1
-        )
-    )
+    article = "a" if sent.kind == "reduce-scatter" else "an"
+    return f"{article} {sent.kind} over {sent.axis.name} of {str(sent.dtype).removeprefix('torch.')}{list(sent.shape)}"
 
 
 def _crash(error: Exception) -> str:

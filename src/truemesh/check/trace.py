@@ -81,7 +81,7 @@ class Trace:
             of_kinds[unit][kind, axis, math.prod(shape) * dtype.itemsize, where] += 1
         traced = [[Transfer(*key[:3], times, key[3]) for key, times in calls.items()] for calls in of_kinds]
         holdings = Holdings(self.inventory, self.mesh, self.stages, options)
-        return of_busiest_rank(holdings, settings.mesh.stage_ranks, settings.micro_batches, self.crossing_bytes, traced)
+        return of_busiest_rank(holdings, settings.micro_batches, self.crossing_bytes, traced)
 
 
 def trace_step(settings: Settings, source: ModelSource, rank: int, case: Case = Case.FULL) -> Trace:

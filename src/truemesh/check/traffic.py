@@ -47,17 +47,14 @@ def mesh_key(axis: Axis, mesh: Mesh) -> str:
 
 
 def of_busiest_rank(
-    holdings: Holdings, ranks: list[int], micro_batches: int, crossing: int, traced: list[list[Transfer]]
+    holdings: Holdings, micro_batches: int, crossing: int, traced: list[list[Transfer]]
 ) -> list[Transfer]:
-    """`ranks` has the pipeline rank of each stage, and `crossing` the bytes that pass between two.
-
-    `traced` has what one unit of each kind sends in a micro-batch.
-    """
-    inventory, of_ranks = holdings.inventory, []
+    """For a micro-batch, `crossing` bytes pass between two stages, and a unit of each kind sends what `traced` has."""
+    inventory, stages, of_ranks = holdings.inventory, len(holdings.stage_ranks), []
     for rank in range(holdings.mesh.pp.size):
-        own = [stage for stage, each in enumerate(ranks) if each == rank]
+        own = holdings.stages_on(rank)
         kinds = np.bincount(inventory.kind_numbers[np.isin(holdings.stage_of, own)], minlength=len(inventory.kinds))
-        sends = sum(0 <= other < len(ranks) and other not in own for stage in own for other in (stage - 1, stage + 1))
+        sends = sum(0 <= other < stages and other not in own for stage in own for other in (stage - 1, stage + 1))
         between = Transfer("send", holdings.mesh.pp, crossing, sends, "the stream and its gradient, between stages")
         of_units = [
             each._replace(times=each.times * count)

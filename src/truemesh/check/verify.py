@@ -100,7 +100,6 @@ def _run_rank(job: Job, folder: Path, is_reference: bool, probed: int | None) ->
         run_steps(job, job.build_engine(mesh, kind=compared), stop, shown=False)
         gather_objects(None)  # the first rank has committed the checkpoint
         job = replace(job, checkpoint=newest_checkpoint(job.run.checkpoints))
-    recording.arrays = dict(recording.arrays)
     findings = [finding for own in gather_objects(comparison.findings) for finding in own]
     missing = comparison.expected - {finding[:3] for finding in findings}
     return [*findings, *(Finding(*key, math.inf, 0) for key in sorted(missing))], gather_objects(recording)

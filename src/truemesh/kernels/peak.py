@@ -1,6 +1,7 @@
 """What a device's matmuls can do at best."""
 
-import time
+import timeit
+from collections.abc import Callable
 
 import torch
 
@@ -24,13 +25,19 @@ def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
 def measured_matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
     size = _GPU_SIZE if is_gpu(device) else _CPU_SIZE
     square = torch.ones(size, size, dtype=dtype, device=device)
-    best = float("inf")
     with fastest_matmul(device, dtype):
-        for _ in range(5):
-            started = time.perf_counter()
-            (square @ square)[0, 0].item()
-            best = min(best, time.perf_counter() - started)
-    return 2 * size**3 / best
+        return 2 * size**3 / seconds_of(lambda: square @ square)
+
+
+def seconds_of(work: Callable[[], torch.Tensor], repeats: int = 1) -> float:
+    """The best of a few tries."""
+
+    def run() -> None:
+        for _ in range(repeats):
+            result = work()
+        result.flatten()[0].item()  # waits for the device
+
+    return min(timeit.repeat(run, number=1, repeat=5)) / repeats
 
 
 # The first match wins.

@@ -1,5 +1,7 @@
 """Attention one tile at a time, on any device. Operands are [tokens of all rows, heads, width]."""
 
+from typing import Any
+
 from torch import Tensor
 
 from truemesh import _torch
@@ -12,8 +14,8 @@ def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tuple[
     kernel = _torch.cpu_flash if flash else _plain_forward
     out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=sum_dtype(q.dtype))
     for tile in plan_tiles(mask, flash):
-        masking = _masking(tile, mask.window, mask.causal, q, flash)
-        results = kernel(tile.of_queries(q), tile.of_keys(k), tile.of_keys(v), *masking, scale)
+        masking = _masking(tile, mask, q, flash)
+        results = kernel(tile.of_queries(q), tile.of_keys(k), tile.of_keys(v), scale=scale, **masking)
         for whole, part in zip((out, lse), results, strict=True):
             tile.of_queries(whole).copy_(part)
     return out, lse
@@ -28,19 +30,19 @@ def backward(
     dk, dv = (t.new_zeros(t.shape, dtype=lse.dtype) for t in (k, v))
     for tile in plan_tiles(mask, flash):
         rows, keys = tile.of_queries, tile.of_keys
-        masking = _masking(tile, mask.window, mask.causal, q, flash)
-        parts = kernel(rows(grad), rows(q), keys(k), keys(v), rows(out), rows(lse), *masking, scale)
+        masking = _masking(tile, mask, q, flash)
+        parts = kernel(rows(grad), rows(q), keys(k), keys(v), rows(out), rows(lse), scale=scale, **masking)
         rows(dq).copy_(parts[0])
         keys(dk).add_(parts[1])
         keys(dv).add_(parts[2])
     return dq, dk, dv
 
 
-def _masking(tile: Tile, window: int | None, causal: bool, like: Tensor, flash: bool) -> tuple[Tensor | None, bool]:
-    """What to add to the scores, and whether the kernel is to hide later keys by itself."""
-    if not causal or (flash and tile.is_plain_causal(window)):
-        return None, causal
-    return tile.mask(window, like), False
+def _masking(tile: Tile, mask: Mask, like: Tensor, flash: bool) -> dict[str, Any]:
+    """For the kernel: what to add to the scores, and whether it is to hide later keys by itself."""
+    if flash and mask.causal and tile.is_plain_causal(mask.window):
+        return {"mask": None, "causal": True}
+    return {"mask": tile.mask(mask.window, like) if mask.causal else None}
 
 
 def _widen(q: Tensor, *tensors: Tensor) -> list[Tensor]:
@@ -53,9 +55,7 @@ def _scores(q: Tensor, k: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     return scores if mask is None else scores + mask
 
 
-def _plain_forward(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
-) -> tuple[Tensor, Tensor]:
+def _plain_forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
     """For the devices and dtypes that have no flash kernel."""
     q, k, v = _widen(q, k, v)
     scores = _scores(q, k, mask, scale)
@@ -63,15 +63,7 @@ def _plain_forward(
 
 
 def _plain_backward(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    mask: Tensor | None,
-    causal: bool,
-    scale: float,
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     groups = (k.shape[1], -1)
     q, k, v, out, grad = _widen(q, k, v, out, grad)

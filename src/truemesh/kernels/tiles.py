@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from truemesh._torch import VarlenPlan
 from truemesh.devices import send
 from truemesh.kernels.places import DOCUMENT_STRIDE, HostPlaces, gathered_on_host, on_host
 
@@ -109,17 +110,6 @@ def _parts(tile: Tile, own: int, mask: Mask, flash: bool) -> Iterator[Tile]:
         yield Tile(Span(queries.start + offset, block, queries.step), Span(oldest, end - oldest, keys.step), tile.count)
 
 
-class VarlenPlan(NamedTuple):
-    """Runs of queries, each with its own run of keys, whose last is the last query's own if attention is causal."""
-
-    query_bounds: Tensor
-    key_bounds: Tensor
-    # Which keys make up those runs. None if that is all of them in order.
-    keys: Tensor | None
-    # No run of queries or of keys is longer.
-    longest: tuple[int, int]
-
-
 @_kept
 def plan_varlen(mask: Mask, device: torch.device) -> VarlenPlan:
     """For a kernel that does all of a batch's documents in one call."""
@@ -132,7 +122,8 @@ def plan_varlen(mask: Mask, device: torch.device) -> VarlenPlan:
         keys = send(torch.from_numpy(np.arange(bounds[1, -1]) + np.repeat(first - bounds[1, :-1], end - first)), device)
     query_bounds, key_bounds = send(torch.from_numpy(bounds).int(), device)
     # Told of single queries, the kernel would take a path for generation.
-    return VarlenPlan(query_bounds, key_bounds, keys, (max(2, int(lengths.max())), max(2, int((end - first).max()))))
+    longest = max(2, int(lengths.max())), max(2, int((end - first).max()))
+    return VarlenPlan((query_bounds, key_bounds, *longest), keys, mask.window, mask.causal)
 
 
 def _runs(mask: Mask) -> np.ndarray:

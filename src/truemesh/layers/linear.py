@@ -8,6 +8,7 @@ from truemesh.devices import is_gpu
 from truemesh.kernels.joint import joint_linear
 from truemesh.layers.parameter import Contract, Initialiser, Layer, constant, on_stream, uniform
 from truemesh.spmd import Mesh, P, R, S, redistribute
+from truemesh.spmd.types import Sharding
 
 
 class Linear(Layer):
@@ -31,6 +32,12 @@ class Linear(Layer):
         self.declare("lora_B", (outputs, rank), constant(0), of_b, own.multiple_of)
         self.lora_scale = scale
 
+    def _declare_bias(self, wanted: bool, outputs: int, tp: Sharding, multiple_of: int = 1) -> None:
+        if wanted:
+            self.declare("bias", (outputs,), constant(0), tp, multiple_of)
+        else:
+            self.bias = None
+
     def _product(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return self._adapted(x, F.linear(x, self.weight, bias))
 
@@ -49,10 +56,7 @@ class WholeLinear(Linear):
         super().__init__(mesh)
         self.contract = Contract(mesh.stream, mesh.stream)
         self.declare("weight", (outputs, inputs), init, on_stream(mesh))
-        if bias:
-            self.declare("bias", (outputs,), constant(0), on_stream(mesh))
-        else:
-            self.bias = None
+        self._declare_bias(bias, outputs, on_stream(mesh))
 
     def forward(self, x: Tensor) -> Tensor:
         return self._product(x, self.bias)
@@ -67,10 +71,7 @@ class ColumnLinear(Linear):
         super().__init__(mesh)
         self.contract = Contract(R, S(-1))
         self.declare("weight", (outputs, inputs), init, S(0), multiple_of)
-        if bias:
-            self.declare("bias", (outputs,), constant(0), S(0), multiple_of)
-        else:
-            self.bias = None
+        self._declare_bias(bias, outputs, S(0), multiple_of)
 
     def forward(self, x: Tensor) -> Tensor:
         return self._product(x, self.bias)
@@ -100,10 +101,7 @@ class RowLinear(Linear):
         super().__init__(mesh)
         self.contract = Contract(S(-1), mesh.stream)
         self.declare("weight", (outputs, inputs), init, S(1), multiple_of)
-        if bias:
-            self.declare("bias", (outputs,), constant(0), on_stream(mesh))
-        else:
-            self.bias = None
+        self._declare_bias(bias, outputs, on_stream(mesh))
 
     def forward(self, x: Tensor) -> Tensor:
         y = redistribute(self._product(x), self.mesh.tp, P, self.mesh.stream)

@@ -72,7 +72,6 @@ class Estimate:
 class _Placed(NamedTuple):
     holdings: Holdings
     links: Links
-    ranks: list[int]
     seconds_once_a_step: float
 
 
@@ -93,25 +92,23 @@ class Estimator:
     def estimate(self, layout: Layout) -> Estimate:
         settings, self.work = layout.applied_to(self.settings), self.work + _ESTIMATE_WORK
         mesh, train = settings.mesh, settings.train
-        holdings, links, ranks, outside = self._place(settings)
+        holdings, links, outside = self._place(settings)
         profile, micro_batches = self._profile(settings, holdings), settings.micro_batches
         if mesh.pp == 1:
             parts = memory.peak_without_a_pipeline(holdings, profile, micro_batches)
-            seconds, bubble = timing.seconds_without_a_pipeline(holdings, profile, links, micro_batches)
+            seconds, bubble = timing.seconds_without_a_pipeline(holdings, profile, links, micro_batches), 0.0
         else:
             self._check_depth(mesh)
             order = order_of(mesh.schedule, mesh.pp, micro_batches, splits_backward(self.model, settings.options))
-            parts = memory.peak_in_a_pipeline(
-                holdings, profile, micro_batches, order, len(ranks), mesh.schedule != "1f1b"
-            )
-            seconds, bubble = timing.seconds_in_a_pipeline(holdings, profile, links, micro_batches, order, ranks)
+            parts = memory.peak_in_a_pipeline(holdings, profile, micro_batches, order, mesh.schedule != "1f1b")
+            seconds, bubble = timing.seconds_in_a_pipeline(holdings, profile, links, micro_batches, order)
         return Estimate(
             layout,
             parts,
             fits=bool(parts.sum() <= self.hardware.usable_bytes),
             tokens_per_s=float(train.batch * settings.data.seq_len / (seconds + outside)),
             bubble=float(bubble * seconds / (seconds + outside)),
-            sent=functools.partial(_sent, holdings, profile, ranks, micro_batches),
+            sent=functools.partial(_sent, holdings, profile, micro_batches),
         )
 
     def least_memory(self, layout: Layout) -> float:
@@ -145,21 +142,13 @@ class Estimator:
 
     def _place(self, settings: Settings) -> _Placed:
         table, options = settings.mesh, settings.options
-        ranks = table.stage_ranks
-        key = (
-            *table.layout.values(),
-            *ranks,
-            options.holds_weights,
-            options.weights == "graph" and options.accumulates,
-        )
+        adds_up_in_graph = options.weights == "graph" and options.accumulates
+        key = (*table.layout.values(), *table.stage_ranks, options.holds_weights, adds_up_in_graph)
         if key not in self._placed:
-            mesh = Mesh(**table.layout)
-            stages = self._stages(len(ranks))
-            holdings, links = (
-                Holdings(self._tracer(settings).inventory, mesh, stages, options),
-                Links(mesh, self.hardware),
-            )
-            self._placed[key] = _Placed(holdings, links, ranks, timing.seconds_once_a_step(holdings, links, ranks))
+            mesh, stages = Mesh(**table.layout), self._stages(len(table.stage_ranks))
+            holdings = Holdings(self._tracer(settings).inventory, mesh, stages, options)
+            links = Links(mesh, self.hardware)
+            self._placed[key] = _Placed(holdings, links, timing.seconds_once_a_step(holdings, links))
         return self._placed[key]
 
     def _profile(self, settings: Settings, holdings: Holdings) -> Profile:
@@ -191,12 +180,11 @@ def _engine_key(options: Options, holdings: Holdings) -> Any:
     return *by_graph, options.holds_weights and by_graph.any() and holdings.narrow != holdings.wide
 
 
-def _sent(holdings: Holdings, profile: Profile, ranks: list[int], micro_batches: int) -> dict[str, int]:
+def _sent(holdings: Holdings, profile: Profile, micro_batches: int) -> dict[str, int]:
     mesh = holdings.mesh
     traced = [
         [Transfer(call.kind, getattr(mesh, call.axis), call.size, times, "") for call, times in calls.items()]
         for calls in profile.calls
     ]
-    return bytes_by_axis(
-        of_busiest_rank(holdings, ranks, micro_batches, memory.crossing_bytes(holdings, profile), traced), mesh
-    )
+    transfers = of_busiest_rank(holdings, micro_batches, memory.crossing_bytes(holdings, profile), traced)
+    return bytes_by_axis(transfers, mesh)

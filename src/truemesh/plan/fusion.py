@@ -3,14 +3,15 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from truemesh.plan.tape import Buffer, Op
+from truemesh.plan.tape import Buffer, Op, Tape
 
 
-def fuse(ops: list[Op], buffers: list[Buffer], is_compiled: Callable[[int], bool]) -> tuple[list[Op], list[Buffer]]:
-    """`is_compiled` is given a unit's number. An op that joins the one before it becomes of the kind "fused"."""
+def fuse(tape: Tape, is_compiled: list[bool]) -> None:
+    """In place. `is_compiled` is by unit. An op that joins the one before it becomes of the kind "fused"."""
+    ops = tape.ops
 
     def fuses(number: int) -> bool:
-        return ops[number].cost.kind == "fusible" and is_compiled(ops[number].phase[0])
+        return ops[number].cost.kind == "fusible" and is_compiled[ops[number].phase[0]]
 
     def outlives_its_phase(buffer: Buffer) -> bool:
         return buffer.born < 0 or buffer.freed > ends[ops[buffer.born].phase]
@@ -19,7 +20,7 @@ def fuse(ops: list[Op], buffers: list[Buffer], is_compiled: Callable[[int], bool
     # The buffers that are not kept, each with those that it is made from wherever it is needed.
     sources: dict[Buffer, set[Buffer]] = {}
     kept: list[Buffer] = []
-    for buffer in buffers:
+    for buffer in tape.buffers:
         if buffer.born < 0 or buffer.landed is not None or not fuses(buffer.born):
             kept.append(buffer)
             continue
@@ -42,7 +43,7 @@ def fuse(ops: list[Op], buffers: list[Buffer], is_compiled: Callable[[int], bool
         sources[buffer] = own
         for source in own:
             source.freed = max(source.freed, max(buffer.readers, default=0) + 1)
-    return _joined(ops, sources, fuses), kept
+    tape.ops, tape.buffers = _joined(ops, sources, fuses), kept
 
 
 def _unfused(readers: list[int], fuses: Callable[[int], bool]) -> list[int]:

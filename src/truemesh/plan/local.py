@@ -1,8 +1,6 @@
 """Measuring this machine, as one of so many ranks would find it."""
 
 import os
-import time
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -10,7 +8,7 @@ import torch
 from truemesh.devices import current_device, gpu_count, memory_of_a_rank
 from truemesh.errors import InputError
 from truemesh.kernels.attention import attend
-from truemesh.kernels.peak import measured_matmul_rate
+from truemesh.kernels.peak import measured_matmul_rate, seconds_of
 from truemesh.launch.local import launch
 from truemesh.launch.process import usable_cores
 from truemesh.parallel.ranks import gather_objects
@@ -56,23 +54,11 @@ def _measure_rank(device_type: str, ranks: int) -> dict[str, float]:
         "threads": torch.get_num_threads(),
         "bfloat16_teraflops": rates[torch.bfloat16] / 1e12,
         "float32_teraflops": rates[torch.float32] / 1e12,
-        "attention_share": 2 * q.numel() * tokens / _seconds(lambda: attend(q, q, q, places, places)) / rates[dtype],
-        "memory_gb_per_s": 2 * large.nbytes / _seconds(lambda: large * 2) / 1e9,
-        "op_microseconds": 1e6 * _seconds(lambda: small.view(1).requires_grad_().sin(), repeats=200),
+        "attention_share": 2 * q.numel() * tokens / seconds_of(lambda: attend(q, q, q, places, places)) / rates[dtype],
+        "memory_gb_per_s": 2 * large.nbytes / seconds_of(lambda: large * 2) / 1e9,
+        "op_microseconds": 1e6 * seconds_of(lambda: small.view(1).requires_grad_().sin(), repeats=200),
     }
     if ranks > 1:
-        keys["link_gb_per_s"] = large.nbytes / _seconds(lambda: redistribute(large, mesh.dp, S(0), R)) / 1e9
-        keys["link_microseconds"] = 1e6 * _seconds(lambda: redistribute(small, mesh.dp, S(0), R), repeats=20)
+        keys["link_gb_per_s"] = large.nbytes / seconds_of(lambda: redistribute(large, mesh.dp, S(0), R)) / 1e9
+        keys["link_microseconds"] = 1e6 * seconds_of(lambda: redistribute(small, mesh.dp, S(0), R), repeats=20)
     return keys
-
-
-def _seconds(work: Callable[[], torch.Tensor], repeats: int = 1) -> float:
-    """The best of a few tries."""
-    times = []
-    for _ in range(4):
-        started = time.perf_counter()
-        for _ in range(repeats):
-            result = work()
-        result.flatten()[0].item()
-        times.append((time.perf_counter() - started) / repeats)
-    return min(times)

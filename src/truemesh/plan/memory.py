@@ -105,9 +105,10 @@ def _with_fsdp2(
 
 
 def peak_in_a_pipeline(
-    holdings: Holdings, profile: Profile, micro_batches: int, order: orders.Order, stage_count: int, holds_sends: bool
+    holdings: Holdings, profile: Profile, micro_batches: int, order: orders.Order, holds_sends: bool
 ) -> np.ndarray:
     """On the rank whose peak is highest."""
+    stage_count = len(holdings.stage_ranks)
     kinds, grads, stages = holdings.inventory.kind_numbers, gradients_of(holdings), np.arange(stage_count)
     in_stage = (holdings.stage_of == stages[:, None]).astype(float)
     stream = ACTIVATIONS * crossing_bytes(holdings, profile)
@@ -141,10 +142,8 @@ def peak_in_a_pipeline(
     for which, each in ((orders.IN_FLIGHT, kept), (orders.PUT_OFF, put_off), (orders.HAS_GRADIENTS, of_stages)):
         moments += np.einsum("ms,msp->mp", counts[..., which], each[own])
     if holds_sends:
-        forwards, backwards = (
-            micro_batches - counts[..., orders.FORWARDS_LEFT],
-            micro_batches - counts[..., orders.BACKWARDS_LEFT],
-        )
+        forwards = micro_batches - counts[..., orders.FORWARDS_LEFT]
+        backwards = micro_batches - counts[..., orders.BACKWARDS_LEFT]
         # Nothing is sent between two stages of one rank.
         to_next, to_previous = ((own[:, :, None] + step != own[:, None]).all(2) for step in (1, -1))
         sent = backwards * sends_back[own] * to_previous

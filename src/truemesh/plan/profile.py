@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from truemesh.plan.hardware import Hardware
-from truemesh.plan.tape import Buffer, Op
+from truemesh.plan.tape import Buffer, Op, Tape
 
 # Memory is a vector of bytes, with these parts.
 PARTS = ("weights", "gradients", "optimizer", "activations", "gathered")
@@ -42,15 +42,8 @@ class Profile(NamedTuple):
     ops: int
 
 
-def profile_of(
-    ops: list[Op],
-    buffers: list[Buffer],
-    hardware: Hardware,
-    dtype: torch.dtype,
-    result_bytes: list[int],
-    batch_bytes: int,
-) -> Profile:
-    units = len(result_bytes)
+def profile_of(tape: Tape, hardware: Hardware, dtype: torch.dtype, batch_bytes: int) -> Profile:
+    ops, units = tape.ops, len(tape.result_bytes)
     gains, peaks = np.zeros((2, units, len(PARTS))), np.zeros((2, 3, units, len(PARTS)))
     put_off, seconds, calls = np.zeros(units), np.zeros((2, units)), [Counter[Call]() for _ in range(units)]
     spans: dict[tuple[int, bool], list[int]] = {}
@@ -62,7 +55,7 @@ def profile_of(
         else:
             seconds[int(in_backward), unit] += _seconds(op, hardware, dtype)
 
-    made, gone, landed = _changes(buffers, len(ops))
+    made, gone, landed = _changes(tape.buffers, len(ops))
     # Before each op has made anything, and while it runs.
     before = (made - gone).cumsum(0) - made
     during = before + made + np.outer([*(op.cost.scratch for op in ops), 0], ACTIVATIONS)
@@ -74,7 +67,7 @@ def profile_of(
             peaks[int(in_backward), mode, unit] = curve[curve.sum(1).argmax()]
         if in_backward:
             put_off[unit] = _kept_for_weights(ops, start, stop)
-    forward_peak, results = peaks[0, ALL_NEW], np.array(result_bytes)
+    forward_peak, results = peaks[0, ALL_NEW], np.array(tape.result_bytes)
     return Profile(gains[0], gains[1], forward_peak, peaks[1], put_off, seconds, calls, results, batch_bytes, len(ops))
 
 

@@ -36,7 +36,7 @@ class Search:
         self.meshes = Meshes(recipe, config, self.estimator.model, question.devices, self.pins)
         self.failures: dict[str, Exception] = {}
 
-    def ranked(self, on_progress: Callable[[float], None] = lambda share: None) -> Found:
+    def ranked(self, on_progress: Callable[[float], None]) -> Found:
         """The best layout of each mesh, and the one that the recipe's own keys make of it."""
         if not self.meshes.splits:
             raise InputError(self._why_no_mesh())
@@ -95,12 +95,8 @@ class Search:
         return [nearest(split) for split in wanted[-1:] + wanted] if splits else []
 
     def _neighbours(self, split: Split) -> Iterator[Split]:
-        for axis in (2, 0, 1):
-            line = [
-                each
-                for each in self.meshes.splits
-                if each[:axis] + each[axis + 1 :] == split[:axis] + split[axis + 1 :]
-            ]
+        for axis in ("ep", "tp", "cp"):
+            line = [each for each in self.meshes.splits if each._replace(**{axis: getattr(split, axis)}) == split]
             at = line.index(split)
             yield from line[max(0, at - 1) : at + 2]
 
@@ -167,11 +163,9 @@ class Search:
         if mesh.pp == 1:  # its schedule is of no account
             mesh = mesh.model_copy(update={"schedule": self.pins.get("mesh.schedule", SCHEDULES[0])})
         layout = Layout(mesh, size, given.recompute, bool(given.hold_weights))
-        return (
-            layout
-            if given.hold_weights is not None
-            else layout._replace(hold_weights=self.estimator.would_hold(layout))
-        )
+        if given.hold_weights is None:
+            return layout._replace(hold_weights=self.estimator.would_hold(layout))
+        return layout
 
     def _why_no_mesh(self) -> str:
         question, batch = self.question, self.estimator.settings.train.batch

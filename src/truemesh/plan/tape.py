@@ -51,6 +51,8 @@ class Tape(_torch.DispatchMode):
         super().__init__()
         self.ops: list[Op] = []
         self.buffers: list[Buffer] = []
+        # What a stage would hand on if it ended with each unit.
+        self.result_bytes: list[int] = []
         self._live: dict[int, Buffer] = {}
         self._phase = (0, False)
         # The newest autograd node at the start of each unit but the first.

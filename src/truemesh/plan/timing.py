@@ -1,7 +1,5 @@
 """How long a step takes: the units' ops, the collectives that nothing hides, and a pipeline's waiting."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from truemesh.check.holdings import ALL, TRAINED, UPDATED, Holdings
@@ -15,31 +13,24 @@ from truemesh.plan.profile import Profile
 _UPDATE_PASSES = 10
 
 
-class Timing(NamedTuple):
-    seconds: float
-    # The share of that in which a rank waits for other stages.
-    bubble: float = 0.0
-
-
-def seconds_once_a_step(holdings: Holdings, links: Links, ranks: list[int]) -> float:
+def seconds_once_a_step(holdings: Holdings, links: Links) -> float:
     """Of the slowest rank. Without a pipeline, FSDP2's sum over dp_replicate is part of the last micro-batch."""
     mesh, slowest = holdings.mesh, 0.0
     is_in_a_micro_batch = mesh.pp.size == 1 and holdings.by_fsdp2.any()
     updated = holdings.shards(UPDATED).sum(1) * holdings.wide
-    of_stages = np.bincount(holdings.stage_of, updated, len(ranks))
+    of_stages = np.bincount(holdings.stage_of, updated, len(holdings.stage_ranks))
     # The rank with the most to update has the most to send too.
-    rank = np.bincount(ranks, of_stages).argmax()
-    own = [stage for stage, each in enumerate(ranks) if each == rank]
+    own = holdings.stages_on(int(np.bincount(holdings.stage_ranks, of_stages).argmax()))
     for transfer in once_a_step(holdings, own):
         if not (is_in_a_micro_batch and transfer.axis is mesh.dp_replicate):
             slowest += links.seconds(transfer.kind, transfer.axis, transfer.size)
     return slowest + _UPDATE_PASSES * of_stages[own].sum() / links.hardware.memory_gb_per_s / 1e9
 
 
-def seconds_without_a_pipeline(holdings: Holdings, profile: Profile, links: Links, micro_batches: int) -> Timing:
+def seconds_without_a_pipeline(holdings: Holdings, profile: Profile, links: Links, micro_batches: int) -> float:
     forward, backward = _unit_seconds(holdings, profile, links)
     if not holdings.by_fsdp2.any():
-        return Timing(micro_batches * (forward.sum() + backward.sum()))
+        return micro_batches * (forward.sum() + backward.sum())
     weights, grads = holdings.shards(ALL) * holdings.narrow, holdings.shards(TRAINED) * holdings.wide
     gather = _by_unit(holdings, links, "all-gather", weights)
     regather = np.zeros_like(gather)
@@ -58,22 +49,22 @@ def seconds_without_a_pipeline(holdings: Holdings, profile: Profile, links: Link
         return before[0] + np.maximum(work, beside).sum() + after[-1]
 
     usual, last = (overlapped(backward[::-1], regather[::-1], sums[::-1]) for sums in (scatter, scatter + replicas))
-    return Timing(micro_batches * overlapped(forward, gather, 0 * gather) + (micro_batches - 1) * usual + last)
+    return micro_batches * overlapped(forward, gather, 0 * gather) + (micro_batches - 1) * usual + last
 
 
 def seconds_in_a_pipeline(
-    holdings: Holdings, profile: Profile, links: Links, micro_batches: int, order: Order, ranks: list[int]
-) -> Timing:
-    """The busiest rank sets the pace, and the schedule's waiting comes on top."""
+    holdings: Holdings, profile: Profile, links: Links, micro_batches: int, order: Order
+) -> tuple[float, float]:
+    """Also returns the bubble. The busiest rank sets the pace, and the schedule's waiting comes on top."""
     of_units = _unit_seconds(holdings, profile, links).sum(0)
     if holdings.narrow != holdings.wide:  # each micro-batch adds its gradients to wider ones
         added = holdings.shards(TRAINED) @ (holdings.ranks * holdings.by_fsdp2) * (holdings.narrow + 2 * holdings.wide)
         of_units += added / links.hardware.memory_gb_per_s / 1e9
     sending = 2.0 * links.seconds("send", holdings.mesh.pp, crossing_bytes(holdings, profile))
-    stages = np.bincount(holdings.stage_of, of_units, len(ranks)) + sending
-    busy = np.bincount(ranks, stages) * micro_batches
+    stages = np.bincount(holdings.stage_of, of_units, len(holdings.stage_ranks)) + sending
+    busy = np.bincount(holdings.stage_ranks, stages) * micro_batches
     seconds = busy.max() + order.waiting * stages.mean()
-    return Timing(seconds, 1 - busy.mean() / seconds)
+    return seconds, 1 - busy.mean() / seconds
 
 
 def _unit_seconds(holdings: Holdings, profile: Profile, links: Links) -> np.ndarray:

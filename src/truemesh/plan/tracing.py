@@ -53,15 +53,16 @@ class Tracer:
         profiles = []
 
         def read_tape() -> None:
-            ops, buffers = fuse(tape.ops, tape.buffers, is_compiled.__getitem__)
-            profiles.append(profile_of(ops, buffers, self.hardware, options.dtype, result_bytes, batch_bytes))
+            fuse(tape, is_compiled)
+            profiles.append(profile_of(tape, self.hardware, options.dtype, batch_bytes))
 
         has_fused_norm = self.hardware.device != "cpu" and options.compile == "none"
         replaced = {"rms_norm": _FusedNorm.run} if has_fused_norm else {}
         with _restored(model), _torch.fake_tensor_mode(), _torch.replacing_functions(replaced):
             if mesh.pp.size > 1:
                 untie(model, [[name] for name in model.units], [0] * len(model.units))
-            result_bytes, on_tape = _watch_units(model, tape), partial(_OnTape, tape, read_tape)
+            _watch_units(model, tape)
+            on_tape = partial(_OnTape, tape, read_tape)
             engine = RankEngine(
                 model, mesh, options._replace(compile="none"), settings.optim_options, make_pipeline=on_tape
             )
@@ -97,9 +98,8 @@ class _OnTape(Pipeline):
         with super().gathered(for_backward):
             for name, parameter in self.model.named_parameters():
                 gathered = self.weights.graph.gathered.get(name)
-                self.tape.buffer_of(
-                    parameter if not gathered or gathered.held is None else gathered.held
-                ).is_weight = True
+                weight = parameter if not gathered or gathered.held is None else gathered.held
+                self.tape.buffer_of(weight).is_weight = True
                 if parameter.requires_grad:
                     parameter.register_post_accumulate_grad_hook(partial(self._land, name))
             with self.tape:
@@ -111,9 +111,8 @@ class _OnTape(Pipeline):
         self.tape.land(name in self.weights.by_fsdp2, grad)
 
 
-def _watch_units(model: Model, tape: Tape) -> list[int]:
-    """Returns a list that gets the bytes that a stage would hand on if it ended with each unit."""
-    sizes, named, units = list[int](), dict[str, int](), list(model.units.values())
+def _watch_units(model: Model, tape: Tape) -> None:
+    sizes, named, units = tape.result_bytes, dict[str, int](), list(model.units.values())
 
     def note(unit: nn.Module, args: Any, result: Any) -> None:
         x, tensors = result if isinstance(result, Named) else (result, {})
@@ -125,7 +124,6 @@ def _watch_units(model: Model, tape: Tape) -> list[int]:
     for unit in dict.fromkeys(units):
         unit.register_forward_pre_hook(lambda *_: tape.begin_unit(len(sizes)))
         unit.register_forward_hook(note)
-    return sizes
 
 
 @contextmanager

@@ -192,12 +192,9 @@ class Checker(_torch.DispatchMode):
         readings: list[Type] = []
         try:
             readings = self._store.readings(tensor)
-            accepted, refusal = survivors(function, readings)
-            if refusal and not accepted:
-                raise refusal
+            return survivors(function, readings)
         except Refusal as refusal:
             raise report(subject, refusal, site, {"type": readings[0]} if readings else {}, self.sizes) from None
-        return accepted
 
     def _along(
         self, route: Route, x: Tensor, name: str, rule: Callable[..., Type], run: Callable[[], Tensor]
@@ -206,10 +203,7 @@ class Checker(_torch.DispatchMode):
         sizes = self._store.readings(route.sizes)[0]
 
         def typed(operand: Type) -> list[Type]:
-            accepted, refusal = survivors(lambda each: rule(operand, each, sizes), self._routes[ragged.tag_of(sizes)])
-            if refusal and not accepted:
-                raise refusal
-            return accepted
+            return survivors(lambda each: rule(operand, each, sizes), self._routes[ragged.tag_of(sizes)])
 
         readings = self._retype(x, f"The input of {name}", typed)
         return self._communicate(route.axis, run, [reading for each in readings for reading in each])

@@ -21,6 +21,8 @@ from truemesh.spmd.checker.tensor_type import Type
 
 # torch's code for reduction="mean".
 _MEAN = 1
+# Of each tensor argument, by its name.
+Readings = dict[str, list[Type]]
 
 
 class OpTyper:
@@ -36,7 +38,7 @@ class OpTyper:
         site = self.locator.last if self._decomposing else self.locator.here()
         arguments, written = _torch.bind_arguments(op, args, kwargs)
         operands, self.locator.wrote = dict(tensors_in(arguments)), bool(written)
-        readings: dict[str, list[Type]] = {}
+        readings: Readings = {}
         try:
             for name, tensor in operands.items():
                 readings[name] = self._store.readings(tensor)
@@ -56,12 +58,10 @@ class OpTyper:
                 shown = dict([(name, found[0]) for name, found in readings.items() if found[0].partial][:3]) or shown
             raise report(_name_of(op), refusal, site, shown, self.sizes) from None
         numbers = [value for value in arguments.values() if _is_numbers(value)]
-        if (
-            op is torch.ops.aten.lift_fresh.default
-            and (numbers := _torch.literal_values(args[0]) or [])
-            and len(set(numbers)) == 1
-        ):
-            self._store.set(result, [Type.constant(result.shape, zero=numbers[0] == 0)])
+        if op is torch.ops.aten.lift_fresh.default:
+            numbers = _torch.literal_values(args[0]) or []
+            if len(set(numbers)) == 1:
+                self._store.set(result, [Type.constant(result.shape, zero=numbers[0] == 0)])
         if site.frames and not self._decomposing:
             self.numbers[site.frames[0], _name_of(op)].append(repr(numbers))
         return result
@@ -72,7 +72,7 @@ class OpTyper:
         args: Sequence[Any],
         kwargs: dict[str, Any],
         arguments: dict[str, Any],
-        readings: dict[str, list[Type]],
+        readings: Readings,
         outputs: list[Tensor],
         written: list[Tensor],
     ) -> None:
@@ -101,7 +101,8 @@ class OpTyper:
         elif name == "expand" and (read := self._reduced.get(_torch.running_autograd_node())) and call.backward:
             # The gradient of a sum is constant, but it is known which elements it stands for.
             pairs = itertools.product(results[0], (Type(each.dims) for each in read))
-            results = [survivors(lambda pair: elementwise(call, pair, call.shapes[0], [(0,)]), pairs)[0] or results[0]]
+            narrowed = survivors(lambda pair: elementwise(call, pair, call.shapes[0], [(0,)]), pairs, required=False)
+            results = [narrowed or results[0]]
         operands = [found[0] for found in readings.values()]
         for output, found in zip(outputs, results, strict=True):
             found = [self._annotated(reading, operands) for reading in found]
@@ -110,27 +111,18 @@ class OpTyper:
             else:
                 self._store.set(output, found)
 
-    def _by_rule(
-        self, rule: Rule, call: Call, arguments: dict[str, Any], readings: dict[str, list[Type]]
-    ) -> list[list[Type]]:
+    def _by_rule(self, rule: Rule, call: Call, arguments: dict[str, Any], readings: Readings) -> list[list[Type]]:
         def attempt(choice: tuple[Type, ...]) -> list[list[Type]]:
             chosen = iter(choice)
             return readings_of_results(
                 rule, replace(call, args={name: _typed(value, chosen) for name, value in arguments.items()})
             )
 
-        accepted, refusal = survivors(attempt, combinations(list(readings.values())))
-        if refusal and not accepted:
-            raise refusal
+        accepted = survivors(attempt, combinations(list(readings.values())))
         return [list(itertools.chain(*per_choice)) for per_choice in zip(*accepted, strict=True)]
 
     def _by_decomposition(
-        self,
-        op: Any,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        readings: dict[str, list[Type]],
-        outputs: list[Tensor],
+        self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], readings: Readings, outputs: list[Tensor]
     ) -> list[list[Type]]:
         decomposition = find_decomposition(op)
         if decomposition is None or op in self._decomposing or not readings:
@@ -184,7 +176,7 @@ def _strided_rule(name: str, args: Sequence[Any], outputs: list[Tensor]) -> Rule
     return typed if name == "as_strided" else None
 
 
-def _refuse_local_mean(arguments: dict[str, Any], readings: dict[str, list[Type]]) -> None:
+def _refuse_local_mean(arguments: dict[str, Any], readings: Readings) -> None:
     """A loss's decomposition may divide by this rank's count, as a Python number that types cannot see."""
     split = [atom for found in readings.values() for atom in found[0].split]
     if arguments.get("reduction") == _MEAN and split:
@@ -194,7 +186,7 @@ def _refuse_local_mean(arguments: dict[str, Any], readings: dict[str, list[Type]
         )
 
 
-def _refuse_reading_values(readings: dict[str, list[Type]]) -> None:
+def _refuse_reading_values(readings: Readings) -> None:
     for operand, *_ in readings.values():
         if not operand.is_replicated:
             atom = min([*operand.partial, *operand.split, *operand.varies])

@@ -71,11 +71,8 @@ def by_expert(operands: Sequence[Operand], result: Letters, shape: Sequence[int]
     def opened(x: Type, own: Letters) -> Operand:
         if own == [term]:
             count = next(t.shape[names.index(rows)] for t, names in operands if rows in names)
-            return Type((ranks, _rows(sizes, count)[len(ranks) :], whole(size_of(sizes.dims[0])))), [
-                _RANKS,
-                rows,
-                experts,
-            ]
+            dims: tuple[Dim, ...] = (ranks, _rows(sizes, count)[len(ranks) :], whole(size_of(sizes.dims[0])))
+            return Type(dims), [_RANKS, rows, experts]
         for index in (index for index, letter in enumerate(own) if letter in (rows, experts)):
             if own[index] == experts and leading_atoms(x.dims[index]) != atoms_of(ranks):
                 raise Refusal(

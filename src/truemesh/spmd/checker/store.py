@@ -75,7 +75,8 @@ class Store:
                 continue
             seen = [each for reading in readings for each in seen_through(reading, tensor, alias.tensor)]
             if not covers_all and not _same_elements(tensor, alias.tensor):
-                seen = survivors(lambda pair: _merged(call, *pair), [(a, b) for a in alias.readings for b in seen])[0]
+                pairs = itertools.product(alias.readings, seen)
+                seen = survivors(lambda pair: _merged(call, *pair), pairs, required=False)
             self.set(alias.tensor, seen)
 
     def _sharing(self, tensor: Tensor) -> list[_Entry]:
@@ -99,15 +100,17 @@ def combinations(operands: list[list[Type]]) -> Iterator[tuple[Type, ...]]:
         yield tuple(max(readings, key=lambda each: len(each.split.items() & split)) for readings in operands)
 
 
-def survivors(function: Callable, candidates: Iterable) -> tuple[list, Refusal | None]:
-    """The results for the candidates that `function` accepts, and its first refusal."""
+def survivors(function: Callable, candidates: Iterable, required: bool = True) -> list:
+    """The results for the candidates that `function` accepts. If one is `required` and all are refused, it raises."""
     results, first = [], None
     for candidate in candidates:
         try:
             results.append(function(candidate))
         except Refusal as refusal:
             first = first or refusal
-    return results, first
+    if required and first and not results:
+        raise first
+    return results
 
 
 def seen_through(reading: Type, tensor: Tensor, view: Tensor) -> list[Type]:
