@@ -1,7 +1,8 @@
 from truemesh.data.collate import collate
 from truemesh.data.corpus import open_corpus
 from truemesh.data.sources import DataSource
-from truemesh.data.tokenizer import Tokenizer, byte_tokenizer_files
+from truemesh.data.tokenizer import Tokenizer
+from truemesh.data.tokenizer_files import byte_tokenizer_files
 from truemesh.spmd import Mesh
 
 BYTES = Tokenizer(byte_tokenizer_files())

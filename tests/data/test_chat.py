@@ -6,7 +6,8 @@ import pytest
 
 from truemesh.data.corpus import open_corpus
 from truemesh.data.sources import DataSource
-from truemesh.data.tokenizer import Tokenizer, byte_tokenizer_files
+from truemesh.data.tokenizer import Tokenizer
+from truemesh.data.tokenizer_files import byte_tokenizer_files
 from truemesh.errors import InputError
 
 END = "<|endoftext|>"

@@ -9,7 +9,8 @@ from tests.data.reading import BYTES, corpus_of
 from truemesh.data import cache, formats
 from truemesh.data.corpus import open_corpus
 from truemesh.data.sources import DataSource, find_files
-from truemesh.data.tokenizer import BYTE_END_OF_TEXT, Tokenizer
+from truemesh.data.tokenizer import Tokenizer
+from truemesh.data.tokenizer_files import BYTE_END_OF_TEXT
 from truemesh.errors import InputError
 
 TEXTS = ["one\u2028line", "zwölf\nlines"]

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from tests import fixtures
 from tests.tracing import assert_same, trace
-from truemesh.data.tokenizer import byte_tokenizer_files
+from truemesh.data.tokenizer_files import byte_tokenizer_files
 from truemesh.errors import InputError
 from truemesh.files import write_files
 from truemesh.models.config import read_config

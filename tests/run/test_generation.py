@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from tests import fixtures
 from tests.fixtures import CONFIGS, opened, with_slow, write_jsonl
-from truemesh.data.tokenizer import byte_tokenizer_files
+from truemesh.data.tokenizer_files import byte_tokenizer_files
 from truemesh.files import write_files
 
 VISION = {"vision_start_token_id": 257, "vision_end_token_id": 258, "image_token_id": 259, "video_token_id": 260}

@@ -74,9 +74,9 @@ def data(arguments: Namespace) -> Outcome:
 def evaluate(arguments: Namespace) -> Outcome:
     recipe = _recipe(arguments)
     from truemesh.api.training import on_ranks
-    from truemesh.run import evaluation, job
+    from truemesh.run import eval_job, evaluation
 
-    result = on_ranks(recipe, job.prepare_evaluation, evaluation.evaluate)
+    result = on_ranks(recipe, eval_job.prepare_evaluation, evaluation.evaluate)
     perplexity = math.exp(min(result["loss"], 700))
     return Outcome(result, f"Loss {result['loss']:.4f} (perplexity {perplexity:.4g}) over {result['tokens']:,} tokens.")
 

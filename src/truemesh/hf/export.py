@@ -16,7 +16,7 @@ from truemesh.checkpoint.pieces import split_by_size
 from truemesh.checkpoint.reading import MANIFEST
 from truemesh.console import warn
 from truemesh.data.images import PROCESSOR_FILES
-from truemesh.data.tokenizer import TOKENIZER_FILES
+from truemesh.data.tokenizer_files import TOKENIZER_FILES
 from truemesh.errors import InputError
 from truemesh.files import commit, staging_path, write_files
 from truemesh.hf.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_files

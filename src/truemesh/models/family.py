@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from truemesh.data.tokenizer import BYTE_END_OF_TEXT
+from truemesh.data.tokenizer_files import BYTE_END_OF_TEXT
 from truemesh.layers.model import Model
 from truemesh.models.forms import Form, Shape, as_it_is
 from truemesh.spmd import Mesh

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from truemesh.data.tokenizer import BYTE_END_OF_TEXT, VISION_TOKENS
+from truemesh.data.tokenizer_files import BYTE_END_OF_TEXT, VISION_TOKENS
 from truemesh.layers.mlp import ACTIVATIONS
 from truemesh.layers.model import Model
 from truemesh.layers.parameter import normal

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from truemesh.console import console, warn
 from truemesh.data.images import PROCESSOR_FILES, ImageFormat, default_processor_files
-from truemesh.data.tokenizer import (
+from truemesh.data.tokenizer_files import (
     BYTE_END_OF_TEXT,
     TOKENIZER_FILES,
     VISION_TOKENS,

@@ -56,8 +56,8 @@ def validation_rows(settings: Settings, model: ModelSource, corpora: list[Corpus
     """Always packed: documents do not see each other, so the loss is the same, and a long one is not cut short."""
     data, seq_len = settings.data, settings.data.seq_len
     if data.validation:
-        (corpus,) = _open([[_source(entry, _VALIDATION_SPLITS) for entry in data.validation]], settings, model)
-        return Rows.of(Packing.of(corpus, seq_len, pack=True, seed=None))
+        corpora = _open([[_source(entry, _VALIDATION_SPLITS)] for entry in data.validation], settings, model)
+        return Rows.of(*(Packing.of(corpus, seq_len, pack=True, seed=None) for corpus in corpora))
     if not data.hold_out:
         return None
     corpora = corpora or training_corpora(settings, model)

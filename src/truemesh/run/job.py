@@ -15,12 +15,11 @@ from truemesh.data.collate import collate
 from truemesh.data.rows import Rows
 from truemesh.data.tokenizer import with_end_tokens
 from truemesh.errors import InputError
-from truemesh.files import user_path
 from truemesh.layers.model import Model
 from truemesh.models.source import ModelSource
 from truemesh.run import identity
 from truemesh.run.data import check_sources, training_corpora, training_rows, validation_rows
-from truemesh.run.folder import RunFolder, read_lines
+from truemesh.run.folder import read_lines
 from truemesh.run.layout import check_machine
 from truemesh.run.recipe import Recipe
 from truemesh.run.recipe_file import recipe_toml
@@ -104,29 +103,6 @@ def prepare_training(
     set_aside_after(run.checkpoints, done)
     run.start_from(done, recipe_toml(settings), keep_recipe=done == steps)
     return replace(job, is_validated=any(line["step"] == done for line in read_lines(run.validation)))
-
-
-def prepare_evaluation(recipe: Recipe, held: ExitStack) -> Job:
-    data = recipe.data
-    if not (data.validation or data.hold_out):
-        raise InputError("There is nothing to evaluate: set data.validation or data.hold_out.")
-    check_sources(data, validation_only=bool(data.validation))
-    # Without a backward, one stage a rank is best.
-    settings, source, model = resolve(recipe.changed("mesh", schedule="gpipe"))
-    check_machine(settings)
-    checkpoint = newest_checkpoint(RunFolder(user_path(settings.out)).checkpoints)
-    pretrained = None if checkpoint and not checkpoint.base else find_weights(settings, source, model)
-    if checkpoint:  # the weights that the run started from matter only if the checkpoint leaves them out
-        started_from = {} if checkpoint.base else {"weights": checkpoint.identity["model"]["weights"]}
-        identity.check_same_model(checkpoint, identity.of_model(source, pretrained) | started_from)
-        if not data.validation and data.hold_out > (then := checkpoint.identity["data"].get("data.hold_out", 1)):
-            raise InputError(
-                f"The run held out only {then:g} of its data, and trained on the rest. Lower data.hold_out."
-            )
-    rows = validation_rows(settings, source)
-    assert rows is not None
-    note(f"Evaluating {checkpoint.folder if checkpoint else f'{source.name} (no checkpoint in {settings.out})'}")
-    return Job(settings, source, pretrained, checkpoint, rows)
 
 
 def _steps_of(recipe: Recipe, rows: int) -> int:

@@ -30,6 +30,8 @@ class ModelTable(Table):
     name: Name = _key("llama-tiny", "A Hugging Face folder, else a preset, else a hub id; or my.module:function.")
     pretrained: bool = _key(True, "Load the model's weights if it has any. Otherwise initialise from train.seed.")
     tokenizer: str = _key("", 'A folder, a hub id or "bytes", in place of the model\'s own. Presets use "bytes".')
+    chat_template: str = _key("", "A .jinja file, or a folder or a hub id whose template to use in place of its own.")
+    new_tokens: Patterns = _key([], "Special tokens to add to the tokenizer. The embeddings grow if they lack room.")
     freeze: Patterns = _key([], 'Globs over the names of parameters that are not to change, such as "*visual*".')
 
 
@@ -38,6 +40,14 @@ class LoraTable(Table):
     alpha: float | None = _key(None, "An adapter's output is scaled by alpha / rank. Default: twice the rank.", gt=0)
     targets: Patterns = _key(
         [], 'The projections to adapt, as "q_proj" or as globs. Default: all in the language model\'s blocks.'
+    )
+    dropout: float = _key(0.0, "The share of an adapter's inputs that training sets to zero.", ge=0, lt=1)
+    rslora: bool = _key(False, "Scale by alpha / sqrt(rank), as rank-stabilised LoRA does.")
+    full: Patterns = _key([], 'Modules to train in full beside the adapters, as "lm_head" or as globs.')
+    tokens: Patterns | None = _key(
+        None,
+        "Tokens whose rows of the embedding and the head are trained beside the adapters. "
+        "Default: model.new_tokens, and the chat template's markers if the model was not tuned to it.",
     )
     base: Literal["float32", "bfloat16"] | None = _key(None, "How the frozen weights are held. Default: train.dtype.")
 
@@ -117,6 +127,8 @@ class TrainTable(Table):
     validate_every: int | None = _key(
         None, "Steps between validations. There is also one at each end of the run. Default: checkpoint.every.", ge=0
     )
+    patience: int = _key(0, "End the run after so many validations in a row bring no lower loss. 0 never does.", ge=0)
+    min_improvement: float = _key(0.0, "What the validation loss must fall by, to count for train.patience.", ge=0)
     check: bool = _key(True, "Type-check the step before starting more than one rank, as `truemesh check` does.")
     timeout: float = _key(120.0, "Under torchrun: seconds after which a rank that gives no sign of life is lost.", ge=5)
     longest_wait: float = _key(1800.0, "Seconds that a rank waits for the others in a collective.", ge=1, le=1e6)
@@ -142,9 +154,13 @@ class OptimTable(Table):
     eps: float = _key(1e-8, "AdamW's epsilon.", gt=0)
     weight_decay: float = _key(0.1, "On every parameter of two or more dimensions.", ge=0)
     clip: float = _key(1.0, "The limit on the global gradient norm. 0 turns clipping off.", ge=0)
-    schedule: Literal["cosine", "constant", "wsd"] = _key("cosine", "What the learning rate does after the warm-up.")
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = _key(
+        "cosine", "What the learning rate does after the warm-up."
+    )
     warmup: int | None = _key(None, "Steps of linear warm-up. Default: a tenth of train.steps, at most 100.", ge=0)
-    final_lr_ratio: float = _key(0.1, "The last step's share of the peak rate, for cosine and wsd.", ge=0, le=1)
+    final_lr_ratio: float = _key(
+        0.1, "The share of the peak rate at which a decay ends.", ge=0, le=1
+    )
     decay_ratio: float = _key(0.2, "The share of the steps over which wsd decays, linearly.", gt=0, le=1)
     groups: list[GroupTable] = _key(
         [],
@@ -219,6 +235,7 @@ class MeshTable(Table):
 class CheckpointTable(Table):
     every: int = _key(100, "Steps between checkpoints. The last step is always saved; 0 saves only that.", ge=0)
     keep: int = _key(0, "Delete all but so many of the newest. 0 keeps them all.", ge=0)
+    keep_best: bool = _key(False, "Also save and keep the step with the lowest validation loss.")
     background: bool = _key(False, "Write while training goes on, from a copy of the state in the host's memory.")
 
 
