@@ -15,7 +15,8 @@ from truemesh.layers.model import Model
 from truemesh.layers.router import Balancing
 from truemesh.models.custom import is_custom
 from truemesh.models.family import Config, text_of
-from truemesh.models.source import ModelSource, find_model
+from truemesh.models.source import ModelSource
+from truemesh.run.finding import find_source
 from truemesh.run.layout import batch_for, check_ep, check_mesh, check_pipeline
 from truemesh.run.recipe import MoeTable, Recipe, TrainTable
 from truemesh.run.settings import Settings
@@ -26,7 +27,7 @@ _DEFAULT_SEQ_LEN = 2048
 
 def resolve(recipe: Recipe) -> tuple[Settings, ModelSource, Model]:
     """Also the model as one device would have it. Needs neither devices, weights nor data."""
-    source = replace(find_model(recipe.model.name, recipe.model.tokenizer), freeze=recipe.model.freeze)
+    source = replace(find_source(recipe.model), freeze=recipe.model.freeze)
     lora = recipe.lora
     if lora.rank:
         alpha = lora.alpha or 2.0 * lora.rank
