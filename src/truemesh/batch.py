@@ -64,9 +64,11 @@ class Batch(NamedTuple):
     places: Tensor
     # None only if no rank has an image in this whole step, so that all ranks run the same layers.
     images: Images | None = None
-    # The engine sets these two. The first asks the head for each target's log-probability, and not for their sum.
+    # The engine sets the rest. This asks the head for each target's log-probability, and not for their sum.
     wants_logprobs: bool = False
     reports: Reports | None = None
+    # In an evaluation, the head adds two counts to this: the targets that it ranks first, and all that it is given.
+    hits: Tensor | None = None
 
     def counts(self) -> tuple[Tensor, Tensor, Tensor]:
         """This rank's targets, its tokens that are not padding, and the rows whose first document starts on it."""

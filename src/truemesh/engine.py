@@ -40,6 +40,16 @@ class Totals(NamedTuple):
     rows: Tensor
 
 
+class Scores(NamedTuple):
+    """Of an evaluation, summed over all ranks."""
+
+    loss: float
+    targets: int
+    # The targets that a Head ranked first, of so many that it was given. A model without one has none.
+    hits: int
+    ranked: int
+
+
 class RankEngine:
     """The weights start as zeros, for the caller to fill through `state`. Without `optim`, it only evaluates."""
 
@@ -118,18 +128,18 @@ class RankEngine:
         load = balance(self.metrics.routers, counts, self.optim.balancing.bias_rate, is_sound)
         return {"loss": totals.loss, "grad_norm": norm, "tokens": totals.targets, **metrics, **load}
 
-    def evaluate(self, batches: Iterable[Batch]) -> tuple[Tensor, Tensor]:
-        """The summed cross-entropy and the number of targets, over all ranks."""
-        targets = []
+    def evaluate(self, batches: Iterable[Batch]) -> Scores:
+        targets, hits = [], torch.zeros(2, dtype=torch.int64, device=self.mesh.device)
 
         def counted() -> Iterator[Batch]:
             for batch in batches:
                 targets.append(batch.counts()[0])
-                yield batch
+                yield batch._replace(hits=hits)
 
         with self._evaluating():
             loss = self._sum(self._forward_only(counted()), torch.float64)
-        return loss, redistribute(torch.stack(targets).sum(), self.mesh.dp_cp, P, I)
+        own = torch.stack([torch.stack(targets).sum(), *redistribute(hits, self.mesh.pp, P, I)])
+        return Scores(loss.item(), *redistribute(own, self.mesh.dp_cp, P, I).tolist())
 
     def logprobs(self, batches: Sequence[Batch]) -> list[Tensor]:
         """Of each token's target, and 0 where it has none. Only the last stage's ranks get them."""

@@ -11,6 +11,7 @@ from truemesh.kernels.vocabulary import add_at_, pick
 from truemesh.layers.embedding import Embedding, own_token_ids
 from truemesh.layers.parameter import Contract, Initialiser, Layer
 from truemesh.spmd import I, Mesh, P, R, S, maximum, redistribute
+from truemesh.spmd.collectives import overall_maximum
 from truemesh.spmd.mesh import TOKENS
 
 
@@ -41,6 +42,9 @@ class Head(Layer):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         x, weight = redistribute(x, self.mesh.tp, self.mesh.stream, R), self.weight
+        if batch.hits is not None:
+            is_target = batch.targets != NO_TARGET
+            return _in_chunks(x, weight, batch.targets, self, is_target, False, False, batch.hits)[0].sum()
         wanted = [torch.is_grad_enabled() and t.requires_grad for t in (x, weight)]
         return (_LogProbs if batch.wants_logprobs else _CrossEntropy).apply(x, weight, batch.targets, self, wanted)
 
@@ -82,9 +86,16 @@ class _LogProbs(torch.autograd.Function):
 
 
 def _in_chunks(
-    x: Tensor, weight: Tensor, targets: Tensor, head: Head, token_weights: Tensor, wants_dx: bool, wants_dweight: bool
+    x: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    head: Head,
+    token_weights: Tensor,
+    wants_dx: bool,
+    wants_dweight: bool,
+    hits: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Each token's cross-entropy, and the gradients of their weighted sum."""
+    """Each token's cross-entropy, and the gradients of their weighted sum. Adds to `hits`, as Batch describes."""
     wide, ids = sum_dtype(x.dtype), own_token_ids(head.mesh, head.vocab_size)
     losses, dx, dweight = [], [], None
     # Chunks are cut within each rank's tokens. A leading dimension of size 1 carries the cp sharding, so that the
@@ -93,7 +104,12 @@ def _in_chunks(
     chunks = (t.unflatten(TOKENS, (1, -1)).split(length, TOKENS + 1) for t in (x, targets, token_weights))
     for part, labels, weights in zip(*chunks, strict=True):
         hidden = part.flatten(0, -2)
-        loss, dlogits, total = _cross_entropy((hidden @ weight.T).to(wide), labels.flatten(), ids, head)
+        logits = _without_padding((hidden @ weight.T).to(wide), ids, head)
+        if hits is not None:
+            is_hit = _top_tokens(logits, ids, head) == labels.flatten()
+            hits += torch.stack([is_hit.sum(), (labels != NO_TARGET).sum()])
+        loss, dlogits, total = _cross_entropy(logits, labels.flatten(), ids, head)
+        del logits  # `dlogits` has their memory
         losses.append(loss.view(labels.shape))
         # The scale goes on the narrow operands, which saves a pass over the logits.
         dlogits, scale = dlogits.to(x.dtype), (weights.flatten() / total).unsqueeze(1)
@@ -106,11 +122,21 @@ def _in_chunks(
     return torch.cat(losses, TOKENS + 1).view(targets.shape), whole_dx, dweight
 
 
+def _without_padding(logits: Tensor, ids: Tensor, head: Head) -> Tensor:
+    is_padded = head.vocab_size % head.mesh.tp.size
+    return logits.masked_fill_(ids >= head.vocab_size, -torch.inf) if is_padded else logits
+
+
+def _top_tokens(logits: Tensor, ids: Tensor, head: Head) -> Tensor:
+    """The argmax over the whole vocabulary. Of equal logits the lowest id wins, as it does on one device."""
+    own_top, index = logits.max(1)
+    candidates = (ids[0] + index).where(own_top == overall_maximum(own_top, head.mesh.tp), head.vocab_size)
+    return -overall_maximum(-candidates, head.mesh.tp)
+
+
 def _cross_entropy(logits: Tensor, targets: Tensor, ids: Tensor, head: Head) -> tuple[Tensor, Tensor, Tensor]:
     """Each token's loss, and its gradient as a matrix (in the logits' memory) over the softmax's denominator."""
     tp = head.mesh.tp
-    if head.vocab_size % tp.size:
-        logits.masked_fill_(ids >= head.vocab_size, -torch.inf)
     logits -= maximum(logits, tp, dim=1)
     picked = pick(logits, targets, ids)
     odds = logits.exp_()

@@ -19,7 +19,7 @@ from truemesh.launch.memory import release_free_memory
 from truemesh.launch.ranks import Rank
 from truemesh.launch.signals import StopRequest, stop_requests
 from truemesh.parallel.ranks import highest
-from truemesh.run.evaluation import mean_loss
+from truemesh.run.evaluation import figures_of, mean_loss, source_lines
 from truemesh.run.folder import append_line, read_lines
 from truemesh.run.job import Job
 from truemesh.run.reports.profiling import profiled
@@ -85,7 +85,7 @@ def run_steps(
             mean = mean_loss(job, job.validation, engine, poll)
             if mesh.rank == 0:
                 append_line(run.validation, {"step": step, **mean})
-                note(f"step {step}/{last}  validation loss {mean['loss']:.4f}")
+                note("\n".join([f"step {step}/{last}  validation {figures_of(mean)}", *source_lines(mean)]))
 
     with (
         stop_requests() if job.writes else nullcontext(StopRequest()) as stop,

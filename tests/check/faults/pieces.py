@@ -1,7 +1,6 @@
 """A rank takes the wrong piece of a tensor, or takes its piece for the whole."""
 
 from functools import partial
-from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
@@ -180,10 +179,7 @@ def gather_on_the_wrong_dimension():
 
 @fault(TP, "verify", r"forward of lm_head")
 def vocabulary_padding_not_masked():
-    def with_padding_as_tokens(real, logits, targets, ids, layer):
-        return real(logits, targets, ids, SimpleNamespace(mesh=layer.mesh, vocab_size=len(ids) * layer.mesh.tp.size))
-
-    wrap(head, "_cross_entropy", with_padding_as_tokens)
+    wrap(head, "_without_padding", lambda real, logits, ids, layer: logits)
 
 
 class SlicingGather(torch.autograd.Function):

@@ -64,7 +64,7 @@ def reporting(recipe: Recipe, run: RunFolder, resumed_after: int) -> Iterator[No
             is_last = ended.wait(_SECONDS_BETWEEN_READS)
             trained, held = map(next, followed)
             lines = [(line.pop("step"), line) for line in trained]
-            lines += [(line["step"], {"validation_loss": line["loss"]}) for line in held]
+            lines += [(line["step"], _validation_metrics(line)) for line in held]
             if lines:
                 for_each(methodcaller("add", sorted(lines, key=itemgetter(0))))
         for_each(lambda report: report.close())
@@ -76,6 +76,21 @@ def reporting(recipe: Recipe, run: RunFolder, resumed_after: int) -> Iterator[No
     finally:
         ended.set()
         thread.join()
+
+
+def _validation_metrics(line: dict[str, Any]) -> dict[str, float]:
+    """Sources have curves of their own if there are several. Two splits of one data set have the same name."""
+    sources = line.get("sources", [])
+    names, by_suffix = [source["name"] for source in sources], {"": line}
+    for number, source in enumerate(sources if len(sources) > 1 else (), 1):
+        name = source["name"]
+        by_suffix[f"/{name}" if names.count(name) == 1 else f"/{name} ({number})"] = source
+    return {
+        f"validation_{key}{suffix}": means[key]
+        for suffix, means in by_suffix.items()
+        for key in ("loss", "accuracy")
+        if key in means
+    }
 
 
 def _new_lines(path: Path) -> Iterator[list[dict[str, Any]]]:
