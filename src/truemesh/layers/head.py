@@ -44,7 +44,7 @@ class Head(Layer):
         x, weight = redistribute(x, self.mesh.tp, self.mesh.stream, R), self.weight
         if batch.hits is not None:
             is_target = batch.targets != NO_TARGET
-            return _in_chunks(x, weight, batch.targets, self, is_target, False, False, batch.hits)[0].sum()
+            return _in_chunks(x, weight, batch.targets, self, is_target, False, False, hits=batch.hits)[0].sum()
         wanted = [torch.is_grad_enabled() and t.requires_grad for t in (x, weight)]
         return (_LogProbs if batch.wants_logprobs else _CrossEntropy).apply(x, weight, batch.targets, self, wanted)
 
@@ -93,6 +93,7 @@ def _in_chunks(
     token_weights: Tensor,
     wants_dx: bool,
     wants_dweight: bool,
+    *,
     hits: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Each token's cross-entropy, and the gradients of their weighted sum. Adds to `hits`, as Batch describes."""
