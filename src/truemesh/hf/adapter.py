@@ -10,11 +10,10 @@ from safetensors.torch import save
 from torch import Tensor
 
 from truemesh.errors import InputError
+from truemesh.hf.adapter_reading import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from truemesh.hf.whole_weights import WholeWeights
 from truemesh.models.forms import Part
 from truemesh.models.registry import family_of
-
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 def adapter_files(saved: WholeWeights, dtype: torch.dtype) -> dict[str, bytes]:
@@ -27,7 +26,7 @@ def adapter_files(saved: WholeWeights, dtype: torch.dtype) -> dict[str, bytes]:
         (part,) = family_of(saved.config).forms(name, (len(up), down.shape[1]), saved.config)[0]
         parts[part.key.removesuffix(".weight")].append((part, down, up))
 
-    tensors, (rank, alpha, _) = {}, saved.lora
+    tensors, (rank, alpha, *_) = {}, saved.lora
     for module, own in parts.items():
         for factor, tensor in zip("AB", _joined(own), strict=True):
             tensors[f"base_model.model.{module}.lora_{factor}.weight"] = tensor.to(dtype)

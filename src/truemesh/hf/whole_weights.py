@@ -4,6 +4,7 @@ import functools
 import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,10 +15,12 @@ from truemesh.checkpoint.reading import Checkpoint
 from truemesh.checkpoint.state import WEIGHTS
 from truemesh.errors import InputError
 from truemesh.files import file_digest
+from truemesh.hf.adapted import Adapted
+from truemesh.hf.adapter_reading import base_of
 from truemesh.hf.pretrained import Pretrained, find_pretrained
 from truemesh.layers.lora import FACTORS, Lora, is_adapter
 from truemesh.models.custom import is_function_name
-from truemesh.models.source import find_model
+from truemesh.models.source import ModelSource, find_model
 from truemesh.parallel.shard import Piece
 from truemesh.spmd import Mesh
 
@@ -65,14 +68,20 @@ class WholeWeights:
     @classmethod
     def named(cls, name: str) -> "WholeWeights":
         """Those of a Hugging Face folder or of a model on the hub."""
-        if is_function_name(name):  # the name may come from a checkpoint, which does not get to choose code to run
-            raise InputError(f"{name} is no folder.")
-        source = find_model(name)
-        if not (folder := source.fetch_weights()):
-            raise InputError(f"{name} has no weights.")
-        model = source.build(Mesh())
-        pretrained = find_pretrained(folder, model, source.config)
-        return cls(source.files, {}, lambda pieces: None, base=pretrained, base_shapes=model.shapes())
+        source, pretrained = _find(name)
+        return cls(source.files, {}, lambda pieces: None, base=pretrained, base_shapes=source.build(Mesh()).shapes())
+
+    @classmethod
+    def of_adapter(cls, folder: Path, base_name: str | None = None) -> "WholeWeights":
+        """A peft adapter, merged into the model that it names, or into `base_name`. The result can be pickled."""
+        name = base_name or base_of(folder)
+        try:
+            source, pretrained = _find(name)
+        except InputError as error:
+            raise InputError(f"{folder} is an adapter, whose base model does not open: {error}") from None
+        adapted = Adapted(folder, source, pretrained)
+        own = {key: torch.empty(shape, dtype=adapted.dtype, device="meta") for key, shape in adapted.shapes.items()}
+        return cls(adapted.files, own, adapted.read, base_name=name)
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
@@ -114,3 +123,12 @@ class WholeWeights:
                 self.base.load_weights({name: piece})
         if own := [(name, piece) for name, piece in pieces if name in self.own]:
             self.read(own)
+
+
+def _find(name: str) -> tuple[ModelSource, Pretrained]:
+    if is_function_name(name):  # the name may come from a file, which does not get to choose code to run
+        raise InputError(f"{name} is no folder.")
+    source = find_model(name)
+    if not (folder := source.fetch_weights()):
+        raise InputError(f"{name} has no weights.")
+    return source, find_pretrained(folder, source.build(Mesh()), source.config)

@@ -1,12 +1,16 @@
 """The token embedding, with the vocabulary split over tp."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from truemesh.batch import Batch
 from truemesh.kernels.vocabulary import lookup
-from truemesh.layers.parameter import Contract, Initialiser, Layer, on_stream, share
+from truemesh.layers.parameter import Contract, Initialiser, Layer, constant, on_stream, share
 from truemesh.spmd import Mesh, P, R, S, redistribute
+
+TOKEN_ROWS = "lora_rows"
 
 
 def own_token_ids(mesh: Mesh, vocab_size: int) -> Tensor:
@@ -15,10 +19,25 @@ def own_token_ids(mesh: Mesh, vocab_size: int) -> Tensor:
     return redistribute(torch.arange(padded, device=mesh.device), mesh.tp, R, S(0))
 
 
-class Embedding(Layer):
-    """The first unit. As in transformers, looking up `padding_id` gives its row no gradient."""
+class TokenTable(Layer):
+    """An embedding or a head, whose weight has a row for each token."""
 
     weight: Tensor
+    lora_rows: Tensor
+    # The tokens that `lora_rows` are for.
+    trained_ids: Tensor | None = None
+
+    def train_rows(self, ids: Sequence[int], tied_to: "TokenTable | None" = None) -> None:
+        """Add a trained term to these rows of a frozen weight. They are few, so every rank of tp has them all."""
+        self.trained_ids = torch.tensor(ids, device=self.mesh.device)
+        if tied_to:
+            self.tie(TOKEN_ROWS, tied_to)
+        else:
+            self.declare(TOKEN_ROWS, (len(ids), self.declarations["weight"].shape[1]), constant(0), R)
+
+
+class Embedding(TokenTable):
+    """The first unit. As in transformers, looking up `padding_id` gives its row no gradient."""
 
     def __init__(
         self, mesh: Mesh, vocab_size: int, width: int, init: Initialiser, padding_id: int | None = None
@@ -30,6 +49,9 @@ class Embedding(Layer):
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
         x = lookup(self.weight, tokens, own_token_ids(self.mesh, self.vocab_size))
+        if self.trained_ids is not None:
+            one_hot = (tokens.unsqueeze(-1) == self.trained_ids).to(x.dtype)
+            x = x + redistribute(one_hot @ self.lora_rows, self.mesh.tp, R, P)
         if self.padding_id is not None:
             x = torch.where((tokens == self.padding_id).unsqueeze(-1), x.detach(), x)
         return redistribute(x, self.mesh.tp, P, self.mesh.stream)

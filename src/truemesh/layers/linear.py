@@ -18,8 +18,9 @@ class Linear(Layer):
     lora_B: Tensor
     # 0 without an adapter.
     lora_scale = 0.0
+    lora_dropout = 0.0
 
-    def add_adapter(self, rank: int, scale: float) -> None:
+    def add_adapter(self, rank: int, scale: float, dropout: float = 0.0) -> None:
         """Add `scale * B @ A` to the weight. The factor that has the weight's split dimension is split alike.
 
         The other is then R, so an adapter needs no collective of its own.
@@ -30,7 +31,7 @@ class Linear(Layer):
         # As peft draws them.
         self.declare("lora_A", (rank, inputs), uniform(inputs**-0.5), of_a, own.multiple_of)
         self.declare("lora_B", (outputs, rank), constant(0), of_b, own.multiple_of)
-        self.lora_scale = scale
+        self.lora_scale, self.lora_dropout = scale, dropout
 
     def _declare_bias(self, wanted: bool, outputs: int, tp: Sharding, multiple_of: int = 1) -> None:
         if wanted:
@@ -42,7 +43,21 @@ class Linear(Layer):
         return self._adapted(x, F.linear(x, self.weight, bias))
 
     def _adapted(self, x: Tensor, y: Tensor) -> Tensor:
-        return y + F.linear(F.linear(x, self.lora_A) * self.lora_scale, self.lora_B) if self.lora_scale else y
+        return y + F.linear(self._down(x) * self.lora_scale, self.lora_B) if self.lora_scale else y
+
+    def _down(self, x: Tensor) -> Tensor:
+        """The product with A, after dropout."""
+        down, tp, share = self.lora_A, self.mesh.tp, self.lora_dropout
+        if not (share and self.training):
+            return F.linear(x, down)
+        assert self.contract
+        if tp.size == 1 or isinstance(whole := self.contract.takes, S):
+            return F.linear(F.dropout(x, share), down)
+        # Each rank would draw a mask of its own for the same value. So each takes a slice of the features instead.
+        if padding := -x.shape[-1] % tp.size:
+            x, down = F.pad(x, (0, padding)), F.pad(down, (0, padding))
+        x, down = (redistribute(each, tp, whole, S(-1)) for each in (x, down))
+        return redistribute(F.linear(F.dropout(x, share), down), tp, P, whole)
 
     def flops_per_token(self, seq_len: int) -> int:
         outputs, inputs = self.declarations["weight"].shape

@@ -1,9 +1,13 @@
-"""LoRA: low-rank adapters on a model's projections, with everything else frozen."""
+"""LoRA: low-rank adapters on a model's projections, and a few token rows and modules trained beside them."""
 
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from torch import nn
+
 from truemesh.errors import InputError
+from truemesh.layers.embedding import TOKEN_ROWS, TokenTable
 from truemesh.layers.linear import Linear
 from truemesh.layers.model import Model, reads_images
 
@@ -14,35 +18,88 @@ class Lora(NamedTuple):
     rank: int
     alpha: float
     # With none, every projection outside the vision tower.
-    targets: tuple[str, ...] = ()
+    targets: Sequence[str] = ()
+    dropout: float = 0.0
+    rslora: bool = False
+    # The modules that are trained in full.
+    full: Sequence[str] = ()
+    # The ids whose rows of the embedding and the head are trained.
+    tokens: Sequence[int] = ()
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / (self.rank**0.5 if self.rslora else self.rank)
 
 
 def is_adapter(name: str) -> bool:
-    return name.rpartition(".")[2] in FACTORS
+    """Whether the base model lacks this parameter."""
+    return name.rpartition(".")[2] in (*FACTORS, TOKEN_ROWS)
 
 
 def add_adapters(model: Model, lora: Lora) -> None:
+    model.requires_grad_(False)
+    in_full = _modules_in_full(model, lora.full)
+    for module in in_full:
+        module.requires_grad_(True)
+    model.trained_in_full = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    for layer in _projections(model, lora.targets, in_full):
+        layer.add_adapter(lora.rank, lora.scale, lora.dropout)
+    if lora.tokens:
+        _add_token_rows(model, lora.tokens)
+
+
+def _modules_in_full(model: Model, patterns: Sequence[str]) -> set[nn.Module]:
+    if not patterns:
+        return set()
+    modules = {
+        name: module
+        for name, module in model.named_modules()
+        if name and name == _as_in_transformers(name) and next(module.parameters(), None) is not None
+    }
+    _require_matches("lora.full", patterns, modules, "module")
+    return {inner for name, module in modules.items() if _matches(patterns, name) for inner in module.modules()}
+
+
+def _projections(model: Model, targets: Sequence[str], in_full: set[nn.Module]) -> list[Linear]:
     in_text = {layer for unit in model.units.values() if not reads_images(unit) for layer in unit.modules()}
     projections = {name: layer for name, layer in model.named_modules() if isinstance(layer, Linear)}
     if not projections:
         raise InputError("lora.rank is set, but the model has no ColumnLinear or RowLinear to adapt.")
-    for target in lora.targets:
-        if not any(_matches(target, name) for name in projections):
-            known = ", ".join(dict.fromkeys(_as_in_transformers(name).rpartition(".")[2] for name in projections))
-            raise InputError(f'lora.targets: "{target}" matches no projection. The model has {known}.')
-    model.requires_grad_(False)
-    for name, layer in projections.items():
-        if any(_matches(target, name) for target in lora.targets) if lora.targets else layer in in_text:
-            layer.add_adapter(lora.rank, lora.alpha / lora.rank)
+    _require_matches("lora.targets", targets, projections, "projection")
+    free = {name: layer for name, layer in projections.items() if layer not in in_full}
+    chosen = {name: layer for name, layer in free.items() if (_matches(targets, name) if targets else layer in in_text)}
+    for target in targets or ["*"]:
+        if in_full and not any(_matches([target], name) for name in chosen):
+            raise InputError(f'lora.full leaves "{target}" of lora.targets no projection to adapt. Narrow one of them.')
+    return list(chosen.values())
 
 
-def _matches(target: str, name: str) -> bool:
+def _add_token_rows(model: Model, ids: Sequence[int]) -> None:
+    tables = [layer for layer in model.modules() if isinstance(layer, TokenTable)]
+    if not tables:
+        raise InputError("lora.tokens is set, but the model has no Embedding or Head whose rows could be trained.")
+    first_with: dict[nn.Parameter, TokenTable] = {}
+    for layer in tables:
+        if not (weight := layer.get_parameter("weight")).requires_grad:
+            layer.train_rows(ids, tied_to=first_with.get(weight))
+            first_with.setdefault(weight, layer)
+
+
+def _require_matches(key: str, patterns: Sequence[str], names: Iterable[str], kind: str) -> None:
+    for pattern in patterns:
+        if not any(_matches([pattern], name) for name in names):
+            leaves = dict.fromkeys(_as_in_transformers(name).rpartition(".")[2] for name in names)
+            known = ", ".join(leaf for leaf in leaves if not leaf.isdecimal())
+            raise InputError(f'{key}: "{pattern}" matches no {kind}. The model has {known}.')
+
+
+def _matches(patterns: Sequence[str], name: str) -> bool:
     """As in peft, the end of a name is enough."""
     names = (name, _as_in_transformers(name))
-    return any(fnmatchcase(each, pattern) for each in names for pattern in (target, f"*.{target}"))
+    return any(fnmatchcase(each, glob) for each in names for pattern in patterns for glob in (pattern, f"*.{pattern}"))
 
 
 def _as_in_transformers(name: str) -> str:
-    """Where it has queries, keys and values in one projection, they are three here."""
+    """Where it has queries, keys and values in one module, they are three here."""
     owner, _, leaf = name.rpartition(".")
-    return owner if owner.endswith("qkv") and leaf in ("q", "k", "v") else name
+    return owner if owner.endswith(("qkv", "conv1d")) and leaf in ("q", "k", "v") else name

@@ -1,7 +1,7 @@
 """A model is a list of units."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -67,6 +67,8 @@ class Model(nn.Module):
     stream_width: int | None = None
     # Of a pipeline stage: the named tensors that later stages read.
     read_later: Sequence[str] = ()
+    # Under LoRA: the parameters of the base model that are trained beside the adapters.
+    trained_in_full: Container[str] = ()
 
     def __init__(self, units: Mapping[str, nn.Module], vocab_size: int) -> None:
         super().__init__()

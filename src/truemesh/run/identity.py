@@ -8,6 +8,7 @@ from truemesh.data.rows import Rows
 from truemesh.errors import InputError
 from truemesh.files import user_path
 from truemesh.hf.pretrained import Pretrained
+from truemesh.layers.lora import Lora
 from truemesh.models.config import defining_keys
 from truemesh.models.source import ModelSource
 from truemesh.run.settings import Settings
@@ -22,9 +23,13 @@ def of_model(source: ModelSource, pretrained: Pretrained | None) -> dict[str, An
         "name": source.name,
         "config": defining_keys(source.config),
         "weights": pretrained and pretrained.fingerprint,
-        "lora": source.lora and source.lora._asdict() | {"targets": sorted(source.lora.targets)},
+        "lora": source.lora and _of_lora(source.lora),
         "base": place if source.lora and pretrained else None,
     }
+
+
+def _of_lora(lora: Lora) -> dict[str, Any]:
+    return lora._asdict() | {"targets": sorted(lora.targets), "full": sorted(lora.full), "tokens": list(lora.tokens)}
 
 
 def of_setup(setup: Setup) -> dict[str, Any]:
@@ -81,10 +86,7 @@ def check_same_model(checkpoint: Checkpoint, now: Mapping[str, Any]) -> None:
     then = checkpoint.identity["model"]
     changes = _changes(then["config"], now["config"])
     if then["lora"] or now["lora"]:
-        settings = [
-            {f"lora.{key}": value for key, value in (each["lora"] or {"rank": 0}).items()} for each in (then, now)
-        ]
-        changes += _changes(*settings)
+        changes += _changes(_lora_keys(then["lora"]), _lora_keys(now["lora"]))
     if then["weights"] != now["weights"]:
         changes.append("it started from other weights")
     if changes:
@@ -92,6 +94,12 @@ def check_same_model(checkpoint: Checkpoint, now: Mapping[str, Any]) -> None:
             f"{checkpoint.folder.parent.parent} holds a run of another model, {then['name']}: "
             f"{'; '.join(changes[:4])}. Choose another --out, or name the run's own model."
         )
+
+
+def _lora_keys(saved: Mapping[str, Any] | None) -> dict[str, Any]:
+    """An older run has the defaults of the keys that it lacks. Dropout may change, as a learning rate may."""
+    keys = _of_lora(Lora(**saved)) if saved else {"rank": 0}
+    return {f"lora.{key}": value for key, value in keys.items() if key != "dropout"}
 
 
 def _changed_files(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:

@@ -1,0 +1,122 @@
+"""A pretrained model with a peft adapter merged in, a tensor at a time."""
+
+import copy
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from truemesh.data.images import PROCESSOR_FILES
+from truemesh.data.tokenizer_files import TOKENIZER_FILES, VOCABULARY_FILES
+from truemesh.errors import InputError
+from truemesh.files import read_files
+from truemesh.hf.adapter_reading import Change, read_adapter
+from truemesh.hf.pretrained import Pretrained
+from truemesh.layers.embedding import Embedding
+from truemesh.models.config import config_file
+from truemesh.models.forms import Part
+from truemesh.models.registry import family_of
+from truemesh.models.source import ModelSource
+from truemesh.parallel.shard import Piece
+from truemesh.spmd import Mesh
+
+_HEAD = "lm_head.weight"
+
+
+class Adapted:
+    """An adapter may grow the vocabulary, and give a tied head weights of its own. `files` and `shapes` follow that."""
+
+    def __init__(self, folder: Path, source: ModelSource, base: Pretrained) -> None:
+        self.base, model = base, source.build(Mesh())
+        self.base_shapes = {name: shape for name, shape in model.shapes().items() if name in base.locations}
+        self.embedding = next(f"{name}.weight" for name, unit in model.units.items() if isinstance(unit, Embedding))
+        changes = read_adapter(folder)
+        # transformers' causal class of a multimodal model is its language model alone, under shorter names.
+        if "language_model" in self.embedding and not any(".language_model." in key for key in changes):
+            changes = {_in_language_model(key): change for key, change in changes.items()}
+        elif "language_model" not in self.embedding:
+            changes = {key.replace(".language_model.", "."): change for key, change in changes.items()}
+
+        is_tied = _HEAD not in self.base_shapes
+        of_tables = [changes.setdefault(key, Change()) for key in (self.embedding, _HEAD)]
+        if is_tied:
+            _share(*of_tables)
+        vocab_size = _vocab_size(of_tables, model.vocab_size, folder)
+        table = (vocab_size, *self.base_shapes[self.embedding][1:])
+        self.shapes = {**self.base_shapes, self.embedding: table, _HEAD: table}
+        self.changes = {name: _changes_of(name, shape, changes, source) for name, shape in self.shapes.items()}
+        _refuse_misfits(changes, [part for own in self.changes.values() for part, _ in own], folder, source.name)
+        factors = [change.product[0] for change in changes.values() if change.product]
+        self.dtype = torch.float64 if any(each.dtype == torch.float64 for each in factors) else torch.float32
+
+        if is_tied and torch.equal(self._merged(self.embedding, self.dtype), self._merged(_HEAD, self.dtype)):
+            del self.shapes[_HEAD]
+        config = copy.deepcopy(source.config)
+        config.get("text_config", config).update(vocab_size=vocab_size, tie_word_embeddings=_HEAD not in self.shapes)
+        config["tie_word_embeddings"] = _HEAD not in self.shapes
+        self.files = _with_own_files(source.files, folder) | {"config.json": config_file(config)}
+
+    def read(self, pieces: Iterable[tuple[str, Piece]]) -> None:
+        for name, piece in pieces:
+            if self.changes.get(name):
+                dtype = torch.promote_types(self.dtype, piece.values.dtype)
+                piece.values.copy_(self._merged(name, dtype)[piece.box])
+            else:
+                self.base.load_weights({name: piece})
+
+    def _merged(self, name: str, dtype: torch.dtype) -> Tensor:
+        origin = name if name in self.base_shapes else self.embedding
+        weight, shape = torch.zeros(self.shapes[name], dtype=dtype), self.base_shapes[origin]
+        self.base.load_weights({origin: Piece(weight[: shape[0]], (0,) * len(shape), shape)})
+        for part, change in self.changes[name]:
+            change.apply(part.oriented(weight[part.at]), part.where)
+        return weight
+
+
+def _in_language_model(key: str) -> str:
+    is_text = key.startswith("model.") and not key.startswith("model.visual.")
+    return key.replace("model.", "model.language_model.", 1) if is_text else key
+
+
+def _share(embedding: Change, head: Change) -> None:
+    """As peft does for a tied pair: what is loaded into one is in both, and the head follows the embedding's rows."""
+    for own, other in ((embedding, head), (head, embedding)):
+        if own.whole is None and not other.is_copy:
+            own.whole = other.whole
+    if not head.is_copy:
+        head.rows = head.rows or embedding.rows
+
+
+def _vocab_size(of_tables: list[Change], of_base: int, folder: Path) -> int:
+    saved = [len(change.whole) for change in of_tables if change.whole is not None]
+    size = max([*(saved or [of_base]), *(max(change.rows[0]) + 1 for change in of_tables if change.rows)])
+    for change in of_tables:
+        if change.whole is None and sum(row >= of_base for row in {*(change.rows or [()])[0]}) < size - of_base:
+            raise InputError(
+                f"The adapter in {folder} has {size} tokens and its base model {of_base}, but it lacks rows of the "
+                "embedding or the head for the new ones. Save it with save_embedding_layers=True."
+            )
+    return size
+
+
+def _changes_of(
+    name: str, shape: tuple[int, ...], changes: dict[str, Change], source: ModelSource
+) -> list[tuple[Part, Change]]:
+    forms = family_of(source.config).forms(name, shape, source.config)
+    return [(part, changes[part.key]) for form in forms for part in form if part.key in changes]
+
+
+def _refuse_misfits(changes: dict[str, Change], parts: list[Part], folder: Path, base: str) -> None:
+    shapes = {part.key: part.shape for part in parts}
+    for key, change in changes.items():
+        if key not in shapes or not change.fits(shapes[key]):
+            fault = "has in another shape" if key in shapes else "does not have"
+            raise InputError(f"The adapter in {folder} changes {key}, which {base} {fault}. Is that its base model?")
+
+
+def _with_own_files(of_base: dict[str, bytes], folder: Path) -> dict[str, bytes]:
+    """A tokenizer replaces all of the base model's, or an old template or vocabulary could win over the new."""
+    own = read_files(folder, ("generation_config.json", *TOKENIZER_FILES, *PROCESSOR_FILES))
+    replaced = TOKENIZER_FILES if own.keys() & VOCABULARY_FILES else ()
+    return {name: content for name, content in of_base.items() if not any(map(Path(name).match, replaced))} | own
