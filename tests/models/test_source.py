@@ -70,7 +70,6 @@ def rewrite(folder, change):
         (lambda tensors: tensors.pop("model.norm.weight"), "no tensor model.norm.weight"),
         (lambda tensors: tensors.update({"model.norm.weight": torch.ones(5)}), "has shape (5,)"),
         (lambda tensors: tensors.update({"model.norm.weight": torch.ones(24).char()}), "stored as I8"),
-        (lambda tensors: tensors.update({"lm_head.weight": torch.ones(67, 24)}), "hold different values"),
     ],
 )
 def test_weights_that_do_not_fit_are_refused(truemesh, awkward, copy, change, cause):
@@ -78,9 +77,9 @@ def test_weights_that_do_not_fit_are_refused(truemesh, awkward, copy, change, ca
     assert cause in truemesh("train", "--out", copy / "run", keys=awkward() | {"model.name": str(copy)}, status=2).err
 
 
-def test_pickled_weights_are_neither_read_nor_replaced_by_random_ones(copy):
-    (copy / "model.safetensors").rename(copy / "pytorch_model.bin")
-    with pytest.raises(InputError, match=r"pytorch_model\.bin"):
+def test_weights_that_cannot_be_read_are_not_replaced_by_random_ones(copy):
+    (copy / "model.safetensors").rename(copy / "model.gguf")
+    with pytest.raises(InputError, match=r"model\.gguf"):
         find_model(str(copy)).fetch_weights()
 
 

@@ -1,6 +1,8 @@
 """The files that a tokenizer is kept in, and a tokenizer of bytes that needs none."""
 
 import json
+import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,18 +10,17 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 
 from truemesh.errors import InputError
+from truemesh.files import read_files, write_files
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-TOKENIZER_FILES = (
-    *VOCABULARY_FILES,
-    "merges.txt",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-)
+TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
+_CONFIG = "tokenizer_config.json"
+_TOKEN_FILES = (*VOCABULARY_FILES, "merges.txt", _CONFIG, "special_tokens_map.json", "added_tokens.json")
+TOKENIZER_FILES = (*_TOKEN_FILES, *TEMPLATE_FILES)
+
+
+def has_tokenizer(files: Mapping[str, bytes]) -> bool:
+    return any(name in files for name in VOCABULARY_FILES)
 
 
 def open_tokenizer(folder: Path) -> Any:
@@ -29,6 +30,36 @@ def open_tokenizer(folder: Path) -> Any:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises plain Exception
         raise InputError(f"The model's tokenizer does not open: {error}") from None
+
+
+def open_tokenizer_files(files: Mapping[str, bytes]) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        write_files(Path(folder), files)
+        return open_tokenizer(Path(folder))
+
+
+def with_tokenizer(files: Mapping[str, bytes], opened: Any) -> dict[str, bytes]:
+    """With this tokenizer in place of the one in `files`."""
+    with tempfile.TemporaryDirectory() as folder:
+        opened.save_pretrained(folder)
+        saved = read_files(Path(folder))
+    kept = {name: content for name, content in files.items() if name not in _TOKEN_FILES}
+    # tokenizer.json now says all. The class of a family would change it on opening, and differently in each version.
+    return kept | for_transformers_4(saved, any_class="tokenizer.json" in saved)
+
+
+def for_transformers_4(files: dict[str, bytes], any_class: bool = False) -> dict[str, bytes]:
+    """What transformers 5 saves in spellings of its own, in those that both versions read."""
+    try:
+        settings = dict(before := json.loads(files[_CONFIG]))
+    except (KeyError, TypeError, ValueError):  # for whoever opens it to report
+        return files
+    if any_class or settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+        settings.setdefault("model_input_names", ["input_ids", "attention_mask"])
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    return files if settings == before else files | {_CONFIG: json.dumps(settings, indent=2).encode()}
 
 
 BYTE_END_OF_TEXT = 256

@@ -13,14 +13,15 @@ from torch import Tensor
 
 from truemesh.console import warn
 from truemesh.errors import InputError
-from truemesh.files import json_digest
-from truemesh.hf.tensors import Box, Stored, stored_tensors
+from truemesh.files import json_digest, read_json_object
+from truemesh.hf.tensors import Grown, Stored, stored_tensors
 from truemesh.layers.lora import is_adapter
 from truemesh.layers.model import Model
 from truemesh.layers.router import ROUTING_BIAS
-from truemesh.models.family import Config
+from truemesh.models.family import Config, text_of
 from truemesh.models.forms import Form, Part, Shape
 from truemesh.models.registry import FAMILIES
+from truemesh.models.weight_files import Box, is_by_token
 from truemesh.parallel.shard import Piece
 
 Located = list[tuple[Part, Stored]]
@@ -53,6 +54,7 @@ class Pretrained:
 def find_pretrained(folder: Path, model: Model, config: Config) -> Pretrained:
     """Match the folder's tensors to the model's. A missing one is an error; an unused one is reported."""
     stored, family = stored_tensors(folder), FAMILIES[config["model_type"]]
+    stored |= _grown(stored, text_of(read_json_object(folder / "config.json")).get("vocab_size"), model.vocab_size)
     unused = {key for key in stored if not key.endswith("rotary_emb.inv_freq")}  # follows from the config
     wanted = {name: shape for name, shape in model.shapes().items() if not is_adapter(name)}
     aliases = {name: [alias for alias, _, _ in entry.holders] for name, entry in model.declared().items()}
@@ -80,6 +82,16 @@ def find_pretrained(folder: Path, model: Model, config: Config) -> Pretrained:
     return Pretrained(locations, digest.hexdigest())
 
 
+def _grown(stored: Mapping[str, Stored], before: int | None, rows: int) -> dict[str, Stored]:
+    """For a model with more tokens than the folder's has."""
+    by_token = {key: tensor for key, tensor in stored.items() if is_by_token(key) and not tensor.fault}
+    return {
+        key: Grown.of(old, rows)
+        for key, old in by_token.items()
+        if len(old.shape) == 2 and before == old.shape[0] < rows
+    }
+
+
 def _locate(form: Form, stored: Mapping[str, Stored]) -> Located:
     for part in form:
         tensor = stored[part.key]
@@ -97,7 +109,7 @@ def _refuse_different_copies(folder: Path, found: list[Located], shape: Shape, t
             keys = f"{found[0][0][0].key} and {other[0][0].key}"
             raise InputError(
                 f"{folder}: config.json ties {keys}, but they hold different values. "
-                "Set tie_word_embeddings to false to keep both."
+                "That shows only now that they are downloaded. Run the command again, and both are kept."
                 if tied
                 else f"{folder}: {keys} are two forms of one tensor, but hold different values. Remove one."
             )

@@ -5,44 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from truemesh.console import warn
 from truemesh.errors import InputError
 from truemesh.files import read_json_object
-from truemesh.models.source import WEIGHTS_INDEX
+from truemesh.models.weight_files import SINGLE_FILE as SINGLE_FILE
+from truemesh.models.weight_files import Box, Plain, list_tensors
 
-SINGLE_FILE = "model.safetensors"
-Box = tuple[slice, ...]
-
-_FLOATS = ("F64", "F32", "F16", "BF16")
 # The sixteen values of a four-bit float (E2M1), by code.
 _FP4 = [sign * value for sign in (1, -1) for value in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
 _FP4_BLOCK = 32
-
-
-@dataclass(frozen=True)
-class Plain:
-    path: Path
-    key: str
-    shape: tuple[int, ...]
-    dtype: str
-
-    @property
-    def sources(self) -> tuple["Plain", ...]:
-        return (self,)
-
-    @property
-    def fault(self) -> str | None:
-        if self.dtype in _FLOATS:
-            return None
-        return f"is stored as {self.dtype}. Use unquantised weights, block FP8 with its scales, or MXFP4"
-
-    def read(self, box: Box) -> Tensor:
-        # Opened anew each time: the pages of a mapped file count against the rank until it is closed.
-        file = safe_open(self.path, framework="pt")
-        return file.get_slice(self.key)[box] if self.shape else file.get_tensor(self.key)
 
 
 @dataclass(frozen=True)
@@ -111,12 +83,45 @@ class Mxfp4:
         return values.flatten(-2).narrow(-1, inputs.start % _FP4_BLOCK, inputs.stop - inputs.start).mT
 
 
-Stored = Plain | BlockFp8 | Mxfp4
+@dataclass(frozen=True)
+class Grown:
+    """An embedding or a head with rows for new tokens. Each is the mean of the old, so none starts out likely."""
+
+    old: "Stored"
+    shape: tuple[int, ...]
+    mean: Tensor
+
+    @classmethod
+    def of(cls, old: "Stored", rows: int) -> "Grown":
+        count, width = old.shape
+        slabs = (old.read((slice(at, min(at + 1024, count)), slice(0, width))) for at in range(0, count, 1024))
+        # numpy adds the rows in order, on any number of threads.
+        total = sum(slab.double().numpy().sum(0) for slab in slabs)
+        dtype = old.read((slice(0, 1), slice(0, 1))).dtype
+        return cls(old, (rows, width), torch.as_tensor(total / count).to(dtype))
+
+    @property
+    def sources(self) -> tuple[Plain, ...]:
+        return self.old.sources
+
+    @property
+    def fault(self) -> str | None:
+        return None
+
+    def read(self, box: Box) -> Tensor:
+        rows, columns = box
+        values = self.mean[columns].repeat(rows.stop - rows.start, 1)
+        if (end := min(rows.stop, self.old.shape[0])) > rows.start:
+            values[: end - rows.start] = self.old.read((slice(rows.start, end), columns))
+        return values
+
+
+Stored = Plain | BlockFp8 | Mxfp4 | Grown
 
 
 def stored_tensors(folder: Path) -> dict[str, Stored]:
     """By key. A quantised tensor and its scales are one, under the key that the tensor would have unquantised."""
-    plain = _list_tensors(folder)
+    plain = list_tensors(folder)
     found: dict[str, Stored] = dict(plain)
     block = None
     for key, tensor in plain.items():
@@ -145,40 +150,3 @@ def _fp8_block(folder: Path) -> tuple[int, ...]:
             f"{folder / 'config.json'}: weight_block_size must be two positive numbers, not {block!r:.80}."
         )
     return tuple(block)
-
-
-def _list_tensors(folder: Path) -> dict[str, Plain]:
-    tensors: dict[str, Plain] = {}
-    for path in _weight_files(folder):
-        try:
-            file = safe_open(path, framework="pt")
-        except (OSError, SafetensorError) as error:
-            raise InputError(f"Cannot read {path}: {error}. Download or copy the model again.") from None
-        for key in file.keys():  # noqa: SIM118  (it is no dict)
-            if key in tensors:
-                raise InputError(
-                    f"{key} is in both {tensors[key].path} and {path}. Remove the file that does not belong."
-                )
-            header = file.get_slice(key)
-            tensors[key] = Plain(path, key, tuple(header.get_shape()), header.get_dtype())
-    return tensors
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    """Saving a model over an older one can leave the old index, or the old shards."""
-    shards = sorted(folder.glob("model-*-of-*.safetensors"))
-    if (folder / SINGLE_FILE).exists():  # transformers too takes it over an index
-        if shards:
-            warn(f"{folder} has both {SINGLE_FILE} and {shards[0].name}. Only the first is read.")
-        return [folder / SINGLE_FILE]
-    if not (folder / WEIGHTS_INDEX).exists():
-        return shards or sorted(folder.glob("*.safetensors"))
-    names = read_json_object(folder / WEIGHTS_INDEX).get("weight_map")
-    if not isinstance(names, dict):
-        raise InputError(f"{folder / WEIGHTS_INDEX} has no weight_map.")
-    listed = {folder / Path(str(name)).name for name in names.values()}
-    if shards and not any(path.exists() for path in listed):
-        warn(f"{folder / WEIGHTS_INDEX} names files that are not there. Reading {shards[0].name} and its fellows.")
-        return shards
-    series = {path.name.partition("-of-")[2] for path in listed}
-    return sorted(listed | {path for path in shards if path.name.partition("-of-")[2] in series})

@@ -49,7 +49,8 @@ def read_config(raw: Config, origin: str) -> dict[str, Any]:
         raise InputError(f"{origin}: model_type {kind!r} is not supported. truemesh trains {', '.join(FAMILIES)}.")
     family = FAMILIES[kind]
     architecture = family.architecture
-    if raw.get("architectures") not in (None, [], [architecture]):
+    # FSDP2 renames the class that it wraps, and save_pretrained writes that name.
+    if raw.get("architectures") not in (None, [], [architecture], [f"FSDP{architecture}"]):
         raise InputError(f"{origin}: architectures {raw['architectures']} is not supported, only {architecture}.")
     allowed = _OFF | {key: values and (None, *values) for key, values in family.assumed.items()}
     _refuse_features(raw, allowed, origin)

@@ -1,41 +1,35 @@
 """From a model's name to its config, its tokenizer and the folder of its weights."""
 
+import copy
 import json
-import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from truemesh.console import console, warn
+from truemesh.console import warn
 from truemesh.data.images import PROCESSOR_FILES, ImageFormat, default_processor_files
-from truemesh.data.tokenizer_files import (
-    BYTE_END_OF_TEXT,
-    TOKENIZER_FILES,
-    VISION_TOKENS,
-    VOCABULARY_FILES,
-    byte_tokenizer_files,
-    open_tokenizer,
-)
+from truemesh.data.tokenizer_files import for_transformers_4
 from truemesh.devices import seeded
-from truemesh.errors import InputError, did_you_mean, first_line
-from truemesh.files import json_digest, read_files, read_json_object, user_path
+from truemesh.errors import InputError
+from truemesh.files import json_digest, read_files, read_json_object
 from truemesh.layers.lora import Lora, add_adapters
 from truemesh.layers.model import Model
 from truemesh.layers.plain import declare_plain_parameters
 from truemesh.models import custom
+from truemesh.models.chat_template import with_template
 from truemesh.models.config import config_file, read_config
 from truemesh.models.family import Family, has_tower, text_of
+from truemesh.models.folders import SMALL_FILES, find_folder
 from truemesh.models.registry import FAMILIES, PRESETS, register_installed_families
+from truemesh.models.tokens import GENERATION_CONFIG, generation_files, other_tokenizer, with_new_tokens
+from truemesh.models.weight_files import WEIGHTS_INDEX as WEIGHTS_INDEX
+from truemesh.models.weight_files import fetch_weights, has_head_of_its_own
 from truemesh.spmd import Mesh
-
-WEIGHTS_INDEX = "model.safetensors.index.json"
-_SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES, *PROCESSOR_FILES)
-_UNREAD_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack")
 
 
 @dataclass(frozen=True)
@@ -82,133 +76,81 @@ class ModelSource:
             model = builder.build(self.config, mesh) if isinstance(builder, Family) else builder(mesh, self.small)
         return model, declare_plain_parameters(model, mesh)
 
+    def with_vocabulary(self, rows: int) -> "ModelSource":
+        """With room for so many tokens in the embedding and the head."""
+        config = copy.deepcopy(self.config)
+        text = config.get("text_config", config)
+        if rows <= text["vocab_size"]:
+            return self
+        if custom.is_custom(config):
+            raise InputError(
+                f"With model.new_tokens the tokenizer has {rows} tokens, and {self.name} has room for "
+                f"{text['vocab_size']}. Build the model with a larger vocabulary."
+            )
+        if text["pad_token_id"]:  # a negative one counts from the end
+            text["pad_token_id"] %= text["vocab_size"]
+        text["vocab_size"] = rows
+        return replace(self, config=config, files=self.files | {"config.json": config_file(config)})
+
     def image_format(self, max_pixels: int | None) -> ImageFormat | None:
         return ImageFormat.of(self.config, self.files, max_pixels) if has_tower(self.config) else None
 
     def fetch_weights(self) -> Path | None:
-        """The folder with the model's safetensors files, downloaded if need be. None if it has no weights."""
-        if self.folder is None:
-            return None
-        local = user_path(self.name).is_dir()
-        folder = self.folder if local else _download(self.name, ("model*.safetensors", WEIGHTS_INDEX))
-        if any(folder.glob("*.safetensors")) or (folder / WEIGHTS_INDEX).exists():
-            return folder
-        names = [path.name for path in folder.iterdir()] if local else _hub_file_names(self.name)
-        for name in sorted(names):
-            if name.endswith((*_UNREAD_WEIGHTS, ".safetensors")) and name != "training_args.bin":
-                raise InputError(
-                    f"{self.name} has its weights in {name}, and truemesh reads only Hugging Face safetensors. "
-                    "Convert them with save_pretrained, or set model.pretrained = false to start from random weights."
-                )
-        return None
+        """The folder with the model's weights, downloaded if need be. None if it has none."""
+        return self.folder and fetch_weights(self.name, self.folder)
 
 
-def find_model(name: str, tokenizer: str = "") -> ModelSource:
-    """`name` is a folder, else a preset, else a hub id; or module:function. `tokenizer` replaces the model's own."""
-    if custom.is_function_name(name):
-        files, special_tokens, *_ = _other_tokenizer(tokenizer or "bytes", vision=False)
-        source = ModelSource(name, {}, {}, None, custom.ModelFunction(name))
-        config = source.describe_custom() | special_tokens
-        return replace(source, config=config, files={**files, "config.json": json.dumps(config).encode()})
+def find_model(
+    name: str, tokenizer: str = "", chat_template: str = "", new_tokens: Sequence[str] = (), pretrained: bool = True
+) -> ModelSource:
+    """`name` is a folder, else a preset, else a hub id; or module:function. The others are as in a recipe's [model]."""
+    source = _own_model(name, tokenizer) if custom.is_function_name(name) else _of_family(name, tokenizer, pretrained)
+    if new_tokens:
+        files, rows = with_new_tokens(source.files, new_tokens)
+        source = replace(source, files=files).with_vocabulary(rows)
+    return replace(source, files=with_template(source.files, chat_template)) if chat_template else source
+
+
+def _own_model(name: str, tokenizer: str) -> ModelSource:
+    other = other_tokenizer(tokenizer or "bytes", vision=False)
+    source = ModelSource(name, {}, {}, None, custom.ModelFunction(name))
+    config = source.describe_custom() | other.special_tokens
+    return replace(source, config=config, files={**other.files, "config.json": json.dumps(config).encode()})
+
+
+def _of_family(name: str, tokenizer: str, pretrained: bool) -> ModelSource:
     register_installed_families()
     if name.lower() in PRESETS and not Path(name).is_dir():
         folder, files, tokenizer = None, {}, tokenizer or "bytes"
         raw, origin = dict(PRESETS[name.lower()]), name
     else:
-        folder = _find_folder(name)
+        folder = find_folder(name)
         if not (folder / "config.json").is_file():
-            is_run = (folder / "checkpoints").exists()
-            hint = " To start from a run's weights, `truemesh export` them." if is_run else ""
-            raise InputError(f"{name} has no config.json, so it is not a Hugging Face model folder.{hint}")
+            raise InputError(f"{name} has no config.json, so it is not a Hugging Face model folder.")
         raw, origin = read_json_object(folder / "config.json"), f"{name}/config.json"
-        files = read_files(folder, _SMALL_FILES)
-        for settings in files.keys() & {"generation_config.json", "chat_template.json"}:
+        files = for_transformers_4(read_files(folder, SMALL_FILES))
+        for settings in files.keys() & {GENERATION_CONFIG, "chat_template.json"}:
             read_json_object(folder / settings)  # now, and not at the end of a run
     if tokenizer:
         is_multimodal = isinstance(raw.get("text_config"), dict)
-        others, special_tokens, vision_tokens, size = _other_tokenizer(tokenizer, is_multimodal)
+        other = other_tokenizer(tokenizer, is_multimodal)
+        keys = dict(other.special_tokens)
         if folder is None:  # a preset has no weights that would hold it to its vocabulary
-            special_tokens["vocab_size"] = max(size, text_of(read_config(raw, origin))["vocab_size"])
-        files = others | {name: content for name, content in files.items() if name in PROCESSOR_FILES}
-        raw |= (
-            {"text_config": raw["text_config"] | special_tokens, **vision_tokens} if is_multimodal else special_tokens
-        )
+            keys["vocab_size"] = max(other.size, text_of(read_config(raw, origin))["vocab_size"])
+        of_images = {name: content for name, content in files.items() if name in PROCESSOR_FILES}
+        files = other.files | of_images | generation_files(files, other)
+        raw |= {"text_config": raw["text_config"] | keys, **other.vision_tokens} if is_multimodal else keys
     config = read_config(raw, origin)
+    if pretrained and folder and config["tie_word_embeddings"] and has_head_of_its_own(folder):
+        warn(
+            f"{origin} ties the head to the embedding, but the weights have a head with other values. "
+            "As in transformers, both are kept, and not tied."
+        )
+        for table in (config, config.get("text_config", {})):
+            table["tie_word_embeddings"] = False
     if has_tower(config) and not files.keys() & {"preprocessor_config.json", "processor_config.json"}:
         if folder:
             warn(f"{name} has no preprocessor_config.json. Images keep their size, and are scaled to between -1 and 1.")
         files |= default_processor_files(config)
     files["config.json"] = config_file(config)
     return ModelSource(name, config, files, folder, FAMILIES[config["model_type"]])
-
-
-class _OtherTokenizer(NamedTuple):
-    files: dict[str, bytes]
-    # The config keys that must agree with it: for generation to stop, and for images to be found.
-    special_tokens: dict[str, int | None]
-    vision_tokens: dict[str, int]
-    size: int
-
-
-def _other_tokenizer(name: str, vision: bool) -> _OtherTokenizer:
-    if name == "bytes":
-        ids = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": BYTE_END_OF_TEXT}
-        images = {key: BYTE_END_OF_TEXT + 1 + i for i, key in enumerate(VISION_TOKENS)}
-        return _OtherTokenizer(byte_tokenizer_files(vision), ids, images, BYTE_END_OF_TEXT + 1)
-    source = _find_folder(name)
-    if not any((source / file).exists() for file in VOCABULARY_FILES):
-        raise InputError(f"model.tokenizer is {name}, which has none of {', '.join(VOCABULARY_FILES)}.")
-    opened = open_tokenizer(source)
-    # The old pad_token_id would now name an ordinary token, and freeze its embedding.
-    ids = {"bos_token_id": opened.bos_token_id, "pad_token_id": None, "eos_token_id": opened.eos_token_id}
-    # Saved anew, because the original files may lean on their own model's config.json to name their class.
-    with tempfile.TemporaryDirectory() as folder:
-        opened.save_pretrained(folder)
-        added = opened.get_added_vocab()
-        images = {key: added[token] for key, token in VISION_TOKENS.items() if token in added}
-        return _OtherTokenizer(read_files(Path(folder)), ids, images, len(opened))
-
-
-def _find_folder(name: str) -> Path:
-    path = user_path(name)
-    if path.is_dir():
-        return path.resolve()
-    if path.exists():
-        raise InputError(f"{name} is a file. Name the folder that holds config.json.")
-    if "/" not in name:
-        advice = did_you_mean(name.lower(), PRESETS) or f" The presets are {', '.join(PRESETS)}."
-        raise InputError(f"{name} is not a folder, a preset or a hub id (owner/name).{advice}")
-    if name.count("/") > 1 or name[0] in "./~":
-        raise InputError(f"The folder {name} does not exist.")
-    return _download(name, _SMALL_FILES)
-
-
-def _download(repository: str, patterns: tuple[str, ...]) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import tqdm
-
-    class _HiddenBar(tqdm):
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"disable": True})
-
-    bars: Any = None if console.is_terminal else _HiddenBar
-    try:
-        return Path(snapshot_download(repository, allow_patterns=list(patterns), tqdm_class=bars))
-    except Exception as error:  # the hub's client passes on those of its HTTP library
-        raise _hub_error(repository, error) from None
-
-
-def _hub_file_names(repository: str) -> list[str]:
-    from huggingface_hub import list_repo_files
-
-    try:
-        return list_repo_files(repository)
-    except Exception as error:
-        raise _hub_error(repository, error) from None
-
-
-def _hub_error(repository: str, error: Exception) -> InputError:
-    return InputError(
-        f"{repository} is not a folder here, and the Hugging Face hub did not give it ({first_line(error)}). "
-        "Check the name and the connection; a gated model needs `hf auth login`."
-    )

@@ -5,4 +5,4 @@ from truemesh.run.recipe import ModelTable
 
 
 def find_source(table: ModelTable) -> ModelSource:
-    return find_model(table.name, table.tokenizer)
+    return find_model(table.name, table.tokenizer, table.chat_template, table.new_tokens, table.pretrained)
