@@ -113,11 +113,14 @@ class RankEngine:
         return self.pending[-1]
 
     def step(self) -> dict[str, Tensor]:
-        """Clip the gradients, apply them if they and the losses are finite, and clear them. Returns the metrics."""
+        """Clip the gradients, apply them, and clear them. Returns the metrics.
+
+        A step that is not finite, or has no target, is counted and changes nothing: not even by decay or momentum.
+        """
         assert self.optim and self.optimizer
         totals = Totals(*(torch.stack(values).sum() for values in zip(*self.pending, strict=True)))
         norm = gradients.global_norm(self.shards.values(), self.mesh)
-        is_sound = (totals.loss + norm).isfinite()
+        is_sound = (totals.loss + norm).isfinite() & (totals.targets > 0)
         if self.optim.clip:
             gradients.clip(self.shards.values(), norm, self.optim.clip)
         self.steps_done += 1

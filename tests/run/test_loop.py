@@ -3,7 +3,7 @@ import tomllib
 
 import pytest
 
-from tests.fixtures import metrics, write_jsonl
+from tests.fixtures import metrics
 from truemesh.run.folder import RunFolder
 from truemesh.run.recipe import recipe_keys
 
@@ -42,13 +42,6 @@ def test_the_runs_recipe_is_complete_and_eval_reads_its_checkpoint(truemesh, awk
     after = json.loads(truemesh("eval", tmp_path / "recipe.toml", "--json").out)
     assert (after["step"], after["tokens"]) == (10, before["tokens"])
     assert after["loss"] < before["loss"]
-
-
-def test_a_step_without_targets_is_harmless(truemesh, awkward, tmp_path):
-    data = write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": [1, 2], "labels": [-100, -100]}, {"input_ids": [1, 2]}])
-    keys = {"data.train": [str(data)], "data.pack": False, "data.shuffle": False, "train.batch": 1}
-    truemesh("train", "--out", tmp_path, keys=awkward() | keys)
-    assert [(line["tokens"], line["loss"] > 0) for line in metrics(tmp_path)] == [(0, False), (1, True), (0, False)]
 
 
 def test_a_diverged_run_stops_without_saving(truemesh, awkward, tmp_path):

@@ -21,6 +21,9 @@ def options_of(steps=1, **optim):
         ({"schedule": "cosine", "warmup": 0}, [1, 0.55, 0.1]),
         ({"schedule": "cosine", "warmup": 0}, [1]),
         ({"schedule": "cosine", "warmup": 2, "final_lr_ratio": 0}, [0.5, 1, 0.75, 0.25, 0]),
+        ({"schedule": "linear", "warmup": 2, "final_lr_ratio": 0}, [0.5, 1, 0.75, 0.5, 0.25, 0]),
+        ({"schedule": "linear", "warmup": 0}, [1, 0.7, 0.4, 0.1]),
+        ({"schedule": "linear", "warmup": 0}, [1]),
         ({"schedule": "wsd", "warmup": 2, "decay_ratio": 0.3}, [0.5, 1, 1, 1, 0.55, 0.1]),
     ],
 )

@@ -21,6 +21,8 @@ class LrSchedule(NamedTuple):
             return 1.0
         if self.kind == "cosine":
             remaining = (1 + math.cos(math.pi * (step - peak) / (self.steps - peak))) / 2
+        elif self.kind == "linear":
+            remaining = (self.steps - step) / (self.steps - peak)
         else:
             decay_steps = min(max(1, round(self.decay_ratio * self.steps)), self.steps - peak)
             remaining = min(1.0, (self.steps - step) / decay_steps)

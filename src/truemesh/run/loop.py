@@ -11,7 +11,7 @@ import torch
 
 from truemesh._torch import compiled_graph_count
 from truemesh.checkpoint.saving import Saver
-from truemesh.console import note
+from truemesh.console import note, warn
 from truemesh.data.prefetch import prefetched
 from truemesh.engine import RankEngine
 from truemesh.errors import SharedRunError, Stopped
@@ -26,6 +26,10 @@ from truemesh.run.reports.profiling import profiled
 from truemesh.run.reports.progress import TrainingProgress
 
 Line = dict[str, Any]
+_NO_TARGET = (
+    "Step {} has no target: its rows hold only context, or their targets were cut off. It and any like it change "
+    "nothing and have no loss. Raise data.seq_len or train.batch; `truemesh data` shows what is cut."
+)
 
 
 def train(job: Job, rank: Rank, tells_caller: bool = False) -> dict[str, Any]:
@@ -38,11 +42,11 @@ def train(job: Job, rank: Rank, tells_caller: bool = False) -> dict[str, Any]:
         steps = engine.steps_done
     elif mesh.rank == 0:
         note(f"All {steps} steps are done. Raise the run's length to go on, or choose another --out to start again.")
-    trained, held = (read_lines(path)[-1:] if mesh.rank == 0 else [] for path in (run.metrics, run.validation))
+    trained, held = (read_lines(path) if mesh.rank == 0 else [] for path in (run.metrics, run.validation))
     return {
         "steps": steps,
-        "loss": trained[0]["loss"] if trained else None,
-        **({"validation_loss": held[0]["loss"]} if held and held[0]["step"] == steps else {}),
+        "loss": next((line["loss"] for line in reversed(trained) if line["tokens"]), None),
+        **({"validation_loss": held[-1]["loss"]} if held and held[-1]["step"] == steps else {}),
         "ranks": mesh.size,
         "graphs": compiled_graph_count() - graphs_before,
         "out": str(run.path),
@@ -95,7 +99,7 @@ def run_steps(
     ):
         if not job.is_validated:
             validate_if_due(done)
-        wants_end = False
+        wants_end = has_warned = False
         for step in range(done + 1, last + 1):
             if poll(wants_end):
                 if mesh.rank == 0:
@@ -111,13 +115,18 @@ def run_steps(
                     f"Step {step} has loss {line['loss']} and gradient norm {line['grad_norm']}, which is not finite. "
                     "The run stopped without applying or saving it. A lower optim.lr may help."
                 )
+            if not line["tokens"]:
+                line |= {"loss": None, "grad_norm": None}
+                if shown and mesh.rank == 0 and not has_warned:
+                    warn(_NO_TARGET.format(step))
+                has_warned = True
             if mesh.rank == 0:
                 append_line(run.metrics, line)
             progress.update(line, batches)
             if is_due(step, settings.checkpoint.every):
                 save(settings.checkpoint.background and step < last)
             validate_if_due(step)
-            wants_end = bool(on_step and on_step(dict(line)))
+            wants_end = bool(on_step and line["tokens"] and on_step(dict(line)))
 
 
 def take_step(engine: RankEngine) -> Line:

@@ -32,6 +32,7 @@ class TrainingProgress:
     def __init__(self, job: Job, mesh: Mesh, steps: range, shown: bool) -> None:
         train, seq_len = job.settings.train, job.settings.data.seq_len
         self.steps, self.device, self.shown, self.tokens = steps, mesh.device, shown, train.batch * seq_len
+        self.epochs_per_step = train.batch / len(job.rows)
         if shown:
             # Of the ranks that work on this one's rows.
             self.peak = matmul_peak(mesh.device, job.settings.options.dtype) * mesh.size / mesh.dp.size
@@ -59,14 +60,19 @@ class TrainingProgress:
         self.recent.append(line["seconds"])
         self.recent_flops.append(self.flops.needed_by(batches))
         seconds = statistics.median_low(self.recent)  # the first step, which may compile, must not colour the rest
-        status = (
-            f"step {step}/{last}  loss {line['loss']:.4f}  {self.tokens / seconds:,.0f} tokens/s  "
+        learning = f"step {step}/{last}  epoch {step * self.epochs_per_step:.2f}  " + (
+            f"loss {line['loss']:.4f}  grad norm {line['grad_norm']:.3g}  lr {line['lr']:.2e}"
+            if line["tokens"]
+            else "no targets"
+        )
+        speed = (
+            f"{self.tokens / seconds:,.0f} tokens/s  "
             f"MFU {statistics.mean(self.recent_flops) / self.peak / seconds:.0%}  "
             f"memory {peak_memory(self.device) / 2**30:.1f} GiB  "
             f"{timedelta(seconds=round(seconds * (last - step)))} left"
         )
-        if self.live:
-            self.live.update(Group(Text(status), ProgressBar(total=last, completed=step, width=len(status))))
+        if self.live:  # on two lines, which fit 80 columns
+            self.live.update(Group(Text(learning), Text(speed), ProgressBar(total=last, completed=step, width=72)))
         if step in (self.steps[0], last) or time.monotonic() - self.last_line >= _SECONDS_BETWEEN_LINES:
             self.last_line = time.monotonic()
-            note(status)
+            note(f"{learning}  {speed}")

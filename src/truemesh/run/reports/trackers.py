@@ -63,7 +63,7 @@ def reporting(recipe: Recipe, run: RunFolder, resumed_after: int) -> Iterator[No
         while not is_last:
             is_last = ended.wait(_SECONDS_BETWEEN_READS)
             trained, held = map(next, followed)
-            lines = [(line.pop("step"), line) for line in trained]
+            lines = [(line["step"], _training_metrics(line)) for line in trained]
             lines += [(line["step"], _validation_metrics(line)) for line in held]
             if lines:
                 for_each(methodcaller("add", sorted(lines, key=itemgetter(0))))
@@ -76,6 +76,12 @@ def reporting(recipe: Recipe, run: RunFolder, resumed_after: int) -> Iterator[No
     finally:
         ended.set()
         thread.join()
+
+
+def _training_metrics(line: dict[str, Any]) -> dict[str, float]:
+    """A step without targets has no loss and no gradient. Older runs have zeros for them."""
+    left_out = ("step",) if line["tokens"] else ("step", "loss", "grad_norm")
+    return {name: value for name, value in line.items() if name not in left_out}
 
 
 def _validation_metrics(line: dict[str, Any]) -> dict[str, float]:
@@ -178,8 +184,7 @@ class _Picture:
     def add(self, lines: list[Line]) -> None:
         for step, values in lines:
             for name in self.curves.keys() & values.keys():
-                if name != "loss" or values["tokens"]:  # a step without targets has no loss to show
-                    self.curves[name][step] = values[name]
+                self.curves[name][step] = values[name]
         if time.monotonic() - self.drawn > _SECONDS_BETWEEN_PICTURES:
             self.close()
 
