@@ -107,4 +107,4 @@ def without_a_head(mesh, small):
 def test_a_model_without_a_head_has_no_accuracy(truemesh, awkward, tmp_path):
     keys = awkward() | {"model.name": f"{__name__}:without_a_head", "data.hold_out": 0.2, "train.steps": 1}
     assert "accuracy" not in truemesh("train", "--out", tmp_path, keys=keys).err.replace(str(tmp_path), "").split()
-    assert read_lines(tmp_path / "validation.jsonl")[0].keys() == {"step", "loss", "tokens", "sources"}
+    assert "accuracy" not in read_lines(tmp_path / "validation.jsonl")[0]

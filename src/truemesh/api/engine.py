@@ -244,7 +244,7 @@ class Engine:
                 recipe = recipe_toml(opened.setup.settings.model_copy(update={"out": str(run.path)}))
                 run.start_from(step, recipe, keep_recipe=run.has_own_recipe() and own is not None)
                 identity = opened.identity | {"chats": opened.identity["chats"] or self._has_chats}
-                self._call(Worker.save, run.checkpoints.resolve(), self._model_files(), identity)
+                self._call(Worker.save, RunFolder(run.path.resolve()), self._model_files(), identity)
                 opened.damaged.clear()
 
 

@@ -18,6 +18,7 @@ from truemesh.run.job import Job, prepare_training
 from truemesh.run.recipe import Recipe
 from truemesh.run.recipe_file import dotted_keys, open_recipe
 from truemesh.run.reports.trackers import check_reports, reporting
+from truemesh.run.stopping import check_stopping
 
 Metrics = dict[str, Any]
 
@@ -50,6 +51,7 @@ def run_training(recipe: Recipe, on_step: Callable[[Metrics], Any] | None = None
 
     def prepare(recipe: Recipe, held: ExitStack) -> Job:
         check_reports(recipe)
+        check_stopping(recipe)
         job = prepare_training(recipe, held, check_before_training)
         held.enter_context(reporting(job.settings, job.run, job.steps_done))
         return job

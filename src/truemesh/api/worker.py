@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +13,6 @@ from truemesh import losses
 from truemesh.api.callers_loss import Gradient
 from truemesh.api.rows import PackedCall
 from truemesh.checkpoint.pieces import saved_dtype
-from truemesh.checkpoint.saving import Saver
 from truemesh.data.documents import Document
 from truemesh.data.images import ImageFormat
 from truemesh.errors import SharedRunError
@@ -22,7 +20,8 @@ from truemesh.kernels.precision import sum_dtype
 from truemesh.launch.ranks import Rank
 from truemesh.parallel.ranks import gather_objects
 from truemesh.parallel.shard import Piece
-from truemesh.run.loop import take_step
+from truemesh.run.folder import RunFolder
+from truemesh.run.loop import saver_for, take_step
 from truemesh.run.setup import Setup
 from truemesh.spmd import I, P, redistribute
 
@@ -107,8 +106,8 @@ class Worker:
         """The steps that are done, and the calls whose gradients wait for the next."""
         return self.engine.steps_done, len(self.engine.pending)
 
-    def save(self, parent: Path, files: Mapping[str, bytes], identity: Mapping[str, Any]) -> None:
-        with Saver(parent, files, identity, self.mesh.rank, self.setup.settings.checkpoint.keep) as saver:
+    def save(self, run: RunFolder, files: Mapping[str, bytes], identity: Mapping[str, Any]) -> None:
+        with saver_for(run, self.setup.settings.checkpoint, files, identity, self.mesh.rank) as saver:
             saver.begin(self.engine.steps_done, self.setup.saved_part(self.engine.state), background=False)
 
     def entries(self) -> dict[str, Tensor]:

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,8 +32,10 @@ class Saver:
     rank: int
     # So many of the newest stay, or with 0, all.
     keep: int = 0
-    # Flushed before each checkpoint, or a power cut could leave it behind them.
-    log: Path | None = None
+    # And the steps that this names. Only the first rank asks.
+    spared: Callable[[], Container[int]] = tuple
+    # Flushed before each checkpoint, or a power cut could leave them behind it.
+    logs: Sequence[Path] = ()
     # The newest that is saved, or is being saved.
     step: int = 0
     _written: Future[Listing] | None = None
@@ -70,6 +72,18 @@ class Saver:
             listed = {name: entry for of_rank in self._together(written.result) for name, entry in of_rank.items()}
             self._together(lambda: self._commit(listed) if self.rank == 0 else None)
 
+    def prune(self) -> None:
+        """Delete the checkpoints that are not to stay. For the first rank alone."""
+        spared = self.spared()
+        for step, old in list(saved_steps(self.parent).items())[: -self.keep]:
+            if step in spared:
+                continue
+            try:
+                # Renamed first, so that a kill leaves no half of it under a checkpoint's name.
+                old.unlink() if old.is_symlink() else shutil.rmtree(old.rename(staging_path(old)))
+            except OSError as error:
+                warn(f"Cannot delete {old}: {error}.")
+
     @property
     def _folder(self) -> Path:
         return self.parent / f"step-{self.step:08}"
@@ -94,8 +108,8 @@ class Saver:
             for leftover in self.parent.glob(staging_path(self.parent / "step-*").name):
                 shutil.rmtree(leftover)
             write_files(staging_path(self._folder) / "model", self.model_files)
-            if self.log:
-                sync(self.log)
+            for log in filter(Path.exists, self.logs):
+                sync(log)
 
     def _write(self, pieces: dict[str, Piece], trained: list[str], await_copies: Callable[[], None] | None) -> Listing:
         if await_copies:
@@ -122,9 +136,4 @@ class Saver:
         manifest = {"format_version": FORMAT_VERSION, "step": self.step, "identity": self.identity, "files": listed}
         (staged / MANIFEST).write_text(json.dumps({**manifest, "sha256": json_digest(manifest)}, indent=1))
         commit(staged, self._folder)
-        for old in list(saved_steps(self.parent).values())[: -self.keep]:
-            try:
-                # Renamed first, so that a kill leaves no half of it under a checkpoint's name.
-                old.unlink() if old.is_symlink() else shutil.rmtree(old.rename(staging_path(old)))
-            except OSError as error:
-                warn(f"Cannot delete {old}: {error}.")
+        self.prune()

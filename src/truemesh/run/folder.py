@@ -13,6 +13,8 @@ from truemesh.errors import InputError, RunError
 from truemesh.files import set_aside, write_atomically
 
 RECIPE_HEADER = "# Written by truemesh, with every default filled in.\n"
+# Of metrics.jsonl or validation.jsonl.
+Line = dict[str, Any]
 
 
 class RunFolder:
@@ -60,7 +62,7 @@ def append_line(path: Path, line: Mapping[str, Any]) -> None:
         raise RunError(f"Cannot write {path}: {error.strerror}. The checkpoints are intact.") from None
 
 
-def read_lines(path: Path) -> list[dict[str, Any]]:
+def read_lines(path: Path) -> list[Line]:
     """The whole ones. A kill can leave half of the last."""
     lines = []
     for text in path.read_bytes().splitlines() if path.exists() else ():

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -18,14 +18,15 @@ from truemesh.errors import SharedRunError, Stopped
 from truemesh.launch.memory import release_free_memory
 from truemesh.launch.ranks import Rank
 from truemesh.launch.signals import StopRequest, stop_requests
-from truemesh.parallel.ranks import highest
+from truemesh.parallel.ranks import gather_objects, highest
+from truemesh.run import stopping
 from truemesh.run.evaluation import figures_of, mean_loss, source_lines
-from truemesh.run.folder import append_line, read_lines
+from truemesh.run.folder import Line, RunFolder, append_line, read_lines
 from truemesh.run.job import Job
+from truemesh.run.recipe import CheckpointTable
 from truemesh.run.reports.profiling import profiled
 from truemesh.run.reports.progress import TrainingProgress
 
-Line = dict[str, Any]
 _NO_TARGET = (
     "Step {} has no target: its rows hold only context, or their targets were cut off. It and any like it change "
     "nothing and have no loss. Raise data.seq_len or train.batch; `truemesh data` shows what is cut."
@@ -33,20 +34,30 @@ _NO_TARGET = (
 
 
 def train(job: Job, rank: Rank, tells_caller: bool = False) -> dict[str, Any]:
-    """If it `tells_caller` each step's metrics, the answer may be to save and stop."""
+    """The first rank returns the result. If it `tells_caller` each step's metrics, the answer may be to stop."""
     run, mesh, graphs_before = job.run, job.connect(), compiled_graph_count()
-    steps = job.settings.train.steps
-    if job.steps_done < steps or (job.validation and not job.is_validated):
+    steps, last = job.steps_done, job.settings.train.steps
+    # Only the first rank reads the run's lines.
+    has_stopped = gather_objects(mesh.rank == 0 and steps < last and stopping.is_out_of_patience(job))[0]
+    if has_stopped:
+        if mesh.rank == 0:
+            note(f"{_stopped_early(job, steps)} To go on, raise train.patience or set it to 0.")
+    elif steps < last or (job.validation and not job.is_validated):
+        if mesh.rank == 0:
+            stopping.warn_of_stopping(job)
         on_step = rank.ask if tells_caller and rank.speaks else None
-        run_steps(job, engine := job.build_engine(mesh), steps, on_step=on_step)
+        run_steps(job, engine := job.build_engine(mesh), last, on_step=on_step)
         steps = engine.steps_done
     elif mesh.rank == 0:
         note(f"All {steps} steps are done. Raise the run's length to go on, or choose another --out to start again.")
-    trained, held = (read_lines(path) if mesh.rank == 0 else [] for path in (run.metrics, run.validation))
+    if mesh.rank:
+        return {}
+    trained, held = read_lines(run.metrics), read_lines(run.validation)
     return {
         "steps": steps,
         "loss": next((line["loss"] for line in reversed(trained) if line["tokens"]), None),
         **({"validation_loss": held[-1]["loss"]} if held and held[-1]["step"] == steps else {}),
+        **stopping.outcome(job, steps),
         "ranks": mesh.size,
         "graphs": compiled_graph_count() - graphs_before,
         "out": str(run.path),
@@ -56,11 +67,12 @@ def train(job: Job, rank: Rank, tells_caller: bool = False) -> dict[str, Any]:
 def run_steps(
     job: Job, engine: RankEngine, last: int, shown: bool = True, on_step: Callable[[Line], bool] | None = None
 ) -> None:
-    """Train to step `last`, or until `on_step` is true, and save. After a signal, save and raise Stopped."""
+    """Train to step `last`, or until patience runs out or `on_step` is true, and save.
+
+    After a signal, save and raise Stopped.
+    """
     settings, run, mesh, done = job.settings, job.run, engine.mesh, engine.steps_done
-    saver = Saver(
-        run.checkpoints, job.model_files, job.identity, mesh.rank, settings.checkpoint.keep, run.metrics, done
-    )
+    saver = saver_for(run, settings.checkpoint, job.model_files, job.identity, mesh.rank, done)
 
     def is_due(step: int, every: int) -> bool:
         return step in (0, last) or bool(every and step % every == 0)
@@ -84,12 +96,25 @@ def run_steps(
             raise Stopped(signal, saved if engine.steps_done else "Stopped before the first step.")
         return bool(ends)
 
-    def validate_if_due(step: int) -> None:
-        if job.validation and is_due(step, settings.train.validate_every):
-            mean = mean_loss(job, job.validation, engine, poll)
-            if mesh.rank == 0:
-                append_line(run.validation, {"step": step, **mean})
-                note("\n".join([f"step {step}/{last}  validation {figures_of(mean)}", *source_lines(mean)]))
+    def validate_if_due(step: int) -> bool:
+        """Returns whether the run stops early. That step is saved, and so is the best."""
+        if not (job.validation and is_due(step, settings.train.validate_every)):
+            return False
+        means, is_best, stops = mean_loss(job, job.validation, engine, poll), False, False
+        if mesh.rank == 0:
+            append_line(run.validation, line := {"step": step, **means, "digest": stopping.data_digest(job)})
+            is_best = settings.checkpoint.keep_best and stopping.best_line(run, [saver.step, step]) == line
+            stops = step < last and stopping.is_out_of_patience(job)
+            heading = f"step {step}/{last}  validation {figures_of(means)}" + "  (the best so far)" * is_best
+            note("\n".join([heading, *source_lines(means)]))
+            if is_best:  # the one before may have been spared until now
+                saver.prune()
+        is_best, stops = map(bool, highest([is_best, stops], mesh.device))
+        if (is_best or stops) and saver.step < step:
+            save(settings.checkpoint.background and not stops)
+        if stops and mesh.rank == 0:
+            note(_stopped_early(job, step))
+        return stops
 
     with (
         stop_requests() if job.writes else nullcontext(StopRequest()) as stop,
@@ -97,8 +122,8 @@ def run_steps(
         TrainingProgress(job, mesh, range(done + 1, last + 1), shown and mesh.rank == 0) as progress,
         prefetched(partial(job.micro_batches, mesh=mesh), last, mesh.device) as batches_of,
     ):
-        if not job.is_validated:
-            validate_if_due(done)
+        if not job.is_validated and validate_if_due(done):
+            return
         wants_end = has_warned = False
         for step in range(done + 1, last + 1):
             if poll(wants_end):
@@ -125,8 +150,32 @@ def run_steps(
             progress.update(line, batches)
             if is_due(step, settings.checkpoint.every):
                 save(settings.checkpoint.background and step < last)
-            validate_if_due(step)
+            stops = validate_if_due(step)
             wants_end = bool(on_step and line["tokens"] and on_step(dict(line)))
+            if stops:
+                break
+
+
+def saver_for(
+    run: RunFolder,
+    keys: CheckpointTable,
+    files: Mapping[str, bytes],
+    identity: Mapping[str, Any],
+    rank: int,
+    done: int = 0,
+) -> Saver:
+    def spared() -> list[int]:
+        best = keys.keep_best and stopping.best_line(run)
+        return [best["step"]] if best else []
+
+    return Saver(run.checkpoints, files, identity, rank, keys.keep, spared, (run.metrics, run.validation), done)
+
+
+def _stopped_early(job: Job, step: int) -> str:
+    train = job.settings.train
+    by = f" by more than {train.min_improvement:g}" if train.min_improvement else ""
+    lately = "validation" if train.patience == 1 else f"{train.patience} validations"
+    return f"Stopped early, at step {step} of {train.steps}: the last {lately} did not lower the loss{by}."
 
 
 def take_step(engine: RankEngine) -> Line:
