@@ -75,7 +75,9 @@ def test_an_adapter_is_read_as_peft_runs_it(awkward, tmp_path, model, case):
 def test_an_adapter_of_the_language_model_alone_in_an_older_file(awkward, tmp_path):
     import transformers
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(awkward("qwen3.5-moe-vision")["model.name"])
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        awkward("qwen3.5-moe-vision")["model.name"], experts_implementation="eager"
+    )
     adapted, weights = written_by_peft(model, tmp_path / "adapter"), tmp_path / "adapter/adapter_model.safetensors"
     torch.save(load_file(weights), weights.with_suffix(".bin"))
     weights.unlink()

@@ -33,7 +33,7 @@ def shrink(settings: Settings, source: ModelSource, folder: Path) -> tuple[Setti
     """Every axis and feature that is on stays on. Also returns what changed, in words."""
     small = Recipe.model_validate(settings.model_dump())
     mesh, train, data, optim = small.mesh, small.train, small.data, small.optim
-    config = _shrink_mesh(mesh, source)
+    config = _shrink_mesh(mesh, replace(source, lora=None))
     if custom.is_custom(source.config):
         changes = ["the model: built with small=True"]
     else:
@@ -57,6 +57,9 @@ def shrink(settings: Settings, source: ModelSource, folder: Path) -> tuple[Setti
         changes += [f"{table}.{key}: {before[key]} -> {new}" for key, new in after.items() if new != before[key]]
     files = default_processor_files(config) if has_tower(config) else source.files
     source, data.max_pixels = replace(source, config=config, files=files, folder=None, small=True), None
+    if source.lora and source.lora.tokens:  # in the first, a middle and the last slice of the small vocabulary
+        size = text_of(config)["vocab_size"]
+        source = replace(source, lora=source.lora._replace(tokens=sorted({1 % size, size // 2, size - 1})))
     rows = _write_rows(folder, text_of(config)["vocab_size"], 3 * train.batch - 1, source.image_format(None))
     data.train, data.hold_out, data.cache = [SourceTable(path=str(rows))], 0.0, str(folder / "cache")
     changes.append("the data and the weights: random")

@@ -31,6 +31,8 @@ class State:
     optimizer: OptimizerState | None = None
     # On the host: the frozen weights that came with more bits than they are held in. They are saved as they came.
     unrounded: dict[str, Piece] = field(default_factory=dict)
+    # Of a LoRA run: the base model's parameters that it trains. They are saved as `shards` are, but start as the base.
+    in_full: dict[str, Shard] = field(default_factory=dict)
 
     def keep_unrounded(self, load: Callable[[Mapping[str, Piece]], None]) -> None:
         """`load` fills pieces from where the weights came."""
@@ -48,18 +50,21 @@ class State:
         return {key.removeprefix(WEIGHTS): piece for key, piece in pieces.items()}
 
     def of_adapters(self) -> "State":
-        return replace(self, shards={name: shard for name, shard in self.shards.items() if is_adapter(name)})
+        adapters = {name: shard for name, shard in self.shards.items() if is_adapter(name)}
+        in_full = {name: shard for name, shard in self.shards.items() if name in self.model.trained_in_full}
+        return replace(self, shards=adapters, in_full=in_full)
 
     def pieces(self, first_copies: bool = False) -> dict[str, Piece]:
         """This rank's. With `first_copies`, not those that an earlier rank has too."""
-        tensors = {WEIGHTS: {name: shard.tensor for name, shard in self.shards.items()}}
+        shards = self.shards | self.in_full
+        tensors = {WEIGHTS: {name: shard.tensor for name, shard in shards.items()}}
         if self.optimizer is not None:
             tensors |= {f"{kind}/": named for kind, named in self.optimizer.sharded_state.items()}
         pieces = {
-            prefix + name: self.shards[name].piece(tensor)
+            prefix + name: shards[name].piece(tensor)
             for prefix, named in tensors.items()
             for name, tensor in named.items()
-            if not first_copies or self.shards[name].is_first_copy
+            if not first_copies or shards[name].is_first_copy
         }
         pieces |= {WEIGHTS + name: piece for name, piece in self.unrounded.items() if WEIGHTS + name in pieces}
         if not first_copies or self.mesh.dp_cp.rank == self.mesh.tp.rank == 0:

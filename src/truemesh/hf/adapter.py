@@ -1,4 +1,4 @@
-"""A LoRA run's adapters, in peft's files."""
+"""What a LoRA run has trained, in peft's files."""
 
 import json
 import re
@@ -10,39 +10,65 @@ from safetensors.torch import save
 from torch import Tensor
 
 from truemesh.errors import InputError
-from truemesh.hf.adapter_reading import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from truemesh.hf.adapter_reading import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX, TOKEN_ROWS
 from truemesh.hf.whole_weights import WholeWeights
+from truemesh.kernels.precision import sum_dtype
+from truemesh.layers.lora import Lora, is_adapter
+from truemesh.layers.router import ROUTING_BIAS
+from truemesh.models.family import has_tower
 from truemesh.models.forms import Part
 from truemesh.models.registry import family_of
+from truemesh.parallel.shard import Piece
+
+# Tensors by their keys, and the keys of the config that go with them.
+Section = tuple[dict[str, Tensor], dict[str, Any]]
 
 
 def adapter_files(saved: WholeWeights, dtype: torch.dtype) -> dict[str, bytes]:
-    if not saved.lora:
+    if not (lora := saved.lora):
         raise InputError("The run trained no adapters (lora.rank is 0). Leave --adapter out.")
     if not saved.base_name:
         raise InputError("The run started from random weights, which no adapter can name. Leave --adapter out.")
-    parts: dict[str, list[tuple[Part, Tensor, Tensor]]] = defaultdict(list)
-    for name, (down, up) in saved.factors.items():
-        (part,) = family_of(saved.config).forms(name, (len(up), down.shape[1]), saved.config)[0]
-        parts[part.key.removesuffix(".weight")].append((part, down, up))
-
-    tensors, (rank, alpha, *_) = {}, saved.lora
-    for module, own in parts.items():
-        for factor, tensor in zip("AB", _joined(own), strict=True):
-            tensors[f"base_model.model.{module}.lora_{factor}.weight"] = tensor.to(dtype)
-    fused = {re.escape(module): len(own) for module, own in parts.items() if len(own) > 1}
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": saved.base_name,
-        "r": rank,
-        "lora_alpha": alpha,
-        "target_modules": list(parts),
-        "rank_pattern": {module: rank * count for module, count in fused.items()},
-        "alpha_pattern": {module: alpha * count for module, count in fused.items()},
         "inference_mode": True,
     }
+    if has_tower(saved.config):  # for a CAUSAL_LM, peft's auto classes would build the language model alone
+        built = {"base_model_class": family_of(saved.config).architecture, "parent_library": "transformers"}
+        config |= {"task_type": None, "auto_mapping": built}
+    tensors = {}
+    for own, keys in (_factors(saved, lora), _token_rows(saved, lora), _modules_in_full(saved)):
+        for key, tensor in own.items():
+            tensors[PREFIX + key] = tensor.to(sum_dtype(dtype) if key.endswith(ROUTING_BIAS) else dtype, copy=True)
+        config |= keys
     return {ADAPTER_WEIGHTS: save(tensors, {"format": "pt"}), ADAPTER_CONFIG: json.dumps(config, indent=2).encode()}
+
+
+def _factors(saved: WholeWeights, lora: Lora) -> Section:
+    parts: dict[str, list[tuple[Part, Tensor, Tensor]]] = defaultdict(list)
+    for name, (down, up) in saved.factors.items():
+        (part,) = family_of(saved.config).forms(name, (len(up), down.shape[1]), saved.config)[0]
+        parts[part.key.removesuffix(".weight")].append((part, down, up))
+    tensors = {
+        f"{module}.lora_{factor}.weight": tensor
+        for module, own in parts.items()
+        for factor, tensor in zip("AB", _joined(own), strict=True)
+    }
+    ranks = {re.escape(module): lora.rank * len(own) for module, own in parts.items() if len(own) > 1}
+    return tensors, {
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "lora_dropout": lora.dropout,
+        "use_rslora": lora.rslora,
+        "target_modules": list(parts),
+        "rank_pattern": ranks,
+        # So that the higher rank has the same scale.
+        "alpha_pattern": {
+            module: lora.alpha * (rank / lora.rank) ** (0.5 if lora.rslora else 1) for module, rank in ranks.items()
+        },
+    }
 
 
 def _joined(own: list[tuple[Part, Tensor, Tensor]]) -> list[Tensor]:
@@ -52,3 +78,40 @@ def _joined(own: list[tuple[Part, Tensor, Tensor]]) -> list[Tensor]:
         ups.append(up.new_zeros(part.shape[0], up.shape[1]))
         ups[-1][part.where] = up
     return [torch.cat([down for _, down, _ in own]), torch.cat(ups, 1)]
+
+
+def _token_rows(saved: WholeWeights, lora: Lora) -> Section:
+    """peft keeps the rows themselves, and not what was added to them. A tied head follows the embedding."""
+    if not saved.added_rows:
+        return {}, {}
+    merged, ids, tensors = saved.with_base(), list(lora.tokens), {}
+    for name in saved.added_rows:
+        table = torch.empty_like(merged.entries[name], device="cpu")
+        merged.fill([(name, Piece.whole(table))])
+        tensors[name.removesuffix(".weight") + TOKEN_ROWS] = table[ids]
+    return tensors, {"trainable_token_indices": {key.removesuffix(TOKEN_ROWS): ids for key in tensors}}
+
+
+def _modules_in_full(saved: WholeWeights) -> Section:
+    """peft wants all of each module's state, as transformers holds it in memory: with its experts stacked."""
+    family, config = family_of(saved.config), saved.config
+    forms = {
+        name: min(family.forms(name, tuple(entry.shape), config), key=lambda form: len({part.key for part in form}))
+        for name, entry in saved.own.items()
+        if not is_adapter(name) and (family.has_routing_bias or not name.endswith(ROUTING_BIAS))
+    }
+    owners = {form[0].key.rpartition(".")[0] for name, form in forms.items() if not name.endswith(ROUTING_BIAS)}
+    modules = sorted(name for name in owners if not any(name.startswith(f"{other}.") for other in owners))
+    tensors: dict[str, Tensor] = {}
+    for name, form in forms.items():
+        if any(form[0].key.startswith(f"{module}.") for module in modules):
+            saved.fill([(name, Piece.whole(values := torch.empty_like(saved.own[name], device="cpu")))])
+            for part in form:
+                whole = tensors.setdefault(part.key, values.new_empty(part.shape))
+                whole[part.where] = part.oriented(values[part.at])
+    keys: dict[str, Any] = {}
+    if config["tie_word_embeddings"] and (tied := [key for key in tensors if key.endswith("embed_tokens.weight")]):
+        tensors["lm_head.weight"] = tensors[tied[0]]
+        modules.append("lm_head")
+        keys["ensure_weight_tying"] = True
+    return tensors, {"modules_to_save": modules, **keys} if modules else {}

@@ -14,12 +14,15 @@ from torch import Tensor
 
 from truemesh.checkpoint.pieces import split_by_size
 from truemesh.checkpoint.reading import MANIFEST
-from truemesh.console import warn
+from truemesh.console import note, warn
 from truemesh.data.images import PROCESSOR_FILES
+from truemesh.data.tokenizer import end_tokens
 from truemesh.data.tokenizer_files import TOKENIZER_FILES
 from truemesh.errors import InputError
 from truemesh.files import commit, staging_path, write_files
-from truemesh.hf.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_files
+from truemesh.hf.adapter import adapter_files
+from truemesh.hf.adapter_reading import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from truemesh.hf.markers import ending_at_a_turn
 from truemesh.hf.tensors import SINGLE_FILE
 from truemesh.hf.whole_weights import WholeWeights
 from truemesh.kernels.precision import sum_dtype
@@ -72,6 +75,11 @@ def export(
             _replace_model(staged, folder)
         else:
             commit(staged, folder)
+        if adapter and "generation_config.json" in files:
+            note(
+                "peft stops where the base model does. To stop where the adapter has learnt to, set "
+                f'model.generation_config = GenerationConfig.from_pretrained("{folder}").'
+            )
         return written
     finally:
         shutil.rmtree(staged, ignore_errors=True)
@@ -115,8 +123,11 @@ def _with_dtype(files: dict[str, bytes], dtype: torch.dtype) -> dict[str, bytes]
 
 def _of_adapter(weights: WholeWeights, dtype: torch.dtype) -> dict[str, bytes]:
     """With a config.json, the folder would be taken for a whole model."""
-    kept = {name: each for name, each in weights.files.items() if name not in ("config.json", "generation_config.json")}
-    return kept | adapter_files(weights, dtype)
+    files = adapter_files(weights, dtype) | ending_at_a_turn(weights.files)
+    if "generation_config.json" not in files and (ends := end_tokens(files)):
+        files["generation_config.json"] = json.dumps({"eos_token_id": ends}).encode()
+    del files["config.json"]
+    return files
 
 
 def _replace_model(staged: Path, folder: Path) -> None:

@@ -18,6 +18,7 @@ from truemesh.files import file_digest
 from truemesh.hf.adapted import Adapted
 from truemesh.hf.adapter_reading import base_of
 from truemesh.hf.pretrained import Pretrained, find_pretrained
+from truemesh.layers.embedding import TOKEN_ROWS
 from truemesh.layers.lora import FACTORS, Lora, is_adapter
 from truemesh.models.custom import is_function_name
 from truemesh.models.source import ModelSource, find_model
@@ -37,33 +38,39 @@ class WholeWeights:
     base_name: str | None = None
     base: Pretrained | None = None
     base_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    # By which the base model is known again.
+    base_fingerprint: str | None = None
 
     @classmethod
     def saved(cls, checkpoint: Checkpoint) -> "WholeWeights":
         reader = PieceReader(checkpoint.folder)
         own = {key.removeprefix(WEIGHTS): reader.outline(key) for key in reader.stored if key.startswith(WEIGHTS)}
-        lora = (settings := checkpoint.identity["model"]["lora"]) and Lora(**settings)
+        identity = checkpoint.identity["model"]
+        lora = identity["lora"] and Lora(**identity["lora"])
 
         def read(pieces: list[tuple[str, Piece]]) -> None:
             reader.fill((WEIGHTS + name, piece) for name, piece in pieces)
 
-        return cls(checkpoint.model_files(), own, read, lora, checkpoint.base)
+        return cls(checkpoint.model_files(), own, read, lora, checkpoint.base, base_fingerprint=identity["weights"])
 
     @classmethod
     def merged(cls, checkpoint: Checkpoint, base_name: str | None) -> "WholeWeights":
         """With a LoRA run's base model. `base_name` is for one that has moved."""
-        if not checkpoint.base:
-            return cls.saved(checkpoint)
+        return cls.saved(checkpoint).with_base(base_name)
+
+    def with_base(self, base_name: str | None = None) -> "WholeWeights":
+        if self.base or not self.base_name:
+            return self
         try:
-            named = cls.named(name := base_name or checkpoint.base)
+            named = self.named(name := base_name or self.base_name)
             assert named.base
-            if named.base.by_every_byte(file_digest).fingerprint != checkpoint.identity["model"]["weights"]:
+            if named.base.by_every_byte(file_digest).fingerprint != self.base_fingerprint:
                 raise InputError(f"{name} does not have the weights that the run started from.")
         except InputError as error:
             raise InputError(
                 f"{error} The checkpoint holds only LoRA adapters: say where their base model is with --model NAME."
             ) from None
-        return replace(cls.saved(checkpoint), base=named.base, base_shapes=named.base_shapes)
+        return replace(self, base=named.base, base_shapes=named.base_shapes)
 
     @classmethod
     def named(cls, name: str) -> "WholeWeights":
@@ -102,20 +109,34 @@ class WholeWeights:
     @functools.cached_property
     def factors(self) -> dict[str, list[Tensor]]:
         """A and B of each adapted weight."""
-        held = {name: torch.empty_like(self.own[name], device="cpu") for name in sorted(filter(is_adapter, self.own))}
-        self._fill_unmerged([(name, Piece.whole(tensor)) for name, tensor in held.items()])
-        layers = dict.fromkeys(name.rpartition(".")[0] for name in held)
-        return {f"{layer}.weight": [held[f"{layer}.{factor}"] for factor in FACTORS] for layer in layers}
+        downs, ups = map(self._beside_weights, FACTORS)
+        return {name: [down, ups[name]] for name, down in downs.items()}
+
+    @functools.cached_property
+    def added_rows(self) -> dict[str, Tensor]:
+        """Of the embedding and the head: what is added to the rows of the trained tokens."""
+        return self._beside_weights(TOKEN_ROWS)
 
     def fill(self, pieces: Iterable[tuple[str, Piece]]) -> None:
-        pieces = list(pieces)
-        self._fill_unmerged([(name, piece) for name, piece in pieces if name not in self.factors])
+        pieces, adapted = list(pieces), self.factors.keys() | self.added_rows.keys()
+        self._fill_unmerged([(name, piece) for name, piece in pieces if name not in adapted])
         for name, piece in pieces:
-            if self.lora and name in self.factors:
+            if self.lora and name in adapted:
                 # Added in the run's precision, and rounded once.
-                (down, up), weight = self.factors[name], torch.empty(piece.shape, dtype=self.dtype)
-                self._fill_unmerged([(name, Piece.whole(weight))])
-                piece.values.copy_(weight.addmm_(up, down, alpha=self.lora.alpha / self.lora.rank)[piece.box])
+                self._fill_unmerged([(name, Piece.whole(weight := torch.empty(piece.shape, dtype=self.dtype)))])
+                if name in self.factors:
+                    down, up = self.factors[name]
+                    weight.addmm_(up, down, alpha=self.lora.scale)
+                else:
+                    weight[list(self.lora.tokens)] += self.added_rows[name]
+                piece.values.copy_(weight[piece.box])
+
+    def _beside_weights(self, attribute: str) -> dict[str, Tensor]:
+        """The values of this parameter of each layer that has it, by the name of the layer's weight."""
+        names = sorted(name for name in self.own if name.endswith(f".{attribute}"))
+        held = {name: torch.empty_like(self.own[name], device="cpu") for name in names}
+        self._fill_unmerged([(name, Piece.whole(tensor)) for name, tensor in held.items()])
+        return {name.removesuffix(attribute) + "weight": tensor for name, tensor in held.items()}
 
     def _fill_unmerged(self, pieces: list[tuple[str, Piece]]) -> None:
         for name, piece in pieces:

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from truemesh.batch import NO_TARGET, Batch
+from truemesh.kernels.columns import add_to_columns_, columns
 from truemesh.kernels.precision import sum_dtype
 from truemesh.kernels.vocabulary import add_at_, pick
-from truemesh.layers.embedding import Embedding, own_token_ids
-from truemesh.layers.parameter import Contract, Initialiser, Layer
+from truemesh.layers.embedding import Embedding, TokenTable, own_token_ids
+from truemesh.layers.parameter import Contract, Initialiser
 from truemesh.spmd import I, Mesh, P, R, S, maximum, redistribute
 from truemesh.spmd.collectives import overall_maximum
 from truemesh.spmd.mesh import TOKENS
@@ -20,13 +21,11 @@ def chunk_tokens(device_type: str) -> int:
     return 512 if device_type == "cpu" else 2048
 
 
-class Head(Layer):
+class Head(TokenTable):
     """The last unit. The vocabulary is split over tp.
 
     It returns the cross-entropy summed over the batch's targets, or if the batch asks, each target's log-probability.
     """
-
-    weight: Tensor
 
     def __init__(
         self, mesh: Mesh, vocab_size: int, width: int, init: Initialiser, tied_to: Embedding | None = None
@@ -42,70 +41,76 @@ class Head(Layer):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         x, weight = redistribute(x, self.mesh.tp, self.mesh.stream, R), self.weight
+        rows, targets = None if self.trained_ids is None else self.lora_rows, batch.targets
         if batch.hits is not None:
-            is_target = batch.targets != NO_TARGET
-            return _in_chunks(x, weight, batch.targets, self, is_target, False, False, hits=batch.hits)[0].sum()
-        wanted = [torch.is_grad_enabled() and t.requires_grad for t in (x, weight)]
-        return (_LogProbs if batch.wants_logprobs else _CrossEntropy).apply(x, weight, batch.targets, self, wanted)
+            return _in_chunks(x, weight, rows, targets, self, targets != NO_TARGET, hits=batch.hits)[0].sum()
+        wanted = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (x, weight, rows)]
+        return (_LogProbs if batch.wants_logprobs else _CrossEntropy).apply(x, weight, rows, targets, self, wanted)
 
     def flops_per_token(self, seq_len: int) -> int:
         return 2 * self.vocab_size * self.width
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """Takes both gradients during the forward, while a chunk's logits are at hand, so nothing is computed twice."""
+    """Takes its gradients during the forward, while a chunk's logits are at hand, so nothing is computed twice."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, head: Head, wanted: list[bool]) -> Tensor:
-        losses, dx, dweight = _in_chunks(x, weight, targets, head, targets != NO_TARGET, *wanted)
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, rows: Tensor | None, targets: Tensor, head: Head, wanted: list[bool]
+    ) -> Tensor:
+        losses, dx, dweight, drows = _in_chunks(x, weight, rows, targets, head, targets != NO_TARGET, *wanted)
         ctx.dtype = x.dtype
-        ctx.save_for_backward(dx, dweight)
+        ctx.save_for_backward(dx, dweight, drows)
         return losses.sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        dx, dweight = (None if saved is None else (saved * grad).to(ctx.dtype) for saved in ctx.saved_tensors)
-        return dx, dweight, None, None, None
+        dx, dweight, drows = (None if saved is None else (saved * grad).to(ctx.dtype) for saved in ctx.saved_tensors)
+        return dx, dweight, drows, None, None, None
 
 
 class _LogProbs(torch.autograd.Function):
     """Each token's weight in the loss is known only in the backward, which makes the logits again."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, head: Head, wanted: list[bool]) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, rows: Tensor | None, targets: Tensor, head: Head, wanted: list[bool]
+    ) -> Tensor:
         ctx.head, ctx.wanted = head, wanted
-        ctx.save_for_backward(x, weight, targets)
-        return -_in_chunks(x, weight, targets, head, targets != NO_TARGET, False, False)[0]
+        ctx.save_for_backward(x, weight, rows, targets)
+        return -_in_chunks(x, weight, rows, targets, head, targets != NO_TARGET)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, targets = ctx.saved_tensors
-        grads = _in_chunks(x, weight, targets, ctx.head, -grad * (targets != NO_TARGET), *ctx.wanted)[1:]
-        dx, dweight = (None if each is None else each.to(x.dtype) for each in grads)
-        return dx, dweight, None, None, None
+        x, weight, rows, targets = ctx.saved_tensors
+        grads = _in_chunks(x, weight, rows, targets, ctx.head, -grad * (targets != NO_TARGET), *ctx.wanted)[1:]
+        dx, dweight, drows = (None if each is None else each.to(x.dtype) for each in grads)
+        return dx, dweight, drows, None, None, None
 
 
 def _in_chunks(
     x: Tensor,
     weight: Tensor,
+    rows: Tensor | None,
     targets: Tensor,
     head: Head,
     token_weights: Tensor,
-    wants_dx: bool,
-    wants_dweight: bool,
+    wants_dx: bool = False,
+    wants_dweight: bool = False,
+    wants_drows: bool = False,
     *,
     hits: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     """Each token's cross-entropy, and the gradients of their weighted sum. Adds to `hits`, as Batch describes."""
     wide, ids = sum_dtype(x.dtype), own_token_ids(head.mesh, head.vocab_size)
-    losses, dx, dweight = [], [], None
+    losses, dx, dweight, drows = [], [], None, None
     # Chunks are cut within each rank's tokens. A leading dimension of size 1 carries the cp sharding, so that the
     # checker can type the split.
     length = max(1, head.chunk // len(x))
     chunks = (t.unflatten(TOKENS, (1, -1)).split(length, TOKENS + 1) for t in (x, targets, token_weights))
     for part, labels, weights in zip(*chunks, strict=True):
         hidden = part.flatten(0, -2)
-        logits = _without_padding((hidden @ weight.T).to(wide), ids, head)
+        logits = _without_padding(_logits(hidden, weight, rows, ids, head).to(wide), ids, head)
         if hits is not None:
             is_hit = _top_tokens(logits, ids, head) == labels.flatten()
             hits += torch.stack([is_hit.sum(), (labels != NO_TARGET).sum()])
@@ -116,11 +121,24 @@ def _in_chunks(
         dlogits, scale = dlogits.to(x.dtype), (weights.flatten() / total).unsqueeze(1)
         if wants_dx:
             dx.append((dlogits @ weight * scale).view(part.shape))
+        if rows is not None and head.trained_ids is not None and (wants_dx or wants_drows):
+            of_rows = columns(dlogits, head.trained_ids, ids)
+            if wants_dx:
+                dx[-1] = dx[-1] + (of_rows @ rows * scale).view(part.shape)
+            if wants_drows:
+                drows = _add_product(drows, of_rows.T, (hidden * scale).to(x.dtype), wide)
         if wants_dweight:
             dweight = _add_product(dweight, dlogits.T, (hidden * scale).to(x.dtype), wide)
         del dlogits  # before the next chunk's are made
     whole_dx = torch.cat(dx, TOKENS + 1).view(x.shape) if wants_dx else None
-    return torch.cat(losses, TOKENS + 1).view(targets.shape), whole_dx, dweight
+    return torch.cat(losses, TOKENS + 1).view(targets.shape), whole_dx, dweight, drows
+
+
+def _logits(hidden: Tensor, weight: Tensor, rows: Tensor | None, ids: Tensor, head: Head) -> Tensor:
+    logits = hidden @ weight.T
+    if rows is not None and head.trained_ids is not None:
+        add_to_columns_(logits, hidden @ rows.T, head.trained_ids, ids)
+    return logits
 
 
 def _without_padding(logits: Tensor, ids: Tensor, head: Head) -> Tensor:

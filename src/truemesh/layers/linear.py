@@ -50,7 +50,7 @@ class Linear(Layer):
         down, tp, share = self.lora_A, self.mesh.tp, self.lora_dropout
         if not (share and self.training):
             return F.linear(x, down)
-        assert self.contract
+        assert self.contract is not None
         if tp.size == 1 or isinstance(whole := self.contract.takes, S):
             return F.linear(F.dropout(x, share), down)
         # Each rank would draw a mask of its own for the same value. So each takes a slice of the features instead.

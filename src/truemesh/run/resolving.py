@@ -8,16 +8,18 @@ from truemesh import devices
 from truemesh.console import warn
 from truemesh.data.cache import default_cache
 from truemesh.errors import InputError
+from truemesh.files import user_path
 from truemesh.kernels.precision import sum_dtype
 from truemesh.launch.torchrun import torchrun_ranks
-from truemesh.layers.lora import Lora
 from truemesh.layers.model import Model
 from truemesh.layers.router import Balancing
 from truemesh.models.custom import is_custom
 from truemesh.models.family import Config, text_of
 from truemesh.models.source import ModelSource
 from truemesh.run.finding import find_source
+from truemesh.run.folder import RunFolder
 from truemesh.run.layout import batch_for, check_ep, check_mesh, check_pipeline
+from truemesh.run.lora import resolve_lora
 from truemesh.run.recipe import MoeTable, Recipe, TrainTable
 from truemesh.run.settings import Settings
 from truemesh.spmd import Mesh
@@ -25,16 +27,12 @@ from truemesh.spmd import Mesh
 _DEFAULT_SEQ_LEN = 2048
 
 
-def resolve(recipe: Recipe) -> tuple[Settings, ModelSource, Model]:
+def resolve(recipe: Recipe, resumes: bool = True) -> tuple[Settings, ModelSource, Model]:
     """Also the model as one device would have it. Needs neither devices, weights nor data."""
     source = replace(find_source(recipe.model), freeze=recipe.model.freeze)
-    lora = recipe.lora
-    if lora.rank:
-        alpha = lora.alpha or 2.0 * lora.rank
-        source = replace(source, lora=Lora(lora.rank, alpha, tuple(lora.targets)))
-        recipe = recipe.changed("lora", alpha=alpha)
-    elif (lora.alpha or lora.targets or lora.base) and "rank" not in lora.model_fields_set:
-        raise InputError("[lora] is set up, but lora.rank is not, so the whole model would be trained. Set lora.rank.")
+    checkpoints = RunFolder(user_path(_out(recipe))).checkpoints if resumes else None
+    table, lora = resolve_lora(recipe, source, checkpoints)
+    recipe, source = recipe.model_copy(update={"lora": table}), replace(source, lora=lora)
     model = source.build(Mesh())
     _check_patterns(recipe, model)
     settings = _with_defaults(recipe, source.config, model)
@@ -50,7 +48,7 @@ def resolve_any_batch(recipe: Recipe) -> tuple[Settings, ModelSource, Model]:
     recipe = with_torchruns_ranks(recipe)
     if "batch" not in recipe.train.model_fields_set:
         recipe = recipe.changed("train", batch=batch_for(recipe, recipe.mesh.data_ranks))
-    return resolve(recipe)
+    return resolve(recipe, resumes=bool(recipe.out))
 
 
 def with_torchruns_ranks(recipe: Recipe) -> Recipe:
@@ -81,6 +79,10 @@ def holds_by_default(settings: Settings, model: Model, memory: float) -> bool:
     return count * (dtype.itemsize + sum_dtype(dtype).itemsize) < memory / 4
 
 
+def _out(recipe: Recipe) -> str:
+    return recipe.out or str(Path("runs") / Path(recipe.model.name).resolve().name.replace(":", "-"))
+
+
 def _with_defaults(recipe: Recipe, config: Config, model: Model) -> Settings:
     recipe = with_torchruns_ranks(recipe).model_copy(deep=True)
     data, train, mesh, text = recipe.data, recipe.train, recipe.mesh, text_of(config)
@@ -93,7 +95,7 @@ def _with_defaults(recipe: Recipe, config: Config, model: Model) -> Settings:
         own = own._replace(bias_rate=0.0)
     recipe.moe = MoeTable(**own._asdict() | recipe.moe.model_dump(exclude_none=True))
 
-    recipe.out = recipe.out or str(Path("runs") / Path(recipe.model.name).resolve().name.replace(":", "-"))
+    recipe.out = _out(recipe)
     data.cache = data.cache or str(default_cache())
     limit = text.get("max_position_embeddings", math.inf)
     data.seq_len = data.seq_len or min(_DEFAULT_SEQ_LEN, limit)
