@@ -13,7 +13,7 @@ from tests.fixtures import mesh_keys, with_slow
 from tests.plan.measuring import RUNS, estimate, keys_of, measure
 from truemesh.errors import InputError
 from truemesh.plan import search
-from truemesh.plan.hardware import find_hardware, known_hardware
+from truemesh.plan.hardware import Hardware, find_hardware, known_hardware
 from truemesh.plan.links import Links
 from truemesh.plan.orders import order_of
 from truemesh.run.recipe_file import read_recipe
@@ -207,15 +207,18 @@ def test_a_bad_hardware_file_is_named(tmp_path, text, message):
         find_hardware(str(tmp_path / "card.toml"))
 
 
-def test_the_page_has_the_hardware_table(pytestconfig):
-    rows = [
-        line.strip("| ").split(" | ") for line in (pytestconfig.rootpath / "docs/planning.md").read_text().splitlines()
-    ]
-    shown = {row[0].strip("`"): row[1:6] for row in rows}
-    entries = [known_hardware()[name.strip("`")].model_dump() for name in shown["Key"]]
-    assert len(entries) == len(known_hardware())
-    for key in entries[0].keys() - {"name"}:
-        assert [tomllib.loads(f"x = {cell}")["x"] for cell in shown[key]] == [entry[key] for entry in entries]
+def test_the_page_has_the_hardware_tables(pytestconfig):
+    """What a table leaves out is as the A100 has it."""
+    shown = {}
+    for line in (pytestconfig.rootpath / "docs/planning.md").read_text().splitlines():
+        key, *cells = (cell.strip("`") for cell in line.strip("| ").split(" | "))
+        if key == "Key":
+            columns = [shown.setdefault(name, {"name": name}) for name in cells[:-1]]
+        elif key in Hardware.model_fields:
+            for column, cell in zip(columns, cells, strict=False):
+                column[key] = tomllib.loads(f"x = {cell}")["x"]
+    entries = {name: entry.model_dump() for name, entry in known_hardware().items()}
+    assert {name: shown["a100"] | keys for name, keys in shown.items()} == entries
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """What the planner knows of a device and its links: an entry of the table, or a user's file."""
 
 import functools
+import re
 import tomllib
 from importlib import resources
 from typing import Annotated, Any, Literal
@@ -56,8 +57,8 @@ def known_hardware() -> dict[str, Hardware]:
 def find_hardware(name: str) -> Hardware:
     """A name of the table, or a TOML file with the keys of one entry."""
     known, path = known_hardware(), user_path(name)
-    if name.lower() in known:
-        return known[name.lower()]
+    if entry := _named(name, known):
+        return entry
     if not path.is_file() and path.suffix != ".toml":
         names = [*known, LOCAL]
         raise InputError(
@@ -67,11 +68,18 @@ def find_hardware(name: str) -> Hardware:
     return _entry(name, read_toml(path, "hardware file"), known)
 
 
+def _named(name: str, known: dict[str, Hardware]) -> Hardware | None:
+    """Also as people write it: RTX 4090, rtx-4090 or 4090."""
+    plain = re.sub(r"[ _-]", "", name.lower())
+    return known.get(plain) or known.get(f"rtx{plain}")
+
+
 def _entry(name: str, keys: dict[str, Any], known: dict[str, Hardware]) -> Hardware:
     like = keys.pop("like", None)
-    if like is not None and str(like).lower() not in known:
+    entry = _named(str(like), known)
+    if like is not None and not entry:
         raise InputError(f"{name}: like should be one of {', '.join(known)}, not {like!r:.80}.")
-    base = known[like.lower()].model_dump() if like else {}
+    base = entry.model_dump() if entry else {}
     try:
         return Hardware.model_validate(base | {"name": name} | keys)
     except ValidationError as errors:

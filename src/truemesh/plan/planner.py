@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 import tomli_w
 
 from truemesh.check.step_types import check
-from truemesh.console import console
-from truemesh.errors import RunError
+from truemesh.console import console, warn
+from truemesh.errors import InputError, RunError
 from truemesh.files import write_atomically
+from truemesh.models.source import ModelSource
 from truemesh.plan.advice import what_would_fit
-from truemesh.plan.estimate import Layout
+from truemesh.plan.estimate import Estimate, Layout
 from truemesh.plan.hardware import LOCAL, find_hardware
 from truemesh.plan.local import measure_here
 from truemesh.plan.question import CHOSEN_KEYS, Question
 from truemesh.plan.search import Found, Search
+from truemesh.run.data import check_sources, training_corpora, training_rows
 from truemesh.run.recipe import Recipe
 from truemesh.run.resolving import can_hold, device_type, resolve_any_batch
 from truemesh.run.settings import Settings
@@ -28,6 +30,14 @@ class Plan(NamedTuple):
     found: Found
     own_layout: Layout | None
     would_fit: list[str]
+    # Of the whole run. None if that depends on data that cannot be read here.
+    steps: int | None
+
+    def seconds(self, estimate: Estimate) -> float | None:
+        """Of the whole run."""
+        return (
+            self.steps and self.steps * self.settings.train.batch * self.settings.data.seq_len / estimate.tokens_per_s
+        )
 
     def train_keys(self, layout: Layout) -> dict[str, Any]:
         """Those of [train] that its figures rest on."""
@@ -47,7 +57,20 @@ def make_plan(recipe: Recipe, devices: int | None, hardware: str | None, flags: 
         found = search.ranked(lambda share: status.update(f"Tracing layouts: {min(1, share):.0%}"))
         status.update("Looking for what would fit")
         would_fit = [] if found.estimates[0].fits else what_would_fit(search, found.estimates[0])
-    return Plan(question, search.estimator.settings, found, search.own_layout(), would_fit)
+    settings = search.estimator.settings
+    return Plan(question, settings, found, search.own_layout(), would_fit, _steps(settings, search.estimator.source))
+
+
+def _steps(settings: Settings, source: ModelSource) -> int | None:
+    """Only epochs need the data. `train` then finds it in the cache."""
+    if not settings.train.epochs:
+        return settings.train.steps
+    try:
+        check_sources(settings.data)
+        return settings.train.steps_for(len(training_rows(settings, training_corpora(settings, source))))
+    except (InputError, OSError) as error:
+        warn(f"The run's duration is left out. With train.epochs it depends on the data: {error}")
+        return None
 
 
 def write_best(plan: Plan, path: Path) -> None:

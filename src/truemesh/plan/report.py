@@ -1,5 +1,6 @@
 """A plan, as JSON and as tables."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +21,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
             "train": plan.train_keys(each.layout),
             "memory_gib": each.memory / _GIB,
             "tokens_per_s": each.tokens_per_s,
+            "seconds": plan.seconds(each),
             "fits": each.fits,
             "parts_gib": {name: size / _GIB for name, size in each.parts_by_name.items()},
             "bytes": each.sent(),
@@ -31,6 +33,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
     return {
         "estimated": True,
         "hardware": plan.question.hardware.model_dump(),
+        "steps": plan.steps,
         "layouts": layouts,
         "complete": plan.found.tried == plan.found.splits,
         "would_fit": plan.would_fit,
@@ -51,9 +54,12 @@ def described(plan: Plan, top: int) -> Iterator[str]:
         f"Estimates for {recipe.model.name} on {question.devices:,} x {question.hardware.name}, with "
         f"{question.hardware.usable_bytes / _GIB:.1f} GiB of each for tensors."
     )
-    yield f"A step has {train.batch:,} rows of {recipe.data.seq_len:,} tokens, in {train.dtype}, {compiled}."
+    epochs = f" for train.epochs = {train.epochs:g}" if train.epochs else ""
+    length = f" The run has {plan.steps:,}{epochs}." if plan.steps else ""
+    yield f"A step has {train.batch:,} rows of {recipe.data.seq_len:,} tokens, in {train.dtype}, {compiled}.{length}"
     header = ["#", "Mesh", "Micro-batch", "Recompute", "Est. tokens/s", "Bubble", f"Est. {unit_name}", "Fits"]
-    yield "\n" + table(header, [[key, *_overview(each, unit)] for key, each in shown.items()], numbers={2, 4, 5, 6})
+    rows = [[key, *_overview(each, unit), _duration(plan.seconds(each))] for key, each in shown.items()]
+    yield "\n" + table([*header, "Est. duration"], rows, numbers={2, 4, 5, 6, 8})
     header = ["#", *map(str.capitalize, PARTS), "A rank sends in a step"]
     yield f"\nThe {unit_name} at the peak of the fullest device, and the traffic:"
     yield table(header, [[key, *_details(each, unit)] for key, each in shown.items()], numbers=range(1, 1 + len(PARTS)))
@@ -72,6 +78,15 @@ def _overview(estimate: Estimate, unit: int) -> list[str]:
         f"{estimate.memory / unit:,.1f}",
         "yes" if estimate.fits else "no",
     ]
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    for name, size in ("days", 86400), ("h", 3600), ("min", 60):
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.1f} {name}"
+    return f"{math.ceil(seconds)} s"
 
 
 def _details(estimate: Estimate, unit: int) -> list[str]:

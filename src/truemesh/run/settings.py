@@ -1,5 +1,6 @@
 """A recipe with every default worked out, and what each part below is given of it."""
 
+import math
 from typing import Literal
 
 import torch
@@ -28,6 +29,10 @@ class TrainSettings(TrainTable):
     compile: Literal["none", "blocks", "full"]
     hold_weights: bool
     validate_every: int
+
+    def steps_for(self, rows: int) -> int:
+        """Of the whole run, on data with so many rows in an epoch."""
+        return max(1, math.ceil(round(self.epochs * rows / self.batch, 9))) if self.epochs else self.steps
 
 
 class OptimSettings(OptimTable):
