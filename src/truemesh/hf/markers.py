@@ -22,9 +22,10 @@ def new_markers(tokenizer: Tokenizer, own: Files) -> list[int]:
     template, tuned_to = _template(tokenizer.files), _template(own) if _is_tuned(own) else ""
     if not tokenizer.exists or template in ("", tuned_to):
         return []
-    # Rendered too, since a template may put a marker together from a role's name.
-    written = _with_named_tokens(template, tokenizer.files) + "".join(_samples(tokenizer))
-    known = _with_named_tokens(tuned_to, own) + " ".join([_named_token(own, "bos_token"), *VISION_TOKENS.values()])
+    written = _written_by(tokenizer)
+    known = " ".join(
+        [_named_token(own, "bos_token"), *VISION_TOKENS.values(), tuned_to and _written_by(Tokenizer(own))]
+    )
     added = tokenizer.opened.get_added_vocab()
     return sorted(index for text, index in added.items() if text.strip() and text in written and text not in known)
 
@@ -42,6 +43,11 @@ def ending_at_a_turn(files: Files) -> Files:
         return files
     names = {"tokenizer_config.json", *files.keys() & {"special_tokens_map.json"}}
     return files | {name: json.dumps(_table(files, name) | {"eos_token": end}, indent=2).encode() for name in names}
+
+
+def _written_by(tokenizer: Tokenizer) -> str:
+    """The template's source, and some of its results: it may put a marker together from a role's name."""
+    return _with_named_tokens(_template(tokenizer.files), tokenizer.files) + "".join(_samples(tokenizer))
 
 
 def _is_tuned(files: Files) -> bool:

@@ -21,6 +21,7 @@ from truemesh.hf.pretrained import Pretrained, find_pretrained
 from truemesh.layers.embedding import TOKEN_ROWS
 from truemesh.layers.lora import FACTORS, Lora, is_adapter
 from truemesh.models.custom import is_function_name
+from truemesh.models.family import text_of
 from truemesh.models.source import ModelSource, find_model
 from truemesh.parallel.shard import Piece
 from truemesh.spmd import Mesh
@@ -62,15 +63,14 @@ class WholeWeights:
         if self.base or not self.base_name:
             return self
         try:
-            named = self.named(name := base_name or self.base_name)
-            assert named.base
-            if named.base.by_every_byte(file_digest).fingerprint != self.base_fingerprint:
+            source, base = _find(name := base_name or self.base_name, text_of(self.config)["vocab_size"])
+            if base.by_every_byte(file_digest).fingerprint != self.base_fingerprint:
                 raise InputError(f"{name} does not have the weights that the run started from.")
         except InputError as error:
             raise InputError(
                 f"{error} The checkpoint holds only LoRA adapters: say where their base model is with --model NAME."
             ) from None
-        return replace(self, base=named.base, base_shapes=named.base_shapes)
+        return replace(self, base=base, base_shapes=source.build(Mesh()).shapes())
 
     @classmethod
     def named(cls, name: str) -> "WholeWeights":
@@ -146,10 +146,11 @@ class WholeWeights:
             self.read(own)
 
 
-def _find(name: str) -> tuple[ModelSource, Pretrained]:
+def _find(name: str, vocab_size: int = 0) -> tuple[ModelSource, Pretrained]:
+    """With at least so many tokens."""
     if is_function_name(name):  # the name may come from a file, which does not get to choose code to run
         raise InputError(f"{name} is no folder.")
-    source = find_model(name)
+    source = find_model(name).with_vocabulary(vocab_size)
     if not (folder := source.fetch_weights()):
         raise InputError(f"{name} has no weights.")
     return source, find_pretrained(folder, source.build(Mesh()), source.config)

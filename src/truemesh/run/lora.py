@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from truemesh.checkpoint.reading import MANIFEST, saved_steps
-from truemesh.console import note
+from truemesh.console import console, note
 from truemesh.data.tokenizer import Tokenizer
 from truemesh.errors import InputError
 from truemesh.files import read_json_object
@@ -28,13 +28,9 @@ def resolve_lora(recipe: Recipe, source: ModelSource, checkpoints: Path | None) 
             )
         return table, None
     tokenizer = Tokenizer(source.files)
-    if table.tokens is not None:
-        ids = [_id_of(token, tokenizer) for token in table.tokens]
-    elif (saved := _saved_tokens(checkpoints)) is not None:
-        ids = saved
-    else:
-        ids = _default_tokens(recipe, source, tokenizer)
-    ids, size = sorted({*ids}), text_of(source.config)["vocab_size"]
+    saved = _saved_tokens(checkpoints) if table.tokens is None else None
+    ids = sorted({*_tokens(recipe, source, tokenizer)}) if saved is None else saved
+    size = text_of(source.config)["vocab_size"]
     names = tokenizer.opened.convert_ids_to_tokens(ids) if ids and tokenizer.exists else [*map(str, ids)]
     if ids and ids[-1] >= size:
         raise InputError(
@@ -49,15 +45,18 @@ def resolve_lora(recipe: Recipe, source: ModelSource, checkpoints: Path | None) 
     return table.model_copy(update={"alpha": alpha, "tokens": names}), lora
 
 
-def _default_tokens(recipe: Recipe, source: ModelSource, tokenizer: Tokenizer) -> list[int]:
-    model = recipe.model
-    ids = [_id_of(token, tokenizer) for token in model.new_tokens]
+def _tokens(recipe: Recipe, source: ModelSource, tokenizer: Tokenizer) -> list[int]:
+    """New tokens are always among them: they start out alike, and an adapter must hold the rows that its base lacks."""
+    model, given = recipe.model, recipe.lora.tokens
+    ids = [_id_of(token, tokenizer) for token in [*model.new_tokens, *(given or ())]]
     if source.folder is None or not model.pretrained:  # random weights know no token better than another
         return ids
     own = source
-    if model.tokenizer or model.chat_template:
-        own = find_source(model.model_copy(update={"tokenizer": "", "chat_template": "", "new_tokens": []}))
-    return ids + new_markers(tokenizer, own.files)
+    if model.tokenizer or model.chat_template or model.new_tokens:
+        with console.capture():  # its warnings have been given
+            own = find_source(model.model_copy(update={"tokenizer": "", "chat_template": "", "new_tokens": []}))
+    grown = range(text_of(own.config)["vocab_size"], text_of(source.config)["vocab_size"])
+    return [*ids, *grown, *(new_markers(tokenizer, own.files) if given is None else ())]
 
 
 def _saved_tokens(checkpoints: Path | None) -> list[int] | None:
