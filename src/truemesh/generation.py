@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -61,12 +62,13 @@ class Speaker:
             raise InputError("The model has no tokenizer, so it cannot read a prompt. Train with model.tokenizer.")
 
     def reply(self, prompt: str | Sequence[Message], images: Sequence[Path], sampling: Sampling) -> tuple[str, int]:
-        """The text that follows, and its number of tokens."""
+        """The text that follows, up to an end token or a stop string, and the number of tokens that were written."""
         ids, inputs = self._encode(prompt, images)
         predict = self.start()
         draw = torch.Generator().manual_seed(sampling.seed)
         ends = {self.tokenizer.opened.eos_token_id, *end_tokens(self.files)}
         new, unseen, known = list[int](), ids, len(self.tokenizer.opened)
+        stops = _stop_strings(self.files)
         with torch.no_grad():
             while len(new) < sampling.max_tokens:
                 # A model's vocabulary may be padded past its tokenizer's.
@@ -75,9 +77,15 @@ class Speaker:
                     break
                 new.append(token)
                 unseen, inputs = [token], {}
+                text = self._decode(ids, new) if stops else ""
+                if found := [text.index(stop) for stop in stops if stop in text]:
+                    return text[: min(found)], len(new)
+        return self._decode(ids, new), len(new)
+
+    def _decode(self, ids: list[int], new: list[int]) -> str:
         # With the prompt, since some tokenizers drop the space in front of a text.
         before, whole = (self.tokenizer.opened.decode(each) for each in (ids, ids + new))
-        return whole.removeprefix(before) if whole.startswith(before) else self.tokenizer.opened.decode(new), len(new)
+        return whole.removeprefix(before) if whole.startswith(before) else self.tokenizer.opened.decode(new)
 
     def _encode(self, prompt: str | Sequence[Message], images: Sequence[Path]) -> tuple[list[int], dict[str, Tensor]]:
         opened = self.tokenizer.opened
@@ -104,19 +112,18 @@ class Speaker:
         }
 
 
-def from_checkpoint(checkpoint: Checkpoint, named: str | None) -> Speaker:
-    """`named` is a LoRA run's base model, or the function of a user's own."""
-    weights = WholeWeights.merged(checkpoint, named)
-    if custom.is_custom(weights.config):
-        start = _in_engine(weights, _own_model(weights, named, checkpoint.identity["model"]["name"]))
+def speaker_of(weights: WholeWeights, checkpoint: Checkpoint | None, function: str | None) -> Speaker:
+    """`checkpoint` is the one that the weights come from, if any. `function` builds a model of the user's own."""
+    if checkpoint and custom.is_custom(weights.config):
+        start = _in_engine(weights, _own_model(weights, function, checkpoint.identity["model"]["name"]))
     else:
         start = _of_family(weights)
-    return Speaker(weights.config, weights.files, start, checkpoint.identity["chats"])
+    return Speaker(weights.config, weights.files, start, checkpoint.identity["chats"] if checkpoint else None)
 
 
-def from_name(name: str) -> Speaker:
-    weights = WholeWeights.named(name)
-    return Speaker(weights.config, weights.files, _of_family(weights))
+def _stop_strings(files: dict[str, bytes]) -> list[str]:
+    given = json.loads(files.get("generation_config.json", b"{}")).get("stop_strings")
+    return [stop for stop in (given if isinstance(given, list) else [given]) if stop and isinstance(stop, str)]
 
 
 def _dtype() -> torch.dtype:

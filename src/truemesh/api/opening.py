@@ -42,6 +42,7 @@ def open_model(recipe: Recipe) -> Opened:
         identity.check_resumable(checkpoint, own)
         own["chats"], damaged = checkpoint.identity["chats"], {n for n in saved_steps(folder) if n > checkpoint.step}
         note(f"Run    {setup.run.path}, resumed after step {checkpoint.step}")
+    note(f"Model  {source.name}, from {setup.whose_weights}")
     *_, last = model.units.values()
     files = checkpoint.model_files() if checkpoint else source.files
     return Opened(setup, own, files, model.shapes(), type(last).forward is Head.forward, damaged)

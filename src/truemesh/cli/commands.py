@@ -8,8 +8,9 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from rich.text import Text
 
@@ -24,9 +25,6 @@ from truemesh.launch.memory import allocator_settings
 from truemesh.run.folder import RunFolder
 from truemesh.run.recipe import Recipe
 from truemesh.run.recipe_file import open_recipe
-
-if TYPE_CHECKING:
-    from truemesh.checkpoint.reading import Checkpoint
 
 _MOST_DEVICES = 1 << 20
 
@@ -72,13 +70,32 @@ def data(arguments: Namespace) -> Outcome:
 
 
 def evaluate(arguments: Namespace) -> Outcome:
+    chosen = _take_folder(arguments)
     recipe = _recipe(arguments)
     from truemesh.api.training import on_ranks
     from truemesh.run import eval_job, evaluation
 
-    result = on_ranks(recipe, eval_job.prepare_evaluation, evaluation.evaluate)
+    result = on_ranks(recipe, partial(eval_job.prepare_evaluation, chosen=chosen), evaluation.evaluate)
     perplexity = math.exp(min(result["loss"], 700))
-    return Outcome(result, f"Loss {result['loss']:.4f} (perplexity {perplexity:.4g}) over {result['tokens']:,} tokens.")
+    accuracy = f" The token accuracy is {result['accuracy']:.2%}." if "accuracy" in result else ""
+    summary = f"Loss {result['loss']:.4f} (perplexity {perplexity:.4g}) over {result['tokens']:,} tokens.{accuracy}"
+    return Outcome(result, [summary, *evaluation.source_lines(result)])
+
+
+def _take_folder(arguments: Namespace) -> Path | None:
+    """A folder in the recipe's place stands for its run's recipe, or else for model.name. Returns that folder."""
+    if not (arguments.recipe and (folder := user_path(arguments.recipe)).is_dir()):
+        return None
+    run = folder.resolve().parents[1] if folder.resolve().parent.name == "checkpoints" else folder
+    if RunFolder(run).has_own_recipe():
+        if "out" in arguments:
+            raise InputError(f"Both {folder} and --out name the run to measure. Give one.")
+        arguments.recipe = RunFolder(run).recipe
+        return folder
+    if "model.name" in arguments:
+        raise InputError(f"Both {folder} and --model.name name the model to measure. Give one.")
+    vars(arguments).update({"recipe": None, "model.name": str(folder)})
+    return folder
 
 
 def check(arguments: Namespace) -> Outcome:
@@ -109,6 +126,10 @@ def verify(arguments: Namespace) -> Outcome:
     recipe = _recipe(arguments)
     from truemesh.check.verify import verify
 
+    if arguments.full and recipe.model.pretrained:
+        note(
+            f"Starting as a new run would: from the weights of {recipe.model.name} if it has any, and no run's in --out"
+        )
     with files_as_input():
         verdict = verify(recipe, arguments.full, arguments.timeout)
     if verdict.first_difference:
@@ -146,17 +167,21 @@ def export(arguments: Namespace) -> Outcome:
         raise InputError("--shard-gb must be a positive number.")
     import torch
 
+    from truemesh.cli.weights import adapters_alone, whole_weights
+    from truemesh.data.tokenizer_files import for_transformers_4
     from truemesh.hf import export
-    from truemesh.hf.whole_weights import WholeWeights
 
     _import_modules(arguments)
     with files_as_input():
         export.check_destination(dest, arguments.overwrite)
-        source, dtype = _checkpoint_in(run), arguments.dtype and getattr(torch, arguments.dtype)
-        weights = WholeWeights.saved(source) if arguments.adapter else WholeWeights.merged(source, arguments.model)
-        weights = replace(weights, base_name=source.base and (arguments.model or source.base))
+        if dest.resolve() == run.resolve() and (run / "adapter_config.json").exists():
+            raise InputError(f"The export would replace the adapter in {run}. Name another folder.")
+        weights, checkpoint = (adapters_alone if arguments.adapter else whole_weights)(run, arguments.model)
+        weights = replace(weights, files=for_transformers_4(weights.files))
+        dtype = arguments.dtype and getattr(torch, arguments.dtype)
         files = export.export(weights, dest, dtype, int(arguments.shard_gb * 1e9), arguments.adapter)
-    return Outcome({"path": str(dest), "step": source.step, "files": files}, f"Exported step {source.step} to {dest}.")
+    step, what = (checkpoint.step, f"step {checkpoint.step}") if checkpoint else (None, "the merged model")
+    return Outcome({"path": str(dest), "step": step, "files": files}, f"Exported {what} to {dest}.")
 
 
 def generate(arguments: Namespace) -> Outcome:
@@ -165,14 +190,11 @@ def generate(arguments: Namespace) -> Outcome:
     if arguments.prompt is None and arguments.json:
         raise InputError("--json needs a PROMPT.")
     from truemesh import generation
+    from truemesh.cli.weights import any_weights
 
     _import_modules(arguments)
     with files_as_input():
-        run = user_path(arguments.run)
-        if run.is_dir() and not (run / "config.json").exists():
-            speaker = generation.from_checkpoint(_checkpoint_in(run), arguments.model)
-        else:
-            speaker = generation.from_name(arguments.run)
+        speaker = generation.speaker_of(*any_weights(arguments.run, arguments.model), arguments.model)
     sampling = generation.Sampling(arguments.max_tokens, arguments.temperature, arguments.top_p, arguments.seed % 2**63)
     chats = arguments.chat
     if chats is None:
@@ -203,19 +225,6 @@ def _typed_lines() -> Iterator[str]:
             return
         if line.strip():
             yield line.removesuffix("\n")
-
-
-def _checkpoint_in(run: Path) -> "Checkpoint":
-    """The newest sound one of a run's folder, or the one whose folder it is."""
-    from truemesh.checkpoint.reading import MANIFEST, newest_checkpoint, open_checkpoint
-
-    if (run / MANIFEST).exists() or any(run.glob("rank-*.safetensors")):
-        return open_checkpoint(run)
-    if (run / "adapter_config.json").exists():
-        raise InputError(f"{run} holds an exported adapter. Name the run's folder, or an export without --adapter.")
-    if not (newest := newest_checkpoint(RunFolder(run).checkpoints)):
-        raise InputError(f"{run} holds no checkpoint. Name the --out folder of a run that has saved one.")
-    return newest
 
 
 def _recipe(arguments: Namespace, starts_ranks: bool = True) -> Recipe:

@@ -32,10 +32,12 @@ examples:
 
 _EVAL = """\
 Print the mean loss over all of data.validation, for the newest checkpoint in --out,
-or for the model as named if there is none.
+or for the model as named if there is none. In place of RECIPE, name the folder of a
+run, of one checkpoint, of a peft adapter or of a Hugging Face model.
 
-example:
-  truemesh eval runs/example/recipe.toml --data.validation held.jsonl"""
+examples:
+  truemesh eval runs/example
+  truemesh eval my-adapter --data.validation held.jsonl"""
 
 _DATA = """\
 Show what the model will learn from: counts, lengths, how full the rows are, what is
@@ -147,7 +149,10 @@ def build_parser() -> Parser:
 
     sub = add_command("export", commands.export, "write a Hugging Face folder", _EXPORT, "RUN DEST [options]")
     sub.add_argument(
-        "run", type=Path, metavar="RUN", help="A run's folder, for its newest checkpoint, or one checkpoint's."
+        "run",
+        type=Path,
+        metavar="RUN",
+        help="A run's folder, for its newest checkpoint; one checkpoint's; or an adapter's.",
     )
     sub.add_argument("dest", type=Path, metavar="DEST", help="The folder to write.")
     sub.add_argument(
@@ -156,10 +161,12 @@ def build_parser() -> Parser:
     sub.add_argument("--shard-gb", type=float, default=5.0, metavar="X", help="The size of a weights file. Default: 5.")
     sub.add_argument("--overwrite", action="store_true", help="Replace the model in DEST, and keep its other files.")
     sub.add_argument("--adapter", action="store_true", help="Write a LoRA run's adapters for peft, and not merged.")
-    sub.add_argument("--model", metavar="NAME", help="A LoRA run's base model, if it has moved.")
+    sub.add_argument("--model", metavar="NAME", help="The base model of a LoRA run or an adapter, if it has moved.")
 
     sub = add_command("generate", commands.generate, "continue a prompt", _GENERATE, "RUN [PROMPT] [options]")
-    sub.add_argument("run", metavar="RUN", help="A run's folder, a checkpoint's, a Hugging Face folder or a hub id.")
+    sub.add_argument(
+        "run", metavar="RUN", help="The folder of a run, a checkpoint, an adapter or a model; or a hub id."
+    )
     sub.add_argument("prompt", nargs="?", metavar="PROMPT")
     sub.add_argument("--max-tokens", type=int, default=128, metavar="N", help="The most to write. Default: 128.")
     sub.add_argument("--temperature", type=float, default=0.0, metavar="X", help="Default: 0, the likeliest token.")
@@ -170,7 +177,7 @@ def build_parser() -> Parser:
     sub.add_argument("--chat", action=argparse.BooleanOptionalAction, help="Whether to use the chat template.")
     sub.add_argument("--system", metavar="TEXT", help="The system prompt.")
     sub.add_argument("--image", type=Path, action="append", default=[], metavar="FILE", help="For the first message.")
-    sub.add_argument("--model", metavar="NAME", help="A LoRA run's moved base model, or your own model's function.")
+    sub.add_argument("--model", metavar="NAME", help="The adapters' moved base model, or your own model's function.")
     return parser
 
 

@@ -1,6 +1,7 @@
 """The tensors of a Hugging Face folder, read a box at a time and dequantised on the way."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -95,10 +96,8 @@ class Grown:
     def of(cls, old: "Stored", rows: int) -> "Grown":
         count, width = old.shape
         slabs = (old.read((slice(at, min(at + 1024, count)), slice(0, width))) for at in range(0, count, 1024))
-        # numpy adds the rows in order, on any number of threads.
-        total = sum(slab.double().numpy().sum(0) for slab in slabs)
         dtype = old.read((slice(0, 1), slice(0, 1))).dtype
-        return cls(old, (rows, width), torch.as_tensor(total / count).to(dtype))
+        return cls(old, (rows, width), mean_row(slabs, count).to(dtype))
 
     @property
     def sources(self) -> tuple[Plain, ...]:
@@ -133,6 +132,11 @@ def stored_tensors(folder: Path) -> dict[str, Stored]:
             found[name] = Mxfp4(tensor, scales)
             del found[key], found[scales.key]
     return found
+
+
+def mean_row(slabs: Iterable[Tensor], rows: int) -> Tensor:
+    """In numpy, which adds the rows in the same order on any number of threads."""
+    return torch.as_tensor(sum(slab.double().numpy().sum(0) for slab in slabs) / rows)
 
 
 def _as_factors(scales: Tensor) -> Tensor:

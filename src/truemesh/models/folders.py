@@ -1,4 +1,4 @@
-"""From a name to the folder that has a model's small files."""
+"""From a name to the folder that has a model's small files, and what else a folder may hold."""
 
 from pathlib import Path
 
@@ -32,3 +32,18 @@ def find_folder(name: str) -> Path:
     if path.parent.is_dir():
         warn(f"The folder {path.parent} has no {path.name}, so {name} is the one on the Hugging Face hub.")
     return folder
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / "checkpoints").is_dir() or (folder / "metrics.jsonl").is_file()
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """A damaged one too."""
+    return (folder / "manifest.json").exists() or any(folder.glob("rank-*.safetensors"))
+
+
+def is_adapter(folder: Path) -> bool:
+    """One of peft's. Some trainers save the base model's config.json beside it."""
+    has_model = any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
+    return (folder / "adapter_config.json").is_file() and not has_model

@@ -3,7 +3,7 @@
 import copy
 import json
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from truemesh.console import warn
 from truemesh.data.images import PROCESSOR_FILES, ImageFormat, default_processor_files
-from truemesh.data.tokenizer_files import for_transformers_4
+from truemesh.data.tokenizer_files import for_transformers_4, open_tokenizer, with_tokenizer
 from truemesh.devices import seeded
 from truemesh.errors import InputError
 from truemesh.files import json_digest, read_files, read_json_object
@@ -101,10 +101,22 @@ class ModelSource:
 
 
 def find_model(
-    name: str, tokenizer: str = "", chat_template: str = "", new_tokens: Sequence[str] = (), pretrained: bool = True
+    name: str,
+    tokenizer: str = "",
+    chat_template: str = "",
+    new_tokens: Sequence[str] = (),
+    pretrained: bool = True,
+    given: tuple[Path, dict[str, bytes]] | None = None,
 ) -> ModelSource:
-    """`name` is a folder, else a preset, else a hub id; or module:function. The others are as in a recipe's [model]."""
-    source = _own_model(name, tokenizer) if custom.is_function_name(name) else _of_family(name, tokenizer, pretrained)
+    """`name` is a folder, else a preset, else a hub id; or module:function. The next are as in a recipe's [model].
+
+    `given` is the folder and the files of a model that has been found already.
+    """
+    if custom.is_function_name(name):
+        source = _own_model(name, tokenizer)
+    else:
+        source = _of_family(name, tokenizer, *(given or _find_files(name)))
+        source = _untied_if_saved_so(source) if pretrained and not given else source
     if new_tokens:
         files, rows = with_new_tokens(source.files, new_tokens)
         source = replace(source, files=files).with_vocabulary(rows)
@@ -118,19 +130,34 @@ def _own_model(name: str, tokenizer: str) -> ModelSource:
     return replace(source, config=config, files={**other.files, "config.json": json.dumps(config).encode()})
 
 
-def _of_family(name: str, tokenizer: str, pretrained: bool) -> ModelSource:
+def _find_files(name: str) -> tuple[Path | None, dict[str, bytes]]:
+    """A preset has no folder."""
     register_installed_families()
     if name.lower() in PRESETS and not Path(name).is_dir():
-        folder, files, tokenizer = None, {}, tokenizer or "bytes"
-        raw, origin = dict(PRESETS[name.lower()]), name
-    else:
-        folder = find_folder(name)
-        if not (folder / "config.json").is_file():
-            raise InputError(f"{name} has no config.json, so it is not a Hugging Face model folder.")
-        raw, origin = read_json_object(folder / "config.json"), f"{name}/config.json"
-        files = for_transformers_4(read_files(folder, SMALL_FILES))
-        for settings in files.keys() & {GENERATION_CONFIG, "chat_template.json"}:
-            read_json_object(folder / settings)  # now, and not at the end of a run
+        return None, {"config.json": json.dumps(dict(PRESETS[name.lower()])).encode()}
+    folder = find_folder(name)
+    if not (folder / "config.json").is_file():
+        raise InputError(
+            f"{name} has no config.json, so it is not a Hugging Face model folder. Nor is it the folder of a run, a "
+            "checkpoint or a peft adapter on this machine."
+        )
+    if (folder / "adapter_config.json").exists():
+        warn(f"{name} has an adapter beside its model, which is left out. To merge it, give it a folder of its own.")
+    files = read_files(folder, SMALL_FILES)
+    for settings in files.keys() & {"config.json", GENERATION_CONFIG, "chat_template.json"}:
+        read_json_object(folder / settings)  # now, and not at the end of a run
+    if "tokenizer.model" in files and "tokenizer.json" not in files:
+        # Converted once, since each version of transformers does it differently. Rows of ids need no tokenizer.
+        with suppress(InputError):
+            files |= with_tokenizer({}, open_tokenizer(folder))
+    return folder, files
+
+
+def _of_family(name: str, tokenizer: str, folder: Path | None, files: dict[str, bytes]) -> ModelSource:
+    register_installed_families()
+    raw, origin = json.loads(files["config.json"]), f"{name}/config.json" if folder else name
+    files = dict(for_transformers_4(files))
+    tokenizer = tokenizer or ("" if folder else "bytes")
     if tokenizer:
         is_multimodal = isinstance(raw.get("text_config"), dict)
         other = other_tokenizer(tokenizer, is_multimodal)
@@ -141,16 +168,21 @@ def _of_family(name: str, tokenizer: str, pretrained: bool) -> ModelSource:
         files = other.files | of_images | generation_files(files, other)
         raw |= {"text_config": raw["text_config"] | keys, **other.vision_tokens} if is_multimodal else keys
     config = read_config(raw, origin)
-    if pretrained and folder and config["tie_word_embeddings"] and has_head_of_its_own(folder):
-        warn(
-            f"{origin} ties the head to the embedding, but the weights have a head with other values. "
-            "As in transformers, both are kept, and not tied."
-        )
-        for table in (config, config.get("text_config", {})):
-            table["tie_word_embeddings"] = False
     if has_tower(config) and not files.keys() & {"preprocessor_config.json", "processor_config.json"}:
         if folder:
             warn(f"{name} has no preprocessor_config.json. Images keep their size, and are scaled to between -1 and 1.")
         files |= default_processor_files(config)
     files["config.json"] = config_file(config)
     return ModelSource(name, config, files, folder, FAMILIES[config["model_type"]])
+
+
+def _untied_if_saved_so(source: ModelSource) -> ModelSource:
+    if not (source.folder and source.config["tie_word_embeddings"] and has_head_of_its_own(source.folder)):
+        return source
+    warn(
+        f"{source.name}/config.json ties the head to the embedding, but the weights have a head with other values. "
+        "As in transformers, both are kept, and not tied."
+    )
+    config = copy.deepcopy(source.config)
+    config["tie_word_embeddings"] = config.get("text_config", config)["tie_word_embeddings"] = False
+    return replace(source, config=config, files=source.files | {"config.json": config_file(config)})

@@ -13,12 +13,14 @@ from truemesh.devices import current_device
 from truemesh.engine import RankEngine
 from truemesh.errors import InputError
 from truemesh.files import user_path
-from truemesh.hf.pretrained import Pretrained, find_pretrained
+from truemesh.hf.pretrained import Pretrained
 from truemesh.layers.model import Model
 from truemesh.models.source import ModelSource
 from truemesh.parallel.initialise import initialise
 from truemesh.parallel.ranks import gather_objects
+from truemesh.run.finding import weights_of
 from truemesh.run.folder import RunFolder
+from truemesh.run.reports import weights as whose
 from truemesh.run.settings import Settings
 from truemesh.spmd import Mesh
 
@@ -37,6 +39,12 @@ class Setup:
     @property
     def steps_done(self) -> int:
         return self.checkpoint.step if self.checkpoint else 0
+
+    @property
+    def whose_weights(self) -> str:
+        if self.checkpoint:
+            return whose.of_checkpoint(self.checkpoint, self.source.name)
+        return whose.of_source(self.settings, self.source, self.pretrained is not None)
 
     def shared_paths(self) -> list[Path]:
         """What every rank must see."""
@@ -83,8 +91,9 @@ class Setup:
 
 
 def find_weights(settings: Settings, source: ModelSource, model: Model) -> Pretrained | None:
-    folder = source.fetch_weights() if settings.model.pretrained else None
-    pretrained = find_pretrained(folder, model, source.config) if folder else None
-    if pretrained and source.lora:
+    pretrained = weights_of(source, model) if settings.model.pretrained else None
+    if not pretrained:
+        whose.warn_of_random_weights(settings, source)
+    elif source.lora:
         return pretrained.by_every_byte(lambda path: content_digest(path, user_path(settings.data.cache)))
     return pretrained

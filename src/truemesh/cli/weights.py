@@ -1,0 +1,53 @@
+"""The weights that `export` and `generate` are given. Each function says whose they are."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from truemesh.checkpoint.reading import Checkpoint
+from truemesh.console import note, warn
+from truemesh.errors import InputError
+from truemesh.files import user_path
+from truemesh.hf.whole_weights import WholeWeights
+from truemesh.models.folders import is_adapter
+from truemesh.run.finding import checkpoint_in, is_trained, merged
+from truemesh.run.reports.weights import of_adapter, of_checkpoint
+
+# With the checkpoint that they come from, if any.
+Found = tuple[WholeWeights, Checkpoint | None]
+
+
+def any_weights(name: str, base_name: str | None) -> Found:
+    folder = user_path(name)
+    if is_trained(name) or (folder.is_dir() and not (folder / "config.json").exists()):
+        return whole_weights(folder, base_name)
+    weights = WholeWeights.named(name)
+    note(f"Using the pretrained weights of {name}")
+    return weights, None
+
+
+def whole_weights(folder: Path, base_name: str | None) -> Found:
+    """Of a run, a checkpoint or an adapter. `base_name` is for a base model that has moved."""
+    if is_adapter(folder):
+        weights = WholeWeights.of_adapter(folder, base_name)
+        note(f"Using {of_adapter(folder, weights.base_name)}")
+        return weights, None
+    weights = merged(checkpoint := checkpoint_in(folder), base_name)
+    note(f"Using {of_checkpoint(checkpoint, base_name)}")
+    return replace(weights, base_name=checkpoint.base and (base_name or checkpoint.base)), checkpoint
+
+
+def adapters_alone(folder: Path, base_name: str | None) -> Found:
+    if is_adapter(folder):
+        raise InputError(f"{folder} is an adapter already. Leave --adapter out to merge it.")
+    checkpoint = checkpoint_in(folder)
+    if checkpoint.base and is_trained(checkpoint.base):
+        weights = merged(checkpoint)
+        if not base_name:
+            warn(
+                f"peft cannot open the adapter's base model, {checkpoint.base}. Export that too, and name its export "
+                "with --model."
+            )
+    else:
+        weights = WholeWeights.saved(checkpoint)
+    note(f"Using {of_checkpoint(checkpoint, base_name)}")
+    return replace(weights, base_name=checkpoint.base and (base_name or checkpoint.base)), checkpoint

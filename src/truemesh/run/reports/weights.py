@@ -1,0 +1,49 @@
+"""Whose weights a command uses, in words."""
+
+from pathlib import Path
+
+from truemesh.checkpoint.reading import Checkpoint
+from truemesh.console import warn
+from truemesh.models.custom import is_custom
+from truemesh.models.source import ModelSource
+from truemesh.run.finding import TrainedSource
+from truemesh.run.settings import Settings
+
+
+def of_checkpoint(checkpoint: Checkpoint, base_name: str | None = None) -> str:
+    """`base_name` is for a LoRA run's base model that has moved."""
+    adapters = f", with its adapters on {base_name or checkpoint.base}" if checkpoint.base else ""
+    return f"the checkpoint {checkpoint.folder} (step {checkpoint.step}){adapters}"
+
+
+def of_adapter(folder: Path | str, base_name: str | None) -> str:
+    return f"the adapter {folder}, merged into {base_name}"
+
+
+def of_source(settings: Settings, source: ModelSource, is_pretrained: bool) -> str:
+    """What a new run starts from."""
+    if not is_pretrained:
+        return f"random weights (seed {settings.train.seed}), since {_why_random(settings, source)}"
+    if isinstance(source, TrainedSource) and source.checkpoint:
+        return of_checkpoint(source.checkpoint)
+    if isinstance(source, TrainedSource) and source.adapter:
+        return of_adapter(source.name, source.adapter.base_name)
+    return f"the pretrained weights of {source.name}"
+
+
+def warn_of_random_weights(settings: Settings, source: ModelSource) -> None:
+    """Unless they are asked for, or the model is one of which nobody could expect others."""
+    is_toy = source.folder is None and source.name.islower() and source.name.endswith(("-tiny", "-small"))
+    if settings.model.pretrained and not (is_toy or source.small or is_custom(source.config)):
+        warn(
+            f"The model starts from random weights, since {_why_random(settings, source)}. To start from trained "
+            "ones, name their folder or their hub id (owner/name). model.pretrained = false silences this."
+        )
+
+
+def _why_random(settings: Settings, source: ModelSource) -> str:
+    if not settings.model.pretrained:
+        return "model.pretrained is false"
+    if is_custom(source.config):
+        return f"{source.name} is a function"
+    return f"{source.name} has a config.json and no weights" if source.folder else f"{source.name} names a preset"
