@@ -18,8 +18,8 @@ from truemesh.api.callers_loss import CallersLoss
 from truemesh.api.opening import Opened, open_model
 from truemesh.api.process import as_a_fresh_process, callers, files_as_input, own_ranks
 from truemesh.api.rows import RowReader, digest_of
-from truemesh.api.worker import LossFailed, Worker
-from truemesh.checkpoint.reading import saved_steps, set_aside_after
+from truemesh.api.worker import LossFailed, Worker, merged
+from truemesh.checkpoint.reading import folder_of_step, saved_steps, set_aside_after
 from truemesh.console import warn
 from truemesh.data.documents import Document
 from truemesh.data.images import ImageFormat
@@ -59,6 +59,7 @@ class Engine:
             self._ranks.call(partial(_start, setup, self._reader.form))
             self._resources: ExitStack | None = stack.pop_all()
         self._in_use = threading.Lock()
+        self._steps_done, self._has_gradients = setup.steps_done, False
         # The newest checkpoint that is this engine's, in each folder.
         self._saved = {setup.run.path.resolve(): setup.checkpoint.step} if setup.checkpoint else {}
         self._turn_ends: set[int] = set()
@@ -69,11 +70,7 @@ class Engine:
         with self._calling():
             self._require_head()
             documents, _ = self._read(rows)
-            found = (
-                {n: row for own in self._call(Worker.logprobs, documents) for n, row in own.items()}
-                if documents
-                else {}
-            )
+            found = merged(self._call(Worker.logprobs, documents)) if documents else {}
             return [found[number] for number in range(len(documents))]
 
     def forward_backward(
@@ -96,7 +93,8 @@ class Engine:
             documents, chats = self._read(rows)
             if not any(document.last_target for document in documents):
                 raise InputError("The rows have no target, so there is no loss. A row's first token is never one.")
-            value = sum(self._backward(documents, own))
+            value = self._backward(documents, own)
+            self._has_gradients = True
             if own:
                 own.reach_callers_parameters()
             self._turn_ends.update(token for document in chats for token in document.last_target)
@@ -106,9 +104,11 @@ class Engine:
     def step(self) -> dict[str, Any]:
         """Clip the gradients, update the weights, and clear the gradients. Returns the step's metrics."""
         with self._calling():
-            if not self._call(Worker.progress)[0][1]:
+            if not self._has_gradients:
                 raise InputError("There is no gradient to apply. Call forward_backward before each step.")
+            self._has_gradients = False  # a step that fails drops them too
             metrics, settings = self._call(Worker.step)[0], self._opened.setup.settings
+            self._steps_done = metrics["step"]
             if metrics["step"] == settings.train.steps + 1 and settings.optim.schedule != "constant":
                 warn(
                     f"The schedule ended at train.steps = {settings.train.steps}. The rate stays at {metrics['lr']:g}."
@@ -118,19 +118,18 @@ class Engine:
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Whole tensors on the CPU, one at a time, named and laid out as in an export."""
         with self._calling():
-            whole, step = self._whole_weights(), self._call(Worker.progress)[0][0]
-        return self._each_tensor(exporting.exported_tensors(whole, whole.dtype, shard_bytes=0), step)
+            whole = self._whole_weights()
+        return self._each_tensor(exporting.exported_tensors(whole, whole.dtype, shard_bytes=0), self._steps_done)
 
     def save(self, out: PathLike | None = None) -> Path:
         """Write a checkpoint into the run's folder, or into another. Returns the checkpoint's folder."""
         with self._calling():
             run = RunFolder(user_path(os.fspath(out))) if out else self._opened.setup.run
-            step, waiting = self._call(Worker.progress)[0]
-            if waiting:
+            if self._has_gradients:
                 warn("A checkpoint has no gradients, so it leaves out the calls since the last step.")
-            self._ranks.once(files_as_input()(partial(self._save, run, step)))
-            self._saved[run.path.resolve()] = step
-            return run.checkpoints / f"step-{step:08}"
+            self._ranks.once(files_as_input()(partial(self._save, run, self._steps_done)))
+            self._saved[run.path.resolve()] = self._steps_done
+            return folder_of_step(run.checkpoints, self._steps_done)
 
     def export(
         self,
@@ -188,14 +187,13 @@ class Engine:
             raise InputError("The ranks were given different rows. Give each all of them: the engine shares them out.")
         return documents, chats
 
-    def _backward(self, documents: list[Document], own: CallersLoss | None) -> list[float]:
+    def _backward(self, documents: list[Document], own: CallersLoss | None) -> float:
         if own is None:
-            return self._call(Worker.cross_entropy, documents)
+            return self._call(Worker.cross_entropy, documents)[0]
         self._require_head()
+        method = Worker.sum_over_rows if own.is_per_row else Worker.loss_of_all_rows
         try:
-            return self._call(
-                Worker.sum_over_rows if own.is_per_row else Worker.loss_of_all_rows, documents, answer=own
-            )
+            return self._call(method, documents, answer=own)[0]
         except LossFailed as error:
             cause = InputError(*error.args) if error.args else RunError("The loss failed in another rank's process.")
         raise own.failure or cause
@@ -218,7 +216,7 @@ class Engine:
                         piece.copy_from(part)
 
         setup = self._opened.setup
-        own = {name: entry for of_rank in self._call(Worker.entries) for name, entry in of_rank.items()}
+        own = merged(self._call(Worker.entries))
         whole = WholeWeights(self._model_files(), own, read, setup.source.lora)
         if base_name := self._opened.identity["model"]["base"]:
             return replace(whole, base_name=base_name, base=setup.pretrained, base_shapes=self._opened.shapes)
@@ -227,7 +225,7 @@ class Engine:
     def _each_tensor(self, files: Iterator[tuple[str, dict[str, Tensor]]], step: int) -> Iterator[tuple[str, Tensor]]:
         while True:
             with self._calling():
-                if self._call(Worker.progress)[0][0] != step:
+                if self._steps_done != step:
                     raise InputError("The engine has taken a step since weights() was called. Call it again.")
                 if not (file := next(files, None)):
                     return

@@ -1,7 +1,7 @@
 """The ranks' side of an Engine's calls."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -31,8 +31,6 @@ class LossFailed(SharedRunError):
 
 
 class Worker:
-    """A loss's value is returned in terms, one from each rank."""
-
     def __init__(self, setup: Setup, form: ImageFormat | None, rank: Rank) -> None:
         self.setup, self.form, self.rank, self.mesh = setup, form, rank, setup.connect()
         self.engine = setup.build_engine(self.mesh)
@@ -47,18 +45,18 @@ class Worker:
             loss = self.engine.forward_backward(self._pack(documents).batches).loss.item()
             if not math.isfinite(loss):
                 raise SharedRunError(f"The loss is {loss}: the model's weights or activations are not finite.")
-        return loss if self.mesh.rank == 0 else 0.0
+        return loss
 
     def loss_of_all_rows(self, documents: Sequence[Document]) -> float:
-        call, values = self._pack(documents), []
+        call, answers = self._pack(documents), list[Gradient | None]()
 
         def weights_for(logprobs: Sequence[Tensor]) -> list[Tensor]:
-            found = {number: row for own in gather_objects(_by_document(call, logprobs)) for number, row in own.items()}
-            answer = self.rank.ask(found) if self.rank.speaks else True
-            answers = gather_objects(answer if self.mesh.rank == 0 else bool(answer))
-            gradient = answers[0] if all(answers) else Gradient(math.nan, {})
-            values.append(gradient.loss)
-            return [call.own(call.by_token(index, gradient.of_rows, self.dtype)) for index in range(len(call.batches))]
+            found = merged(gather_objects(_by_document(call, logprobs)))
+            own = self.rank.ask(found) if self.rank.speaks else True
+            first, *others = gather_objects(own if self.mesh.rank == 0 else bool(own))
+            answers.append(first if all(others) else None)
+            of_rows = answers[0].of_rows if answers[0] else {}
+            return [call.own(call.by_token(index, of_rows, self.dtype)) for index in range(len(call.batches))]
 
         with self._all_or_nothing():
             if len(call.batches) == self.mesh.pp.size == 1:  # the forward can wait for the caller
@@ -67,11 +65,11 @@ class Worker:
                 with torch.enable_grad():
                     rehearsed = self.engine.rehearse([batch._replace(wants_logprobs=True) for batch in call.batches])
                 weights = weights_for(rehearsed)
-                if not math.isnan(values[0]):
+                if answers[0]:
                     self.engine.forward_backward(call.batches, losses.weighted(weights))
-            if math.isnan(values[0]):
+            if not answers[0]:
                 raise LossFailed
-        return values[0] if self.mesh.rank == 0 else 0.0
+        return answers[0].loss
 
     def sum_over_rows(self, documents: Sequence[Document]) -> float:
         call, answers = self._pack(documents), list[Gradient | None]()
@@ -86,12 +84,14 @@ class Worker:
 
         with self._all_or_nothing():
             self.engine.forward_backward(call.batches, loss)
-            outcomes = gather_objects((all(answers), any(answer and answer.of_rows for answer in answers)))
-            if not all(has_answered for has_answered, _ in outcomes):
+            given = [answer for answer in answers if answer]
+            own = all(answers), any(each.of_rows for each in given), sum(each.loss for each in given)
+            has_answered, has_gradient, terms = zip(*gather_objects(own), strict=True)
+            if not all(has_answered):
                 raise LossFailed
-            if not any(has_gradient for _, has_gradient in outcomes):
+            if not any(has_gradient):
                 raise LossFailed("No row's loss has a gradient with respect to its log-probabilities.")
-        return sum(answer.loss for answer in answers if answer)
+        return sum(terms)
 
     def step(self) -> dict[str, Any]:
         line = take_step(self.engine)
@@ -101,10 +101,6 @@ class Worker:
                 f"The gradient norm is {line['grad_norm']}. The gradients were dropped, and the weights are unchanged."
             )
         return line
-
-    def progress(self) -> tuple[int, int]:
-        """The steps that are done, and the calls whose gradients wait for the next."""
-        return self.engine.steps_done, len(self.engine.pending)
 
     def save(self, run: RunFolder, files: Mapping[str, bytes], identity: Mapping[str, Any]) -> None:
         with saver_for(run, self.setup.settings.checkpoint, files, identity, self.mesh.rank) as saver:
@@ -142,4 +138,8 @@ class Worker:
 
 
 def _by_document(call: PackedCall, logprobs: Sequence[Tensor]) -> dict[int, Tensor]:
-    return {number: row for each in enumerate(logprobs) for number, row in call.by_document(*each).items()}
+    return merged(call.by_document(index, each) for index, each in enumerate(logprobs))
+
+
+def merged(parts: Iterable[Mapping[Any, Tensor]]) -> dict[Any, Tensor]:
+    return {key: tensor for part in parts for key, tensor in part.items()}

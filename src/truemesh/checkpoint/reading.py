@@ -94,6 +94,10 @@ def open_checkpoint(folder: Path) -> Checkpoint:
     return Checkpoint(folder, manifest["step"], manifest["identity"], names)
 
 
+def folder_of_step(parent: Path, step: int) -> Path:
+    return parent / f"step-{step:08}"
+
+
 def saved_steps(parent: Path) -> dict[int, Path]:
     """Oldest first."""
     matches = ((re.fullmatch(r"step-(\d+)", path.name), path) for path in parent.glob("step-*"))

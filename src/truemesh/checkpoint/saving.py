@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from truemesh.checkpoint.pieces import write_pieces
-from truemesh.checkpoint.reading import FORMAT_VERSION, MANIFEST, saved_steps
+from truemesh.checkpoint.reading import FORMAT_VERSION, MANIFEST, folder_of_step, saved_steps
 from truemesh.checkpoint.state import WEIGHTS, State
 from truemesh.console import warn
 from truemesh.devices import copy_to_host, use_device
@@ -86,7 +86,7 @@ class Saver:
 
     @property
     def _folder(self) -> Path:
-        return self.parent / f"step-{self.step:08}"
+        return folder_of_step(self.parent, self.step)
 
     def _together(self, action: Callable[[], Any]) -> list[Any]:
         """Each rank's result. If one rank fails, all do."""
