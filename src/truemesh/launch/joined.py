@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import cloudpickle
 import torch.distributed as dist
@@ -14,18 +14,13 @@ from truemesh import devices
 from truemesh.errors import InputError, RunError
 from truemesh.launch.heartbeat import RESTART, heartbeat
 from truemesh.launch.process import join_group
-from truemesh.launch.ranks import Answer, Rank, Ranks, no_answer
+from truemesh.launch.ranks import Answer, Outcome, Rank, Ranks, no_answer
 from truemesh.launch.torchrun import JOINING_LIMIT, explain, local_ranks, name_attempt
 
 T = TypeVar("T")
 
 # The other ranks wait this long while the first one downloads, tokenises or exports.
 _PATIENCE = timedelta(hours=24)
-
-
-class _Done(NamedTuple):
-    result: Any = None
-    error: Exception | None = None
 
 
 class JoinedRanks(Ranks):
@@ -56,13 +51,13 @@ class JoinedRanks(Ranks):
         if dist.get_rank() == 0:
             self._is_leading = True
             try:
-                message = _Done(work())
+                message = Outcome(work())
             except (InputError, RunError, OSError) as error:
-                message = _Done(error=error)
+                message = Outcome(error=error)
             finally:
                 self._is_leading = False
         with self._explaining():
-            while not isinstance(message := self._from_first(message), _Done):
+            while not isinstance(message := self._from_first(message), Outcome):
                 self.call(message)
         if message.error:
             raise message.error

@@ -24,7 +24,7 @@ import cloudpickle
 from truemesh.console import console
 from truemesh.errors import InputError, RunError, SharedRunError, Stopped
 from truemesh.launch.fork_server import ForkServer
-from truemesh.launch.ranks import Answer, Rank, Ranks, no_answer
+from truemesh.launch.ranks import Answer, Outcome, Rank, Ranks, no_answer
 from truemesh.launch.signals import StopRequest, stop_requests
 
 T = TypeVar("T")
@@ -38,11 +38,6 @@ _USUAL_CAUSES: dict[int, str] = {
     signal.SIGABRT: " On GPUs, NCCL does that to a rank that has waited train.longest_wait for another.",
 }
 _warm_servers: list[ForkServer] = []
-
-
-class _Outcome(NamedTuple):
-    result: Any = None
-    error: Exception | None = None
 
 
 class _Question(NamedTuple):
@@ -130,9 +125,9 @@ class LocalRanks(Ranks):
         for child in self._children:
             child.signal(number)
 
-    def _outcomes(self, answer: Answer) -> list[_Outcome]:
+    def _outcomes(self, answer: Answer) -> list[Outcome]:
         """Raises unless every rank has succeeded, or has raised the error that all share."""
-        outcomes: dict[Connection, _Outcome] = {}
+        outcomes: dict[Connection, Outcome] = {}
         connections = [child.connection for child in self._children]
         limit, error = self._patience.total_seconds() if self._patience else None, None
         while waiting := [connection for connection in connections if connection not in outcomes]:
@@ -208,11 +203,11 @@ def _run_rank(
     with suppress(EOFError, ConnectionError):
         while True:
             try:
-                outcome = _Outcome(work())
+                outcome = Outcome(work())
             except (InputError, RunError, Stopped) as error:
-                outcome = _Outcome(error=error)
+                outcome = Outcome(error=error)
             except BaseException:
-                outcome = _Outcome(error=RunError(f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}"))
+                outcome = Outcome(error=RunError(f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}"))
             sys.stdout.flush()
             caller.send_bytes(pickle.dumps(outcome))
             work = partial(do, caller.recv_bytes())

@@ -12,12 +12,16 @@ from truemesh.launch.memory import keep_free_memory
 
 def tune_process(device_type: str, local_ranks: int) -> None:
     """For good, so only in a process that is truemesh's own."""
-    threads = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     # Numbers too small to matter slow a CPU down many times over. Set first, so that new threads inherit it.
     torch.set_flush_denormal(True)
-    torch.set_num_threads(max(1, int(threads) if threads.isdecimal() else usable_cores() // local_ranks))
+    torch.set_num_threads(threads_of_a_rank(local_ranks))
     if device_type == "cpu":
         keep_free_memory()
+
+
+def threads_of_a_rank(local_ranks: int) -> int:
+    given = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    return max(1, int(given) if given.isdecimal() else usable_cores() // local_ranks)
 
 
 def usable_cores() -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from truemesh.errors import InputError, SharedRunError
 
@@ -13,6 +13,13 @@ Answer = Callable[[Any], Any]
 
 def no_answer(question: object) -> None:
     pass
+
+
+class Outcome(NamedTuple):
+    """Of work in another process."""
+
+    result: Any = None
+    error: Exception | None = None
 
 
 @dataclass

@@ -18,13 +18,12 @@ class AdamW:
         self.shards = {name: shard for name, shard in shards.items() if shard.parameter.requires_grad}
         self.groups = {name: options.group_of(declared[name]) for name in self.shards}
         self.betas, self.eps = options.betas, options.eps
-        self.moments = {
-            kind: {name: torch.zeros_like(shard.tensor) for name, shard in self.shards.items()}
-            for kind in ("exp_avg", "exp_avg_sq")
-        }
+        self.exp_avg = {name: torch.zeros_like(shard.tensor) for name, shard in self.shards.items()}
+        self.exp_avg_sq = {name: torch.zeros_like(shard.tensor) for name, shard in self.shards.items()}
         # As in torch, a parameter without a gradient sits the step out, so each counts its own updates.
         self.updates = {name: shard.tensor.new_zeros(1, dtype=torch.float32) for name, shard in self.shards.items()}
-        self.sharded_state, self.whole_state = self.moments, {"updates": self.updates}
+        self.sharded_state = {"exp_avg": self.exp_avg, "exp_avg_sq": self.exp_avg_sq}
+        self.whole_state = {"updates": self.updates}
 
     def step(self, lr_scale: float, is_sound: Tensor) -> None:
         """Changes nothing unless `is_sound`, which stays on the device so that the host need not wait for it."""
@@ -34,12 +33,11 @@ class AdamW:
             del grads[name]
         for group in dict.fromkeys(self.groups[name] for name in grads):
             names = [name for name in grads if self.groups[name] == group]
-            weights = [self.shards[name].tensor for name in names]
             adamw(
-                weights,
+                [self.shards[name].tensor for name in names],
                 [grads[name].contiguous() for name in names],
-                [self.moments["exp_avg"][name] for name in names],
-                [self.moments["exp_avg_sq"][name] for name in names],
+                [self.exp_avg[name] for name in names],
+                [self.exp_avg_sq[name] for name in names],
                 [],
                 [self.updates[name] for name in names],
                 fused=True,

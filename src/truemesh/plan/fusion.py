@@ -13,6 +13,9 @@ def fuse(tape: Tape, is_compiled: list[bool]) -> None:
     def fuses(number: int) -> bool:
         return ops[number].cost.kind == "fusible" and is_compiled[ops[number].phase[0]]
 
+    def unfused(readers: list[int]) -> list[int]:
+        return [number for number in readers if not fuses(number)]
+
     def outlives_its_phase(buffer: Buffer) -> bool:
         return buffer.born < 0 or buffer.freed > ends[ops[buffer.born].phase]
 
@@ -35,7 +38,7 @@ def fuse(tape: Tape, is_compiled: list[bool]) -> None:
         if outlives_its_phase(buffer) and not (later and is_remade):
             kept.append(buffer)
             continue
-        stretches = [(needs[0], readers[-1] + 1) for readers in (now, later) if (needs := _unfused(readers, fuses))]
+        stretches = [(needs[0], readers[-1] + 1) for readers in (now, later) if (needs := unfused(readers))]
         if not later and stretches:
             kept.append(buffer)
             continue
@@ -46,12 +49,9 @@ def fuse(tape: Tape, is_compiled: list[bool]) -> None:
     tape.ops, tape.buffers = _joined(ops, sources, fuses), kept
 
 
-def _unfused(readers: list[int], fuses: Callable[[int], bool]) -> list[int]:
-    return [number for number in readers if not fuses(number)]
-
-
 def _joined(ops: list[Op], sources: dict[Buffer, set[Buffer]], fuses: Callable[[int], bool]) -> list[Op]:
     """A run of fusible ops reads and writes each buffer once."""
+    in_registers = {buffer for buffer in sources if all(map(fuses, buffer.readers))}
     joined = []
     touched: set[Buffer] = set()
     for number, op in enumerate(ops):
@@ -60,14 +60,10 @@ def _joined(ops: list[Op], sources: dict[Buffer, set[Buffer]], fuses: Callable[[
             joined.append(op)
             continue
         reads, writes = (
-            {each: size * (each not in touched and _is_stored(each, sources, fuses)) for each, size in side.items()}
+            {each: size * (each not in touched and each not in in_registers) for each, size in side.items()}
             for side in (op.reads, op.writes)
         )
         cost = op.cost._replace(kind="fused" if touched else "fusible", scratch=0)
         joined.append(op._replace(cost=cost, reads=reads, writes=writes))
         touched |= {*op.reads, *op.writes}
     return joined
-
-
-def _is_stored(buffer: Buffer, sources: dict[Buffer, set[Buffer]], fuses: Callable[[int], bool]) -> bool:
-    return buffer not in sources or bool(_unfused(buffer.readers, fuses))

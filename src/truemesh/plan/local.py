@@ -1,6 +1,5 @@
 """Measuring this machine, as one of so many ranks would find it."""
 
-import os
 from functools import partial
 
 import torch
@@ -10,7 +9,7 @@ from truemesh.errors import InputError
 from truemesh.kernels.attention import attend
 from truemesh.kernels.peak import measured_matmul_rate, seconds_of
 from truemesh.launch.local import launch
-from truemesh.launch.process import usable_cores
+from truemesh.launch.process import threads_of_a_rank, usable_cores
 from truemesh.parallel.ranks import gather_objects
 from truemesh.plan.hardware import LOCAL, Hardware, known_hardware
 from truemesh.spmd import Mesh, R, S, redistribute
@@ -28,17 +27,14 @@ def measure_here(device_type: str, devices: int) -> Hardware:
         raise InputError("train.device is cuda, and there is no GPU to measure. Name one, as in --hardware h100.")
     ranks = min(devices, 2, gpu_count() if on_gpu else 2)
     keys = launch(partial(_measure_rank, device_type, ranks), ranks, device_type)
-    memory_gib = memory_of_a_rank(device_type, devices) / 2**30
+    threads, memory_gib = keys.pop("threads"), memory_of_a_rank(device_type, devices) / 2**30
     if on_gpu:
         keys["devices_per_host"] = gpu_count()
     else:
-        threads = os.environ.get("OMP_NUM_THREADS", "")
-        wanted = int(threads) if threads.isdecimal() else max(1, usable_cores() // devices)
-        share = min(max(1, wanted), usable_cores() / devices) / keys["threads"]
+        share = min(threads_of_a_rank(devices), usable_cores() / devices) / threads
         rates = ("bfloat16_teraflops", "float32_teraflops", "memory_gb_per_s", "link_gb_per_s")
         keys |= {key: keys[key] * share for key in rates if key in keys}
         keys |= {"devices_per_host": devices, "usable_share": max(0.01, 0.9 - _PROCESS_GIB / memory_gib)}
-    del keys["threads"]
     return Hardware.model_validate(template | keys | {"name": LOCAL, "device": device_type, "memory_gib": memory_gib})
 
 

@@ -17,6 +17,8 @@ BUDGET, _FEW_DEVICES = 60_000, 8
 _RECOMPUTE = get_args(TrainTable.model_fields["recompute"].annotation)
 # A larger micro-batch that gains less is not worth its memory.
 _WORTHWHILE = 1.01
+# Of meshes that differ only in their schedule.
+_EstimatesOf = Callable[[list[MeshTable]], list[Estimate]]
 
 
 class Found(NamedTuple):
@@ -34,6 +36,7 @@ class Search:
         self.question, self.pins, self.estimator = question, question.pins, question.estimator()
         recipe, config = self.estimator.settings, text_of(self.estimator.source.config)
         self.meshes = Meshes(recipe, config, self.estimator.model, question.devices, self.pins)
+        self.recomputes = [each for each in _RECOMPUTE if each == self.pins.get("train.recompute", each)]
         self.failures: dict[str, Exception] = {}
 
     def ranked(self, on_progress: Callable[[float], None]) -> Found:
@@ -58,9 +61,7 @@ class Search:
         mesh = self.question.recipe.mesh
         return self._as_in_recipe(mesh) if mesh.ranks == self.question.devices else None
 
-    def _explored(
-        self, estimates_of: Callable[[list[MeshTable]], list[Estimate]], budget: float
-    ) -> Iterator[list[Estimate]]:
+    def _explored(self, estimates_of: _EstimatesOf, budget: float) -> Iterator[list[Estimate]]:
         """What each split gives. The next is always one beside the best so far."""
         left, ranks, seeds = list(self.meshes.splits), dict[Split, tuple[float, ...]](), self._seeds()
         while left and (self.estimator.work < budget or not ranks):
@@ -72,7 +73,7 @@ class Search:
                 ranks[split] = min(each.rank for each in estimates)
             yield estimates
 
-    def _of_split(self, split: Split, estimates_of: Callable[[list[MeshTable]], list[Estimate]]) -> Iterator[Estimate]:
+    def _of_split(self, split: Split, estimates_of: _EstimatesOf) -> Iterator[Estimate]:
         for pp, same_depth in itertools.groupby(self.meshes.of(split), lambda meshes: meshes[0].pp):
             for meshes in same_depth:
                 try:
@@ -122,11 +123,11 @@ class Search:
         return tried + self._in_one_pass(meshes[0], tried)
 
     def _most_frugal(self, mesh: MeshTable) -> Layout:
-        return Layout(mesh, self.meshes.micro_batches(mesh)[0], self._recomputes()[-1], self._holds(mesh)[0])
+        return Layout(mesh, self.meshes.micro_batches(mesh)[0], self.recomputes[-1], self._holds(mesh)[0])
 
     def _climbed(self, mesh: MeshTable, holds: bool) -> Iterator[Estimate]:
         """Micro-batches of rising size, with more recomputation wherever the next does not fit."""
-        sizes, recomputes, last = _spaced(self.meshes.micro_batches(mesh)), self._recomputes(), None
+        sizes, recomputes, last = _spaced(self.meshes.micro_batches(mesh)), [*self.recomputes], None
         while sizes and recomputes:
             estimate = self.estimator.estimate(Layout(mesh, sizes[0], recomputes[0], holds))
             if estimate.fits and last and estimate.tokens_per_s < last.tokens_per_s * _WORTHWHILE:
@@ -141,14 +142,11 @@ class Search:
         limit = self.question.hardware.usable_bytes
         might_help = any(0 < each.memory - limit < each.parts_by_name["gradients"] for each in tried)
         if mesh.pp == 1 and might_help and rows in self.meshes.micro_batches(mesh):
-            for recompute in reversed(self._recomputes()):
+            for recompute in reversed(self.recomputes):
                 estimates.append(self.estimator.estimate(Layout(mesh, rows, recompute, self._holds(mesh)[0])))
                 if not estimates[-1].fits:
                     break
         return estimates
-
-    def _recomputes(self) -> list[str]:
-        return [each for each in _RECOMPUTE if each == self.pins.get("train.recompute", each)]
 
     def _holds(self, mesh: MeshTable) -> list[bool]:
         if "train.hold_weights" in self.pins:

@@ -2,7 +2,7 @@
 
 import bisect
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -113,8 +113,7 @@ class Tape(_torch.DispatchMode):
         self._live.pop(key).freed = len(self.ops)
 
     def _run(self, *arguments: Any) -> Any:
-        run: Callable[[], Any] = arguments[-1]
-        return run()
+        return arguments[-1]()
 
     def _pass_over(self, *arguments: Any, **options: Any) -> None:
         pass

@@ -47,14 +47,13 @@ class Tracer:
         model, mesh, tape, options = self.model, Mesh(**settings.mesh.layout), Tape(), settings.options
         mesh.report_to(tape)
         batch = sample_batch(settings, self.source, mesh, Case.FULL)
-        batch_bytes = sum(each.nbytes for each in _torch.flatten_tree(batch)[0] if isinstance(each, Tensor))
         compiled = compiled_units(model, options.compile, self.hardware.device)
         is_compiled = [unit in compiled for unit in model.units.values()]
         profiles = []
 
         def read_tape() -> None:
             fuse(tape, is_compiled)
-            profiles.append(profile_of(tape, self.hardware, options.dtype, batch_bytes))
+            profiles.append(profile_of(tape, self.hardware, options.dtype, _bytes_in(batch)))
 
         has_fused_norm = self.hardware.device != "cpu" and options.compile == "none"
         replaced = {"rms_norm": _FusedNorm.run} if has_fused_norm else {}
@@ -111,6 +110,10 @@ class _OnTape(Pipeline):
         self.tape.land(name in self.weights.by_fsdp2, grad)
 
 
+def _bytes_in(tree: Any) -> int:
+    return sum(each.nbytes for each in _torch.flatten_tree(tree)[0] if isinstance(each, Tensor))
+
+
 def _watch_units(model: Model, tape: Tape) -> None:
     sizes, named, units = tape.result_bytes, dict[str, int](), list(model.units.values())
 
@@ -118,8 +121,7 @@ def _watch_units(model: Model, tape: Tape) -> None:
         x, tensors = result if isinstance(result, Named) else (result, {})
         named.update({name: tensor.nbytes for name, tensor in tensors.items()})
         later = {name for each in units[len(sizes) + 1 :] for name in reads_named(each)}
-        own = sum(each.nbytes for each in _torch.flatten_tree(x)[0] if isinstance(each, Tensor))
-        sizes.append(own + sum(named.get(name, 0) for name in later))
+        sizes.append(_bytes_in(x) + sum(named.get(name, 0) for name in later))
 
     for unit in dict.fromkeys(units):
         unit.register_forward_pre_hook(lambda *_: tape.begin_unit(len(sizes)))

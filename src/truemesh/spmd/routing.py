@@ -158,9 +158,8 @@ def _to_rows(x: Tensor, route: Route) -> Tensor:
         rows = _by_expert(x, route)
         if route.axis.size == 1:
             return rows
-        return _torch.all_to_all(rows, route.sent, route.received, group_of(route.axis)).index_select(
-            0, route.orders[2]
-        )
+        arrived = _torch.all_to_all(rows, route.sent, route.received, group_of(route.axis))
+        return arrived.index_select(0, route.orders[2])
 
     return run() if route.axis.checker is None else route.axis.checker.dispatch(x, route, run)
 

@@ -15,9 +15,9 @@ _SINGLE = {"norm": "linalg_vector_norm", "maximum": "clamp_min", "minimum": "cla
 
 def find_decomposition(op: Any) -> Callable[..., Any] | None:
     name = _torch.schema_of(op).name
-    return (
-        partial(_one_by_one, name.removeprefix(_FOREACH)) if name.startswith(_FOREACH) else _torch.decomposition_of(op)
-    )
+    if name.startswith(_FOREACH):
+        return partial(_one_by_one, name.removeprefix(_FOREACH))
+    return _torch.decomposition_of(op)
 
 
 def _one_by_one(name: str, *args: Any, **kwargs: Any) -> list[Any]:

@@ -114,9 +114,8 @@ class OpTyper:
     def _by_rule(self, rule: Rule, call: Call, arguments: dict[str, Any], readings: Readings) -> list[list[Type]]:
         def attempt(choice: tuple[Type, ...]) -> list[list[Type]]:
             chosen = iter(choice)
-            return readings_of_results(
-                rule, replace(call, args={name: _typed(value, chosen) for name, value in arguments.items()})
-            )
+            args = {name: _typed(value, chosen) for name, value in arguments.items()}
+            return readings_of_results(rule, replace(call, args=args))
 
         accepted = survivors(attempt, combinations(list(readings.values())))
         return [list(itertools.chain(*per_choice)) for per_choice in zip(*accepted, strict=True)]

@@ -89,11 +89,7 @@ def register_rule(op: Any, signature_of: Callable[..., str], *, linear: Sequence
 
 
 def _tensor_arguments(op: Any) -> list[str]:
-    kinds = {
-        argument.name: str(argument.type)
-        for argument in _torch.schema_of(op).arguments
-        if "Tensor" in str(argument.type)
-    }
+    kinds = {each.name: str(each.type) for each in _torch.schema_of(op).arguments if "Tensor" in str(each.type)}
     if lists := [name for name, kind in kinds.items() if "List" in kind]:
         raise ValueError(f"a signature cannot describe {lists[0]}, which is a list of tensors")
     return list(kinds)

@@ -38,7 +38,8 @@ def expect(x: Type, atoms: Sequence[str], sharding: Sharding, backward: bool) ->
         elif sharding is P:
             if backward and atom in x.split and x.shape[x.split[atom]] == 1:
                 # Autograd skips the sum over a broadcast dimension whose local size is 1.
-                x, unplaced = replace(_without(x, [atom]), partial=x.partial | {atom}), False
+                dims = tuple(tidy(factor for factor in dim if factor.atom != atom) for dim in x.dims)
+                x, unplaced = replace(x, dims=dims, partial=x.partial | {atom}), False
             if unplaced and x.any_sum and atom not in x.varies:
                 x = give(x, [atom], P)
             fits = atom in x.partial
@@ -98,10 +99,6 @@ def mismatch(x: Type, atom: str, sharding: Sharding, backward: bool) -> Refusal:
     if {actual, str(sharding)} == {str(I), str(R)}:
         return Refusal(problem, f"Convert it with redistribute(x, mesh.{atom}, {actual}, {sharding}).")
     return Refusal(problem, f"Check the axis and the dimension, or bring it to {sharding} with redistribute.")
-
-
-def _without(x: Type, atoms: Sequence[str]) -> Type:
-    return replace(x, dims=tuple(tidy(factor for factor in dim if factor.atom not in atoms) for dim in x.dims))
 
 
 def _one_slice(dim: Dim, ranks: int) -> Dim:

@@ -2,7 +2,7 @@
 
 import torch
 
-from truemesh.spmd.checker.algebra import Call, contract, letters
+from truemesh.spmd.checker.algebra import Call, Operand, contract, letters
 from truemesh.spmd.checker.registry import rule
 from truemesh.spmd.checker.rules.pointwise import keeps_sums, pointwise
 from truemesh.spmd.checker.tensor_type import Type
@@ -38,16 +38,16 @@ def along(call: Call) -> list[Type]:
     return [contract(call, [(operand, own) for operand in operands], own, shape, linear) for shape in call.shapes]
 
 
-def _norm_letters(call: Call) -> list[str]:
+def _norm_operands(call: Call) -> tuple[list[Operand], list[str]]:
     ndim = call["input"].ndim
-    return letters(ndim, range(ndim - len(call["normalized_shape"]), ndim))
+    own = letters(ndim, range(ndim - len(call["normalized_shape"]), ndim))
+    return [(operand, own[ndim - operand.ndim :]) for operand in call.tensors().values()], own
 
 
 @rule("_fused_rms_norm", "native_layer_norm")
 def norm(call: Call) -> list[Type]:
     """The statistics that come with the result do not depend on the weight."""
-    own = _norm_letters(call)
-    operands = [(operand, own[len(own) - operand.ndim :]) for operand in call.tensors().values()]
+    operands, own = _norm_operands(call)
     statistics = [contract(call, operands[:1], own, shape) for shape in call.shapes[1:]]
     return [contract(call, operands, own, call.shapes[0]), *statistics]
 
@@ -55,8 +55,7 @@ def norm(call: Call) -> list[Type]:
 @rule("_fused_rms_norm_backward", "native_layer_norm_backward")
 def norm_backward(call: Call) -> list[Type]:
     """The input's gradient is split as the input is. The weight's and the bias's are sums over the tokens."""
-    own = _norm_letters(call)
-    operands = [(operand, own[len(own) - operand.ndim :]) for operand in call.tensors().values()]
+    operands, own = _norm_operands(call)
     return [contract(call, operands, own[len(own) - len(shape) :], shape, [(0,)]) for shape in call.shapes]
 
 
