@@ -24,9 +24,9 @@ TEMPLATES = {
     "trims": ("{% for m in messages %}[{{ m.role }}]\n{{ m.content | trim }} END{% endfor %}", ["hi END", "hi again END"]),
     "thinks only in the last turn": (
         "{% for m in messages %}[{{ m.role }}]\n{{ '<t></t>' if loop.last and m.role == 'assistant' }}{{ m.content }}END{% endfor %}",
-        ["hiEND", "<t></t> hi again END"],
+        ["<t></t>hiEND", "<t></t> hi again END"],
     ),
-    "has no end token": ("{% for m in messages %}[{{ m.role }}]\n{{ m.content }}|{% endfor %}", ["hi", " hi again "]),
+    "has no end token": ("{% for m in messages %}[{{ m.role }}]\n{{ m.content }}|{% endfor %}", ["hiEND", " hi again END"]),
 }  # fmt: skip
 
 
@@ -87,7 +87,7 @@ def test_calls_are_found_where_later_turns_change_them(tmp_path):
     messages = [{"role": "user", "content": "?"}, call("f", {}), result, call("g", '{"a": 1}')]
     assert learnt(tmp_path, {"messages": messages}, FORGETFUL) == ["hmf({})END", 'hmg({"a": 1})END']
     messages += [result, {"role": "assistant", "content": "done", "tool_calls": []}]
-    assert learnt(tmp_path, {"messages": messages}, FORGETFUL) == ["f({})END", 'g({"a": 1})END', "doneEND"]
+    assert learnt(tmp_path, {"messages": messages}, FORGETFUL) == ["hmf({})END", 'hmg({"a": 1})END', "doneEND"]
 
 
 def test_a_greeting_is_learnt_a_turn_of_no_weight_is_not_and_the_date_is_fixed(tmp_path):

@@ -95,7 +95,7 @@ def test_every_way_to_place_an_image_gives_the_same_tokens(source, read, tmp_pat
     ):
         assert read(row).parts[0].corpus.fingerprint == rows.parts[0].corpus.fingerprint
     strings_only = b"{% for m in messages %}{{ m.role + ': ' + m.content }}<|endoftext|>{% endfor %}"
-    files = source.files | {"chat_template.jinja": strings_only}
+    files = source.files | {"chat_template.jinja": strings_only + b"{{ 'assistant: ' if add_generation_prompt }}"}
     assert read(chat("?", images=[name]), files=files).parts[0].corpus.fingerprint == rows.parts[0].corpus.fingerprint
 
 

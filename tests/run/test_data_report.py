@@ -3,7 +3,6 @@ import json
 import pytest
 
 from tests.fixtures import write_jsonl
-from truemesh.data.chat import _warn_of_unused_tools
 
 ROWS = [
     {"prompt": "[bold]\x1b[2J\u202e", "completion": "yes\nno"},
@@ -67,7 +66,6 @@ def test_bad_sources(truemesh, keys, tmp_path, monkeypatch, sources, cause):
 
 def test_validating_on_training_data_and_unused_tools_are_warned_of(truemesh, keys, tmp_path):
     write_jsonl(tmp_path / "a.jsonl", [ROWS[0] | {"tools": [{"name": "f"}]}])
-    _warn_of_unused_tools.cache_clear()
     warnings = truemesh("data", "--data.validation", tmp_path, keys=keys).err
     assert "a.jsonl is in both" in warnings
     assert 'leaves the rows\' "tools" out' in warnings

@@ -18,7 +18,7 @@ class Gradient(NamedTuple):
 class CallersLoss:
     """Answers None once the function has failed, so that the ranks can finish what they have begun."""
 
-    def __init__(self, function: Callable[..., Tensor], is_per_row: bool) -> None:
+    def __init__(self, function: Callable[..., object], is_per_row: bool) -> None:
         if not callable(function):
             raise InputError(f"A loss must be a function, not a {type(function).__name__}.")
         self.function, self.is_per_row = function, is_per_row
@@ -31,6 +31,17 @@ class CallersLoss:
         except BaseException as error:
             self.failure = error
             return None
+
+    def of_documents(self, by_row: Callable[[list[Tensor]], list[Tensor]]) -> "CallersLoss":
+        """For rows of several documents. Those may be on different ranks, so all rows are gathered first."""
+
+        def loss(logprobs: list[Tensor]) -> object:
+            rows = by_row(logprobs)
+            if self.is_per_row:
+                return sum(_checked(self.function(row, number)) for number, row in enumerate(rows))
+            return self.function(rows)
+
+        return CallersLoss(loss, is_per_row=False)
 
     def reach_callers_parameters(self) -> None:
         """Once the call has succeeded, so that a failed one leaves their gradients alone too."""

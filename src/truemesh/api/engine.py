@@ -17,8 +17,9 @@ from torch import Tensor
 from truemesh.api.callers_loss import CallersLoss
 from truemesh.api.opening import Opened, open_model
 from truemesh.api.process import as_a_fresh_process, callers, files_as_input, own_ranks
-from truemesh.api.rows import RowReader, digest_of
+from truemesh.api.rows import Call, RowReader, digest_of
 from truemesh.api.worker import LossFailed, Worker, merged
+from truemesh.batch import NO_TARGET
 from truemesh.checkpoint.reading import folder_of_step, saved_steps, set_aside_after
 from truemesh.console import warn
 from truemesh.data.documents import Document
@@ -63,15 +64,14 @@ class Engine:
         # The newest checkpoint that is this engine's, in each folder.
         self._saved = {setup.run.path.resolve(): setup.checkpoint.step} if setup.checkpoint else {}
         self._turn_ends: set[int] = set()
-        self._has_chats = False
 
     def logprobs(self, rows: Rows) -> list[Tensor]:
         """For each row, its targets' log-probabilities, in order and on the CPU. Dropout is off."""
         with self._calling():
             self._require_head()
-            documents, _ = self._read(rows)
-            found = merged(self._call(Worker.logprobs, documents)) if documents else {}
-            return [found[number] for number in range(len(documents))]
+            call = self._read(rows)
+            found = merged(self._call(Worker.logprobs, call.documents)) if call.documents else {}
+            return call.by_row([found[number] for number in range(len(found))])
 
     def forward_backward(
         self,
@@ -83,22 +83,23 @@ class Engine:
         """Add a loss's gradient to those since the last `step`, and return the loss.
 
         It is the targets' mean cross-entropy, or `loss(logprobs)`, or the sum of `row_loss(logprobs[i], i)`.
-        Only `loss` may need a second forward pass.
+        Only `loss` may need a second forward pass, and `row_loss` if a row makes several documents.
         """
         with self._calling():
             if loss is not None and row_loss is not None:
                 raise InputError("Give loss or row_loss, and not both.")
             function = loss if row_loss is None else row_loss
             own = None if function is None else CallersLoss(function, is_per_row=row_loss is not None)
-            documents, chats = self._read(rows)
-            if not any(document.last_target for document in documents):
+            call = self._read(rows)
+            if not any((document.targets != NO_TARGET).any() for document in call.documents):
                 raise InputError("The rows have no target, so there is no loss. A row's first token is never one.")
-            value = self._backward(documents, own)
+            if own and max(call.counts) > 1:
+                own = own.of_documents(call.by_row)
+            value = self._backward(call.documents, own)
             self._has_gradients = True
             if own:
                 own.reach_callers_parameters()
-            self._turn_ends.update(token for document in chats for token in document.last_target)
-            self._has_chats |= bool(chats)
+            self._turn_ends.update(call.turn_ends)
             return value
 
     def step(self) -> dict[str, Any]:
@@ -181,11 +182,11 @@ class Engine:
     def _call(self, method: Callable[..., Any], *arguments: Any, answer: Answer = no_answer) -> list[Any]:
         return self._ranks.call(partial(_on_worker, method, arguments), answer)
 
-    def _read(self, rows: Rows) -> tuple[list[Document], list[Document]]:
-        documents, chats = self._reader.read(rows)
-        if torchrun_ranks() and len({*self._ranks.call(lambda rank: digest_of(documents))}) > 1:
+    def _read(self, rows: Rows) -> Call:
+        call = self._reader.read(rows)
+        if torchrun_ranks() and len({*self._ranks.call(lambda rank: digest_of(call.documents))}) > 1:
             raise InputError("The ranks were given different rows. Give each all of them: the engine shares them out.")
-        return documents, chats
+        return call
 
     def _backward(self, documents: list[Document], own: CallersLoss | None) -> float:
         if own is None:
@@ -206,7 +207,7 @@ class Engine:
             )
 
     def _model_files(self) -> dict[str, bytes]:
-        return with_end_tokens(self._opened.model_files, self._reader.tokenizer.special(self._turn_ends))
+        return with_end_tokens(self._opened.model_files, self._turn_ends)
 
     def _whole_weights(self) -> WholeWeights:
         def read(pieces: list[tuple[str, Piece]]) -> None:
@@ -241,7 +242,7 @@ class Engine:
                 set_aside_after(run.checkpoints, -1 if own is None else own)
                 recipe = recipe_toml(opened.setup.settings.model_copy(update={"out": str(run.path)}))
                 run.start_from(step, recipe, keep_recipe=run.has_own_recipe() and own is not None)
-                identity = opened.identity | {"chats": opened.identity["chats"] or self._has_chats}
+                identity = opened.identity | {"chats": opened.identity["chats"] or bool(self._turn_ends)}
                 self._call(Worker.save, RunFolder(run.path.resolve()), self._model_files(), identity)
                 opened.damaged.clear()
 

@@ -5,25 +5,27 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from truemesh.batch import NO_TARGET
+from truemesh.console import warn
+from truemesh.data import left_out
 from truemesh.data.collate import collate, spans
 from truemesh.data.documents import Document, tokenise
 from truemesh.data.images import ImageFormat
 from truemesh.data.packing import assign_rows
 from truemesh.data.shapes import parse_row
-from truemesh.data.tokenizer import Tokenizer
 from truemesh.devices import send
 from truemesh.errors import InputError
 from truemesh.files import user_path
 from truemesh.layers.context import own_tokens, whole_rows
 from truemesh.models.family import text_of
 from truemesh.models.source import ModelSource
+from truemesh.run.data import tokenizer_of
 from truemesh.run.settings import Settings
 from truemesh.spmd import Mesh
 
@@ -31,29 +33,45 @@ from truemesh.spmd import Mesh
 _SHORTEST = 16
 
 
+class Call(NamedTuple):
+    documents: list[Document]
+    # How many of them each row made: several, where a chat template rewrites a conversation's history.
+    counts: list[int]
+    # The tokens with which its conversations' turns end.
+    turn_ends: set[int]
+
+    def by_row(self, of_documents: Sequence[Tensor]) -> list[Tensor]:
+        bounds = itertools.pairwise(itertools.accumulate(self.counts, initial=0))
+        return [torch.cat([*of_documents[first:stop]]) for first, stop in bounds]
+
+
 class RowReader:
     def __init__(self, settings: Settings, source: ModelSource) -> None:
         self.data, self.vocab_size = settings.data, text_of(source.config)["vocab_size"]
-        self.tokenizer, self.form = Tokenizer(source.files), source.image_format(settings.data.max_pixels)
+        self.tokenizer, self.form = tokenizer_of(settings, source), source.image_format(settings.data.max_pixels)
+        self._warned_of: set[str] = set()
 
-    def read(self, rows: Iterable[Mapping[str, Any]]) -> tuple[list[Document], list[Document]]:
-        """Each row's document, and those of them that are conversations."""
+    def read(self, rows: Iterable[Mapping[str, Any]]) -> Call:
         if isinstance(rows, Mapping | str | bytes) or not isinstance(rows, Iterable):
             raise InputError(f'rows must be a list, such as [{{"text": "..."}}], not a {type(rows).__name__}.')
-        cache = user_path(self.data.cache)
+        cache, call, account = user_path(self.data.cache), Call([], [], set()), left_out.LeftOut()
         parsed = (parse_row(_plain(row), f"rows[{index}]", Path(), cache, {}) for index, row in enumerate(rows))
-        documents, chats = [], []
-        for row, document, _ in tokenise(parsed, self.tokenizer, self.vocab_size, self.form):
-            if document is None:
-                raise InputError(f"{row.where} is empty, or has no answer to learn. Leave it out.")
-            if len(document.tokens) > self.data.seq_len:
+        for row, documents, _, turn_ends in tokenise(parsed, self.tokenizer, self.vocab_size, self.form):
+            if not documents:
+                raise InputError(row.error or f"{row.where} is empty, or has no answer to learn. Leave it out.")
+            if (length := max(len(document.tokens) for document in documents)) > self.data.seq_len:
                 raise InputError(
-                    f"{row.where} has {len(document.tokens):,} tokens, and data.seq_len is {self.data.seq_len:,}. "
+                    f"{row.where} has {length:,} tokens, and data.seq_len is {self.data.seq_len:,}. "
                     "Shorten it, or raise that."
                 )
-            documents.append(document)
-            chats += [document] if row.messages else []
-        return documents, chats
+            call.documents.extend(documents)
+            call.counts.append(len(documents))
+            call.turn_ends.update(turn_ends)
+            left_out.add(account, (kind for kind in row.left_out if kind not in self._warned_of), row.where)
+        self._warned_of.update(account)
+        for line in left_out.described(account):
+            warn(line)
+        return call
 
 
 def digest_of(documents: Sequence[Document]) -> str:

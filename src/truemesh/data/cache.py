@@ -15,7 +15,7 @@ from truemesh.errors import InputError
 from truemesh.files import commit, file_digest, json_digest, read_json_object, staging_path
 
 # Part of every key: raise it when the same input would give other contents.
-_VERSION = 4
+_VERSION = 5
 _SIZES = "sizes.json"
 # Timestamps are coarse, so a file this young could change again without its timestamps showing it.
 _SETTLED_SECONDS = 2

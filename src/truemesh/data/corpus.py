@@ -2,20 +2,23 @@
 
 import itertools
 import json
+import math
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from truemesh.batch import NO_TARGET
 from truemesh.console import console, note, warn
+from truemesh.data import left_out
 from truemesh.data.cache import cached_folder, content_digest, mapped
-from truemesh.data.documents import Document, tokenise
+from truemesh.data.documents import Document, Tokenised, tokenise
 from truemesh.data.formats import kind_of
 from truemesh.data.image_index import ImageIndex, noting_images
 from truemesh.data.images import ImageFormat
@@ -26,8 +29,18 @@ from truemesh.errors import InputError
 from truemesh.files import file_digest, json_digest, read_json_object
 
 # `tokens` and `targets` have an entry for each token. The others have one for each document: where it ends in those,
-# the label of its first token, which is no target, and a checksum of its tokens.
+# the label of its first token, which is no target, and a checksum of its row's tokens.
 _DTYPES = {"tokens": np.int32, "targets": np.int32, "ends": np.int64, "first_labels": np.int32, "checksums": np.uint32}
+
+
+class Keeping(NamedTuple):
+    """Which rows are left out, where by default a bad one is refused and a long one is cut."""
+
+    skips_bad: bool = False
+    most_tokens: int | None = None
+
+
+_KEEPING_ALL = Keeping()
 
 
 @dataclass(frozen=True)
@@ -40,8 +53,12 @@ class Corpus:
     conversations: int
     tokens: int
     targets: int
+    # Empty rows.
     skipped: int
-    # The special tokens with which the assistant's turns end.
+    # Whether a conversation became several documents, which repeat its history.
+    repeats_history: bool
+    left_out: left_out.LeftOut
+    # The tokens with which the assistant's turns end.
     turn_ends: list[int]
     # Of the tokens themselves, so that it survives moving or re-saving the files.
     fingerprint: str
@@ -69,7 +86,12 @@ class Corpus:
 
 
 def open_corpus(
-    sources: Sequence[DataSource], tokenizer: Tokenizer, vocab_size: int, cache: Path, form: ImageFormat | None = None
+    sources: Sequence[DataSource],
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    cache: Path,
+    form: ImageFormat | None = None,
+    keeping: Keeping = _KEEPING_ALL,
 ) -> Corpus:
     """Tokenise the files, unless the cache already holds these contents under this tokenizer."""
     try:
@@ -79,18 +101,25 @@ def open_corpus(
     name, files = ", ".join(each.name for each in sources), [file for each in sources for file in each.files(cache)]
     digests = {file.name: content_digest(file.path, cache) for file in files}
     contents = [(kind_of(file.path), digests[file.name], file.columns) for file in files]
-    key = [contents, tokenizer.fingerprint, vocab_size]
+    key = [contents, tokenizer.fingerprint, vocab_size, keeping]
     if form:  # images are named relative to their data file
         key += [repr(form), [str(file.path.absolute().parent) for file in files]]
 
     def build(folder: Path) -> None:
-        _write(folder, name, _rows_with_progress(files, cache), tokenizer, vocab_size, form)
+        rows = tokenise(_rows_with_progress(files, cache), tokenizer, vocab_size, form)
+        figures = _write(folder, name, rows, form, keeping) | {"names": [file.name for file in files]}
+        (folder / "corpus.json").write_text(json.dumps(figures))
         # Or the cache would hold the new contents under the key of the old.
         if changed := [file.name for file in files if content_digest(file.path, cache) != digests[file.name]]:
             raise InputError(f"{changed[0]} changed while it was being read. Run the command again.")
 
     folder = cached_folder(cache, "corpus", key, build, lambda built: ImageIndex(built).is_current())
     counts = read_json_object(folder / "corpus.json")
+    # The cache is keyed by contents, so the files may have had other names when they were read.
+    names = dict(zip(counts.pop("names"), (file.name for file in files), strict=True))
+    for entry in counts["left_out"].values():
+        then = max((each for each in names if entry["first"].startswith(each)), key=len)
+        entry["first"] = names[then] + entry["first"].removeprefix(then)
     corpus = Corpus(name, folder, digests, **counts, images=len(ImageIndex(folder)), image_format=form)
     if corpus.skipped:
         warn(f"Skipped {corpus.skipped:,} empty document{'s' * (corpus.skipped > 1)} in {name}.")
@@ -98,33 +127,66 @@ def open_corpus(
 
 
 def _write(
-    folder: Path, name: str, rows: Iterator[FileRow], tokenizer: Tokenizer, vocab_size: int, form: ImageFormat | None
-) -> None:
-    last_learnt = set[int]()
+    folder: Path, name: str, rows: Iterator[Tokenised], form: ImageFormat | None, keeping: Keeping
+) -> dict[str, Any]:
+    """Returns the corpus's figures."""
+    turn_ends, repeats_history = set[int](), False
     counts = dict.fromkeys(["documents", "conversations", "tokens", "targets", "skipped"], 0)
+    account: left_out.LeftOut = {}
     with ExitStack() as stack:
         outputs = {array: stack.enter_context((folder / array).open("wb")) for array in _DTYPES}
         note_images = stack.enter_context(noting_images(folder))
-        for row, document, first_label in tokenise(rows, tokenizer, vocab_size, form):
-            if document is None:
-                counts["skipped"] += 1
+        for each in rows:
+            counts["skipped"] += not (each.documents or each.row.error or each.row.left_out)
+            if not (kept := _kept(each, keeping, account)):
                 continue
-            tokens, targets, _ = document
-            note_images(document, counts["tokens"])
-            last_learnt.update(document.last_target if row.messages else ())
-            counts["documents"] += 1
-            counts["conversations"] += bool(row.messages)
-            counts["tokens"] += len(tokens)
-            counts["targets"] += int(np.count_nonzero(targets != NO_TARGET))
-            values = tokens, targets, counts["tokens"], first_label, zlib.crc32(tokens.tobytes())
-            for array, value in zip(_DTYPES, values, strict=True):
-                outputs[array].write(np.asarray(value, _DTYPES[array]).tobytes())
+            turn_ends.update(each.turn_ends)
+            repeats_history |= len(each.documents) > 1
+            counts["conversations"] += bool(each.row.messages)
+            # One for the whole row, so that its turns are held out together.
+            checksum = zlib.crc32(each.documents[-1].tokens.tobytes())
+            for document, first_label in kept:
+                note_images(document, counts["tokens"])
+                counts["documents"] += 1
+                counts["tokens"] += len(document.tokens)
+                counts["targets"] += int(np.count_nonzero(document.targets != NO_TARGET))
+                values = document.tokens, document.targets, counts["tokens"], first_label, checksum
+                for array, value in zip(_DTYPES, values, strict=True):
+                    outputs[array].write(np.asarray(value, _DTYPES[array]).tobytes())
     if not counts["targets"]:
-        raise InputError(f"Nothing to predict in {name}: every document is empty, one token long, or labelled -100.")
+        causes = " ".join(
+            [
+                "every document is empty, one token long, labelled -100 or left out.",
+                *left_out.described(account),
+            ]
+        )
+        raise InputError(f"Nothing to predict in {name}: {causes}")
     of_images = [ImageIndex(folder).fingerprint, repr(form)] if len(ImageIndex(folder)) else []
     fingerprint = json_digest([*(file_digest(folder / array) for array in ("tokens", "targets", "ends")), *of_images])
-    others = {"turn_ends": tokenizer.special(last_learnt), "fingerprint": fingerprint}
-    (folder / "corpus.json").write_text(json.dumps(counts | others))
+    return counts | {
+        "repeats_history": repeats_history,
+        "left_out": account,
+        "turn_ends": sorted(turn_ends),
+        "fingerprint": fingerprint,
+    }
+
+
+def _kept(tokenised: Tokenised, keeping: Keeping, account: left_out.LeftOut) -> list[tuple[Document, int]]:
+    """The row's documents to train on, each with its first label. The rest goes into `account`."""
+    row, documents, first_labels, _ = tokenised
+    if row.error and not keeping.skips_bad:
+        raise InputError(f"{row.error} To skip bad rows, set data.skip_bad.")
+    if row.error:
+        left_out.add(account, ["bad"], row.error)
+        return []
+    kept = [
+        each
+        for each in zip(documents, first_labels, strict=True)
+        if len(each[0].tokens) <= (keeping.most_tokens or math.inf)
+    ]
+    too_long = ["too_long"] * (len(documents) - len(kept))
+    left_out.add(account, row.left_out + too_long, row.where)
+    return kept
 
 
 def _rows_with_progress(files: list[DataFile], cache: Path) -> Iterator[FileRow]:

@@ -1,13 +1,15 @@
 """From parsed rows to documents: tokens, their targets, and where their images are."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from truemesh.batch import NO_TARGET
+from truemesh.data.chat import Labelled
 from truemesh.data.images import ImageFormat, open_image
 from truemesh.data.messages import spoken
 from truemesh.data.shapes import FileRow
@@ -32,27 +34,21 @@ class Document(NamedTuple):
     targets: np.ndarray
     images: Sequence[Image] = ()
 
-    @property
-    def last_target(self) -> list[int]:
-        return self.targets[self.targets != NO_TARGET][-1:].tolist()
+
+class Tokenised(NamedTuple):
+    row: FileRow
+    # None for an empty or a bad row, and several where the chat template rewrites a conversation's history.
+    documents: Sequence[Document] = ()
+    # Of each one's first token, which is no target.
+    first_labels: Sequence[int] = ()
+    # The tokens with which its assistant turns end.
+    turn_ends: Collection[int] = ()
 
 
 def tokenise(
     rows: Iterable[FileRow], tokenizer: Tokenizer, vocab_size: int, form: ImageFormat | None
-) -> Iterator[tuple[FileRow, Document | None, int]]:
-    """Each row, its document unless it is empty, and the label of its first token, which is no target."""
-    for row, ids, labels in _encoded(rows, tokenizer, form):
-        ids, labels, images = _with_images(row, ids, labels or ids, form)
-        if not ids:
-            yield row, None, NO_TARGET
-            continue
-        _check_vocabulary(row, ids, vocab_size)
-        yield row, Document(np.array(ids, np.int32), np.array([*labels[1:], NO_TARGET], np.int32), images), labels[0]
-
-
-def _encoded(
-    rows: Iterable[FileRow], tokenizer: Tokenizer, form: ImageFormat | None
-) -> Iterator[tuple[FileRow, Sequence[int], Sequence[int] | None]]:
+) -> Iterator[Tokenised]:
+    """A row that cannot be tokenised is given with its `error`."""
     for group in _groups(rows):
         texts = [row for row in group if row.text.strip()]
         if not tokenizer.exists and (first := next((row for row in group if row.text.strip() or row.messages), None)):
@@ -62,10 +58,26 @@ def _encoded(
             )
         encoded = iter(tokenizer.encode([row.text for row in texts]) if texts else ())
         for row in group:
-            if row.messages:
-                yield row, *tokenizer.encode_chat(row, form)
-            else:
-                yield row, next(encoded) if row.text.strip() else row.input_ids, row.labels
+            ids = next(encoded) if row.text.strip() else row.input_ids
+            try:
+                parts = tokenizer.encode_chat(row, form) if row.messages else [Labelled(ids, row.labels or ids)]
+                tokenised = _with_documents(row, parts, vocab_size, form) if parts[0].ids else Tokenised(row)
+            except InputError as error:
+                tokenised = Tokenised(FileRow(row.where, error=str(error)))
+            yield tokenised
+
+
+def _with_documents(row: FileRow, parts: list[Labelled], vocab_size: int, form: ImageFormat | None) -> Tokenised:
+    documents, first_labels = [], []
+    for part in parts:
+        # An earlier turn has seen only the first images, and the last turn all but those of unanswered messages.
+        is_cut = part is not parts[-1] or "last_message" in row.left_out
+        seen = replace(row, images=row.images[: part.ids.count(form.token)]) if form and is_cut else row
+        ids, labels, images = _with_images(seen, part.ids, part.labels, form)
+        _check_vocabulary(row, ids, vocab_size)
+        documents.append(Document(np.array(ids, np.int32), np.array([*labels[1:], NO_TARGET], np.int32), images))
+        first_labels.append(labels[0])
+    return Tokenised(row, documents, first_labels, {end for part in parts for end in part.turn_ends})
 
 
 def _groups(rows: Iterable[FileRow]) -> Iterator[list[FileRow]]:

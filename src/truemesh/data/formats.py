@@ -25,7 +25,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-# A line's number, or in a table a row's, and its value.
+# A line's number, or in a table a row's, and its value. That is a BadText for a bad row that the reading can pass.
 Records = Iterator[tuple[int, Any]]
 KINDS = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv", ".txt")
 # Tokenising takes about a hundred times a text's size in memory, so a longer text file becomes several documents.
@@ -35,6 +35,7 @@ MAX_ROW, MAX_DEPTH = 1 << 24, 64
 _TOO_LONG = f"the row is longer than the limit of {MAX_ROW:,} characters. Split it into several."
 _TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels."
 _NOT_UNICODE = "the text is not valid Unicode. Save the file as UTF-8."
+_QUOTING = "Put quotes around a cell that holds the delimiter or a line break."
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
 _FROM_DECOMPRESSORS: tuple[Any, ...] = (EOFError, OSError, isal_zlib.error, zstd.ZstdError, lzma.LZMAError)
 _CHUNK = 1 << 16
@@ -171,14 +172,22 @@ def _json(file: IO[str]) -> Records:
             value, end = JSON.raw_decode(text, start)
         except json.JSONDecodeError as error:
             row = text[start:]
-            if len(row) <= MAX_ROW and (more := file.read(max(_CHUNK, len(row)))):
+            # A mistake with a line's end after it is not the buffer's end.
+            if len(row) <= MAX_ROW and text.find("\n", error.pos) < 0 and (more := file.read(max(_CHUNK, len(row)))):
                 text, end = row + more, 0
                 continue
             if not row and not in_array:
                 return
-            raise BadText(line, _not_json(row, error.msg, error.pos - start, line)) from None
+            value = BadText(line, _not_json(row, error.msg, error.pos - start, line))
         except ValueError as error:
-            raise BadText(line, str(error)) from None
+            value = BadText(line, str(error))
+        if isinstance(value, BadText):
+            # Only between JSON lines is it clear where the next row starts.
+            text += "" if in_array or len(text) - start > MAX_ROW else file.readline(MAX_ROW)
+            end = text.find("\n", start) + 1 or len(text)
+            text += file.read(1)
+            if in_array or end - start > MAX_ROW or text[end : end + 1] not in "{\n":
+                raise value
         yield line, value
         line += text.count("\n", start, end)
 
@@ -221,19 +230,26 @@ def _delimited(file: IO[str], wanted: Collection[str]) -> Records:
 
 def _is_unquoted(from_start: Callable[..., Records]) -> bool:
     """Tab-separated files are written both with quoting and without. Raises if it matters and cannot be told."""
+
+    def rows(**dialect: Any) -> Records:
+        for number, row in from_start(**dialect):
+            if isinstance(row, BadText):
+                raise row
+            yield number, row
+
     count, escapes = 0, False
     try:
-        for _, row in from_start(quoting=csv.QUOTE_NONE):
+        for _, row in rows(quoting=csv.QUOTE_NONE):
             count += 1
             escapes = escapes or any(cell and cell[0] == '"' and '""' in cell for cell in row.values())
     except BadText:
         return False
     try:
-        if escapes or sum(1 for _ in from_start()) == count:
+        if escapes or sum(1 for _ in rows()) == count:
             return False
     except _StrayQuote:
         return True
-    line = next((number for number, row in from_start() if any("\n" in (cell or "") for cell in row.values())), 1)
+    line = next((number for number, row in rows() if any("\n" in (cell or "") for cell in row.values())), 1)
     raise BadText(line, "the quote here may start a cell of several lines, or be part of the text. Save it as CSV.")
 
 
@@ -246,11 +262,8 @@ def _cells(lines: Iterator[str], before: int, header: list[str], dialect: dict[s
             elif len(cells) >= len(header) and not any(cells[len(header) :]):
                 yield number, {name: cell or None for name, cell in zip(header, cells, strict=False)}
             elif "".join(cells).strip():
-                raise BadText(
-                    number,
-                    f"the row has {len(cells)} cells, and the header has {len(header)}. "
-                    "Put quotes around a cell that holds the delimiter or a line break.",
-                )
+                cause = f"the row has {len(cells)} cells, and the header has {len(header)}. {_QUOTING}"
+                yield number, BadText(number, cause)
             number = before + reader.line_num + 1
     except csv.Error as error:
         if "field limit" in str(error):
@@ -285,11 +298,18 @@ def _table(file: IO[bytes], kind: str | None, wanted: Collection[str]) -> Record
             raise BadText(1, _no_columns(names))
         for batch in batches:
             is_large = batch.nbytes > MAX_ROW
-            for row in batch.select(chosen).to_pylist():
+            columns = batch.select(chosen)
+            with_json = {field.name: field.type for field in columns.schema if "arrow.json" in str(field.type)}
+            for row in columns.to_pylist():
                 number += 1
                 if is_large and _size(row) > MAX_ROW:
                     raise BadText(number, _TOO_LONG)
-                yield number, {name: _without_nulls(value) for name, value in row.items()}
+                row = {name: _without_nulls(value) for name, value in row.items()}
+                try:
+                    row |= {name: _decoded(row[name], kind) for name, kind in with_json.items()}
+                except ValueError as error:
+                    row = BadText(number, f"a cell of the type JSON is not valid JSON ({error}).")
+                yield number, row
     except (pa.ArrowException, OSError, UnicodeError, KeyError) as error:
         raise BadText(number + 1, f"the table cannot be read ({first_line(error)}). Save or copy it again.") from None
 
@@ -304,6 +324,15 @@ def _arrow_batches(file: IO[bytes]) -> Any:
         return pa.ipc.open_stream(file)
     reader = pa.ipc.open_file(file)
     return pa.RecordBatchReader.from_batches(reader.schema, map(reader.get_batch, range(reader.num_record_batches)))
+
+
+def _decoded(value: Any, kind: Any) -> Any:
+    """The datasets library stores whatever differs in type between rows as JSON text, at any depth."""
+    if isinstance(value, dict):
+        return {key: _decoded(each, kind.field(key).type) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_decoded(each, kind.value_type) for each in value]
+    return JSON.decode(value) if value is not None and getattr(kind, "extension_name", "") == "arrow.json" else value
 
 
 def _without_nulls(value: Any) -> Any:

@@ -1,8 +1,7 @@
 """The messages of a conversation, from OpenAI's spelling or ShareGPT's into the one that chat templates read."""
 
 import json
-from collections.abc import Collection, Mapping
-from pathlib import Path
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from truemesh.errors import did_you_mean
@@ -15,11 +14,21 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function_response", "tool_response"), "tool"),
 }
-_KEYS = ("role", "from", "content", "value", "tool_calls", "function_call", "weight", "train")
+# Templates read the first two, and data has all three.
+REASONING = ("reasoning_content", "thinking", "reasoning")
+# With 0 or false, each says that a turn is not to be learnt.
+_SWITCHES = ("weight", "train", "training", "loss")
+_KEYS = ("role", "from", "content", "value", "tool_calls", "function_call", *_SWITCHES, *REASONING)
 
 
 class BadRow(Exception):
     """Its message is the cause, to which the reader adds the file and the line."""
+
+
+class JsonText(str):
+    """A call's arguments as the row spells them. Most templates want their `value`, and a few this text."""
+
+    value: Any
 
 
 def fold_keys(record: Mapping[Any, Any], known: Collection[str]) -> dict[str, Any]:
@@ -34,10 +43,14 @@ def fold_keys(record: Mapping[Any, Any], known: Collection[str]) -> dict[str, An
     return found
 
 
-def parse_messages(given: list[Any]) -> tuple[list[Message], list[Path]]:
-    """Also the image files that the messages name."""
-    images: list[Path] = []
-    return [_parse_message(each, images) for each in given], images
+def parse_messages(given: list[Any]) -> tuple[list[Message], list[Any]]:
+    """Also the images that the messages name."""
+    images: list[Any] = []
+    return [part for each in given for part in _in_order(_parse_message(each, images))], images
+
+
+def is_learnt(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight") != 0
 
 
 def spoken(message: Message) -> str:
@@ -45,7 +58,23 @@ def spoken(message: Message) -> str:
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
-def _parse_message(given: Any, images: list[Path]) -> Message:
+def with_text_after(message: Message, text: str) -> Message:
+    """In front of any white space at its end, which a template may trim."""
+    content = message["content"]
+    if not isinstance(content, str):
+        return message | {"content": [*content, {"type": "text", "text": text}]}
+    said = content.rstrip()
+    return message | {"content": said + text + content[len(said) :]}
+
+
+def with_arguments(message: Message, change: Callable[[Any], Any]) -> Message:
+    functions = (call["function"] for call in message["tool_calls"])
+    changed = (function | {"arguments": change(function["arguments"])} for function in functions)
+    calls = [call | {"function": function} for call, function in zip(message["tool_calls"], changed, strict=True)]
+    return message | {"tool_calls": calls}
+
+
+def _parse_message(given: Any, images: list[Any]) -> Message:
     # Tables give every message every key, and templates take a key that is there for one in use.
     named = fold_keys(given, _KEYS) if isinstance(given, dict) else {}
     own = {key: value for key, value in named.items() if value is not None}
@@ -61,12 +90,26 @@ def _parse_message(given: Any, images: list[Path]) -> Message:
         raise BadRow(f'a message of the {speaker} has no "content".')
     others = {key: value for key, value in given.items() if value is not None and str(key).strip().lower() not in _KEYS}
     message = {"role": _ROLES[speaker], "content": _parse_parts(content, images), **others}
-    for key in own.keys() & {"weight", "train"}:
+    if reasoning := next((own[key] for key in REASONING if own.get(key)), None):
+        if not isinstance(reasoning, str):
+            raise BadRow("a message's reasoning must be a string.")
+        message |= dict.fromkeys(REASONING[:2], reasoning) | {key: own[key] for key in REASONING[2:] if key in own}
+    elif "" in map(own.get, REASONING):  # templates tell an empty one from none
+        message |= {key: "" for key in REASONING if own.get(key) == ""}
+    for key in own.keys() & _SWITCHES:
         if own[key] not in (0, 1):
             raise BadRow(f'a message\'s "{key}" must be 0 or 1.')
         if not own[key]:
             message["weight"] = 0
     return message | {"tool_calls": calls} if calls and (calls := _parse_calls(calls)) else message
+
+
+def _in_order(message: Message) -> list[Message]:
+    """Gemma's own spelling has calls, their results and the answer in one message, which the model writes as two."""
+    if not (message.get("tool_responses") and message.get("tool_calls") and message["content"]):
+        return [message]
+    answer = {key: value for key, value in message.items() if key in ("role", "content", "weight")}
+    return [message | {"content": ""}, answer]
 
 
 def _parse_calls(given: Any) -> list[Message]:
@@ -77,11 +120,30 @@ def _parse_calls(given: Any) -> list[Message]:
     calls = calls if isinstance(calls, list) else [calls]
     if not all(isinstance(call, dict) and isinstance(call.get("function", call), dict) for call in calls):
         raise BadRow('a tool call must be an object with a "name" and "arguments".')
-    return [call if "function" in call else {"type": "function", "function": call} for call in calls]
+    calls = [call if "function" in call else {"type": "function", "function": call} for call in calls]
+    return [call | {"function": _with_parsed_arguments(call["function"])} for call in calls]
 
 
-def _parse_parts(content: Any, images: list[Path]) -> str | list[dict[str, str]]:
-    """Adds the files that the parts name to `images`."""
+def _with_parsed_arguments(function: Message) -> Message:
+    """Text that is not JSON stays as it is."""
+    given = function.get("arguments", function.get("parameters"))
+    if given is None or (isinstance(given, str) and given.strip() in ("", "null")):
+        given = {}
+    while type(given) is str:
+        try:
+            value = json.loads(given)
+        except (ValueError, RecursionError):
+            break
+        if isinstance(value, str):  # encoded twice
+            given = value
+        else:
+            given = JsonText(given)
+            given.value = value
+    return function | {"arguments": given}
+
+
+def _parse_parts(content: Any, images: list[Any]) -> str | list[dict[str, str]]:
+    """Adds the images that the parts name to `images`."""
     if isinstance(content, str):
         return content
     parts = []
@@ -91,7 +153,9 @@ def _parse_parts(content: Any, images: list[Path]) -> str | list[dict[str, str]]
             kind, part = "image", url if isinstance(url := part.get("image_url"), dict) else {"url": url}
         if kind == "image":
             parts.append({"type": "image"})
-            images += [Path(part[key]) for key in ("image", "path", "url") if isinstance(part.get(key), str)][:1]
+            images += [part[key] for key in ("image", "path", "url") if isinstance(part.get(key), str | bytes | dict)][
+                :1
+            ]
         elif kind == "text" and isinstance(part.get("text"), str):
             parts.append({"type": "text", "text": part["text"]})
         else:

@@ -37,7 +37,10 @@ class Packing:
             _refuse_images_longer_than(seq_len, corpus)
             chosen, lengths = held_out(corpus, hold_out) == held, corpus.lengths()
             pieces = cut_documents((corpus.array("ends") - lengths)[chosen], lengths[chosen], seq_len, keep_tails=pack)
-            if not any((corpus.array("targets")[start : start + size] != NO_TARGET).any() for start, size in pieces):
+            has_targets = ((corpus.array("targets")[start : start + size] != NO_TARGET).any() for start, size in pieces)
+            if corpus.repeats_history:  # most pieces of a long conversation would be history alone
+                pieces = pieces[np.fromiter(has_targets, bool, len(pieces))]
+            if not (len(pieces) if corpus.repeats_history else any(has_targets)):
                 raise InputError(
                     f"data.hold_out leaves no target on one side in {corpus.name}. Give data.validation in its place."
                     if pack

@@ -1,28 +1,25 @@
 """What a record of a data file means: text, token ids, a conversation, or a prompt and its completion."""
 
 import ast
-import hashlib
 import json
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from truemesh.data.cache import cached_folder
-from truemesh.data.formats import JSON, read_records
-from truemesh.data.messages import BadRow, Message, fold_keys, parse_messages, spoken
+from truemesh.data.formats import JSON, BadText, read_records
+from truemesh.data.image_sources import image_file
+from truemesh.data.messages import REASONING, BadRow, Message, fold_keys, is_learnt, parse_messages, spoken
 from truemesh.data.sources import DataFile
-from truemesh.errors import InputError
-from truemesh.files import user_path
 
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _PROMPTS, _INPUTS, _ANSWERS = ("prompt", "instruction"), ("input", "context"), ("completion", "output", "response")
 _MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 # Each of these is a document by itself.
 _WHOLE = ("text", "input_ids", *_CONVERSATIONS)
-_EXTRAS = ("system", "history", "tools", "images", "image", "labels", "attention_mask")
+_EXTRAS = ("system", "history", "tools", "images", "image", "labels", "attention_mask", "label", "chat_template_kwargs")
 ROW_KEYS = (*_WHOLE, *_PROMPTS, *_INPUTS, *_ANSWERS, *_EXTRAS, *_MASKS)
 _KEEPING_LISTS = "JSONL and Parquet keep lists as they are."
 _NAMING = 'Name the columns to read as { path = "...", columns = { text = "body" } }.'
@@ -39,12 +36,18 @@ class FileRow:
     # A message's content is a string, or if it holds an image, parts of the types "text" and "image".
     messages: Sequence[Message] = ()
     tools: list[Any] | None = None
-    images: Sequence[Path] = ()
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    images: Sequence[Any] = ()
     # A lone prompt and its completion as they follow each other in plain text, for a model with no chat template.
     plain: tuple[str, str] | None = None
+    # A kind of `left_out` for each thing that is. Tokenising adds to them.
+    left_out: list[str] = field(default_factory=list)
+    # Why it is a bad row, with its place.
+    error: str = ""
 
 
 def read_rows(file: DataFile, cache: Path, on_share: Callable[[float], None]) -> Iterator[FileRow]:
+    """A bad row that does not spoil the rest of the file is given with its `error`."""
     own_names = {key: name.strip().lower() for key, name in file.columns.items()}
     for number, record in read_records(file.path, file.name, {*(own_names.values() or ROW_KEYS)}, on_share):
         yield parse_row(record, f"{file.name}:{number}", file.path.parent, cache, own_names)
@@ -53,6 +56,8 @@ def read_rows(file: DataFile, cache: Path, on_share: Callable[[float], None]) ->
 def parse_row(record: Any, where: str, folder: Path, cache: Path, own_names: Mapping[str, str]) -> FileRow:
     """Images are named relative to `folder`. `own_names` has the record's name for each key, if those differ."""
     try:
+        if isinstance(record, BadText):
+            raise BadRow(record.cause)
         if not isinstance(record, dict):
             raise BadRow('the row is not a JSON object, such as {"text": "..."}.')
         value = fold_keys(record, own_names.values() or ROW_KEYS)
@@ -65,9 +70,14 @@ def parse_row(record: Any, where: str, folder: Path, cache: Path, own_names: Map
                 f"conversations, prompt and completion, instruction and output, or input_ids. {_NAMING}"
             )
         row = _parse_content(value, where)
+        if row.messages and (label := str(value.get("label")).strip().lower()) in ("false", "0"):
+            # KTO's rows mark a bad answer so. But 0 may as well be the first of several classes.
+            if label == "false":
+                return FileRow(where, left_out=["labelled_false"])
+            row.left_out.append("labelled_zero")
         images = _images(value, row, folder, cache)
     except BadRow as error:
-        raise InputError(f"{where}: {error}") from None
+        return FileRow(where, error=f"{where}: {error}")
     return replace(row, images=images) if images else row
 
 
@@ -89,23 +99,41 @@ def _parse_content(value: dict[str, Any], where: str) -> FileRow:
             f'the row has both a conversation and another "text", so it is not clear which to learn. {_NAMING}'
         )
     # The text beside a conversation with no answer is most likely its question alone.
-    return row if row.messages or is_asked or given else FileRow(where, text)
+    return (row if row.messages or not given else chat) if is_asked or given else FileRow(where, text)
 
 
-def _parse_chat(given: list[Any], value: dict[str, Any], where: str) -> FileRow:
-    messages, images = parse_messages(given)
+def _parse_chat(given: list[Any], value: dict[str, Any], where: str, context: Sequence[Any] = ()) -> FileRow:
+    """The assistant's turns in `context`, which comes first, are not learnt."""
+    (asked, first_images), (messages, images) = parse_messages([*context]), parse_messages(given)
+    turns = [each for each in messages if each["role"] == "assistant"]
+    left_out = [
+        "empty_turn" if is_learnt(each) else "marked_turn" for each in turns if not is_learnt(each) or _is_empty(each)
+    ]
+    messages = [each | {"weight": 0} if each["role"] == "assistant" else each for each in asked] + messages
     if messages and not any(message["role"] == "assistant" for message in messages):
         roles = ", ".join(dict.fromkeys(message["role"] for message in messages))
         raise BadRow(f'no message has the role "assistant", so there is nothing to learn. It has {roles}.')
     # An empty turn would teach the model to say nothing.
     messages = [each | {"weight": 0} if each["role"] == "assistant" and _is_empty(each) else each for each in messages]
-    if not any(each["role"] == "assistant" and each.get("weight") != 0 for each in messages):
-        return FileRow(where)
+    if not any(map(is_learnt, messages)):
+        return FileRow(where, left_out=left_out if "marked_turn" in left_out else [])
+    calls = (call["function"] for each in messages for call in each.get("tool_calls", ()))
+    left_out += ["arguments" for call in calls if type(call["arguments"]) is str]
     if (system := _as_text(value, "system")) and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
+    elif system.strip() not in spoken(messages[0]):
+        left_out.append("system_column")
     tools = _as_list(value["tools"], "tools") if value.get("tools") else None
-    _check_unicode(json.dumps([messages, tools], ensure_ascii=False, default=str, skipkeys=True))
-    return FileRow(where, messages=messages, tools=tools or None, images=images)
+    kwargs = _as_object(value.get("chat_template_kwargs") or {}, "chat_template_kwargs")
+    _check_unicode(json.dumps([messages, tools, kwargs], ensure_ascii=False, default=str, skipkeys=True))
+    return FileRow(
+        where,
+        messages=messages,
+        tools=tools or None,
+        template_kwargs=kwargs,
+        images=first_images + images,
+        left_out=left_out,
+    )
 
 
 def _parse_pair(value: dict[str, Any], where: str) -> FileRow:
@@ -118,10 +146,8 @@ def _parse_pair(value: dict[str, Any], where: str) -> FileRow:
         return FileRow(where)
     else:
         answered = [{"role": "assistant", "content": answer}]
-    if isinstance(prompt, list):  # the assistant's turns in it are context
-        asked = [each | {"weight": 0} if each["role"] == "assistant" else each for each in parse_messages(prompt)[0]]
-        row = _parse_chat([*asked, *answered], value, where)
-        return replace(row, images=[*parse_messages(prompt)[1], *row.images]) if row.messages else row
+    if isinstance(prompt, list):
+        return _parse_chat(answered, value, where, context=prompt)
     parts = [_as_text(value, key) for key in (prompt_key, _one_of(value, _INPUTS)[0])]
     prompt = "\n\n".join(part for part in parts if part.strip())
     history = _as_list(value.get("history") or [], "history")
@@ -159,22 +185,7 @@ def _images(value: dict[str, Any], row: FileRow, folder: Path, cache: Path) -> l
     given = value.get("images") or (row.messages and value.get("image")) or list(row.images)
     if isinstance(given, str) and given.startswith("["):
         given = _as_list(given, "images")
-    paths = []
-    for image in given if isinstance(given, list) else [given]:
-        # The datasets library keeps an image's bytes in the table, or else its path.
-        content = image.get("bytes") or image.get("path") if isinstance(image, dict) else image
-        if isinstance(content, bytes):
-            paths.append(_unpacked(content, cache))
-        elif isinstance(content, str | Path):
-            paths.append(folder / user_path(content))
-        else:
-            raise BadRow('"images" must be a list of file names.')
-    return paths
-
-
-def _unpacked(image: bytes, cache: Path) -> Path:
-    key = hashlib.sha256(image).hexdigest()
-    return cached_folder(cache / "images", "image", key, lambda to: (to / "image").write_bytes(image)) / "image"
+    return [image_file(image, folder, cache) for image in (given if isinstance(given, list) else [given])]
 
 
 def _one_of(value: Mapping[str, Any], keys: Sequence[str]) -> tuple[str, Any]:
@@ -194,7 +205,15 @@ def _as_text(value: Mapping[str, Any], key: str) -> str:
 
 
 def _as_list(given: Any, key: str) -> list[Any]:
-    """A cell of a table holds its list as JSON, or if pandas wrote it, as Python prints it."""
+    return _from_cell(given, key, list, "a list")
+
+
+def _as_object(given: Any, key: str) -> dict[str, Any]:
+    return {str(name): each for name, each in _from_cell(given, key, dict, "an object").items() if each is not None}
+
+
+def _from_cell(given: Any, key: str, kind: type, named: str) -> Any:
+    """A cell of a table holds it as JSON, or if pandas wrote it, as Python prints it."""
     if isinstance(given, str):
         try:
             given = JSON.decode(given)
@@ -202,9 +221,9 @@ def _as_list(given: Any, key: str) -> list[Any]:
             with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
                 given = ast.literal_eval(given)
             if isinstance(given, str):
-                raise BadRow(f'"{key}" must be a list, and is not valid JSON ({error}). {_KEEPING_LISTS}') from None
-    if not isinstance(given, list):
-        raise BadRow(f'"{key}" must be a list.')
+                raise BadRow(f'"{key}" must be {named}, and is not valid JSON ({error}). {_KEEPING_LISTS}') from None
+    if not isinstance(given, kind):
+        raise BadRow(f'"{key}" must be {named}.')
     return given
 
 
@@ -218,7 +237,7 @@ def _as_messages(cell: Any) -> Any:
 
 
 def _is_empty(message: Message) -> bool:
-    return not (spoken(message).strip() or any(map(message.get, ("tool_calls", "thinking", "reasoning_content"))))
+    return not (spoken(message).strip() or any(map(message.get, ("tool_calls", *REASONING))))
 
 
 def _answer(row: FileRow) -> str:

@@ -2,70 +2,82 @@
 
 import hashlib
 import json
-import tempfile
 from collections.abc import Collection, Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from truemesh.batch import NO_TARGET
-from truemesh.data.chat import encode_chat
+from truemesh.data.chat import ChatEncoder, ChatOptions, Labelled
 from truemesh.data.images import ImageFormat
 from truemesh.data.shapes import FileRow
-from truemesh.data.tokenizer_files import VOCABULARY_FILES, open_tokenizer
+from truemesh.data.tokenizer_files import has_tokenizer, open_tokenizer_files
 from truemesh.errors import InputError
-from truemesh.files import json_digest, write_files
+from truemesh.files import json_digest
 
 
 class Tokenizer:
     """Opened from the very files that an export will hold, so that training and the export tokenise alike."""
 
-    def __init__(self, files: dict[str, bytes]) -> None:
-        self.files = files
+    def __init__(self, files: dict[str, bytes], chat_options: ChatOptions | None = None) -> None:
+        self.files, self.chat_options = files, chat_options or ChatOptions()
 
     @cached_property
     def fingerprint(self) -> str:
-        return json_digest({name: hashlib.sha256(content).hexdigest() for name, content in self.files.items()})
+        digests = {name: hashlib.sha256(content).hexdigest() for name, content in self.files.items()}
+        return json_digest([digests, self.chat_options])
 
     @property
     def exists(self) -> bool:
-        return any(name in self.files for name in VOCABULARY_FILES)
+        return has_tokenizer(self.files)
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """Each text's tokens, with whatever the tokenizer puts in front, and one end-of-text token."""
         rows = self.opened(texts, return_attention_mask=False, verbose=False)["input_ids"]
-        return [self._ended(ids) for ids in rows]
+        return [self._ended(self._started_once(ids), text) for ids, text in zip(rows, texts, strict=True)]
 
-    def encode_chat(self, row: FileRow, form: ImageFormat | None) -> tuple[list[int], list[int]]:
+    def encode_chat(self, row: FileRow, form: ImageFormat | None) -> list[Labelled]:
         if self.has_template:
-            return encode_chat(row, self.opened, form)
+            return self._chats.encode(row, form)
         if row.plain is None or row.images:
             raise InputError(
                 f"{row.where} is a conversation, but the model's tokenizer has no chat template. Use the model's "
-                "instruct version, or name that as model.tokenizer."
+                "instruct version, or name one as model.chat_template."
             )
         prompt, completion = row.plain
-        encoded = self.opened(prompt + completion, return_offsets_mapping=True, verbose=False)
-        first = next((index for index, (_, end) in enumerate(encoded["offset_mapping"]) if end > len(prompt)), 0)
-        ids = self._ended(encoded["input_ids"])
-        return ids, [NO_TARGET] * first + ids[first:]
+        asked = self._started_once(self.opened(prompt, verbose=False)["input_ids"])
+        if asked[-1:] == [self.end_of_text] and not prompt.endswith(self._end_text):  # the tokenizer's own doing
+            asked.pop()
+        answer = self._ended(self._chats.after(prompt, completion), completion)
+        return [Labelled(asked + answer, [NO_TARGET] * len(asked) + answer, [self.end_of_text])]
 
     @property
     def has_template(self) -> bool:
         return bool(self.opened.chat_template)
 
-    def special(self, ids: Collection[int]) -> list[int]:
-        added = self.opened.added_tokens_decoder if ids else {}
-        return sorted(token for token in ids if token in added and added[token].special)
+    def _started_once(self, ids: list[int]) -> list[int]:
+        """A text that a chat template rendered has its own start token."""
+        return ids[1:] if len(ids) > 1 and ids[0] == ids[1] == self._added_in_front else ids
 
-    def _ended(self, ids: list[int]) -> list[int]:
-        return ids if ids[-1:] == [self.end_of_text] else [*ids, self.end_of_text]
+    def _ended(self, ids: list[int], text: str) -> list[int]:
+        is_ended = ids[-1:] == [self.end_of_text] or text[-256:].rstrip().endswith(self._end_text)
+        return ids if is_ended else [*ids, self.end_of_text]
+
+    @cached_property
+    def _added_in_front(self) -> int | None:
+        with_added, plain = (self.opened("a", add_special_tokens=adds)["input_ids"] for adds in (True, False))
+        return with_added[0] if with_added[:1] != plain[:1] else None
+
+    @cached_property
+    def _end_text(self) -> str:
+        return self.opened.convert_ids_to_tokens(self.end_of_text) or "\0"
+
+    @cached_property
+    def _chats(self) -> ChatEncoder:
+        return ChatEncoder(self.opened, self.end_of_text, end_tokens(self.files), self.chat_options)
 
     @cached_property
     def opened(self) -> Any:
-        with tempfile.TemporaryDirectory() as folder:
-            write_files(Path(folder), self.files)
-            opened = open_tokenizer(Path(folder))
+        opened = open_tokenizer_files(self.files)
         if not opened.chat_template:  # where processors of transformers 4 kept it
             opened.chat_template = json.loads(self.files.get("chat_template.json", b"{}")).get("chat_template")
         return opened

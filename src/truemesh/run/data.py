@@ -1,7 +1,11 @@
 """A recipe's data: the rows to train on, and those to validate on."""
 
+from collections.abc import Iterable
+
 from truemesh.console import warn
-from truemesh.data.corpus import Corpus, open_corpus
+from truemesh.data import left_out
+from truemesh.data.chat import ChatOptions
+from truemesh.data.corpus import Corpus, Keeping, open_corpus
 from truemesh.data.packing import Packing
 from truemesh.data.rows import Rows
 from truemesh.data.shapes import ROW_KEYS
@@ -64,11 +68,23 @@ def validation_rows(settings: Settings, model: ModelSource, corpora: list[Corpus
     return Rows.of(*(Packing.of(corpus, seq_len, True, None, data.hold_out, held=True) for corpus in corpora))
 
 
+def tokenizer_of(settings: Settings, model: ModelSource) -> Tokenizer:
+    return Tokenizer(model.files, ChatOptions(settings.data.chat_template_kwargs, settings.data.single_pass))
+
+
+def warn_of_left_out(corpora: Iterable[Corpus]) -> None:
+    """Once for each kind."""
+    distinct = {corpus.folder: corpus.left_out for corpus in corpora}
+    for line in left_out.described(left_out.merged(distinct.values())):
+        warn(line)
+
+
 def _source(entry: SourceTable, usual_splits: tuple[str, ...] = ("train",)) -> DataSource:
     return DataSource(entry.path, entry.columns or {}, entry.config, (entry.split,) if entry.split else usual_splits)
 
 
 def _open(groups: list[list[DataSource]], settings: Settings, model: ModelSource) -> list[Corpus]:
-    cache, tokenizer = user_path(settings.data.cache), Tokenizer(model.files)
-    vocab_size, form = text_of(model.config)["vocab_size"], model.image_format(settings.data.max_pixels)
-    return [open_corpus(sources, tokenizer, vocab_size, cache, form) for sources in groups]
+    data, tokenizer = settings.data, tokenizer_of(settings, model)
+    cache, keeping = user_path(data.cache), Keeping(data.skip_bad, data.seq_len if data.drop_long else None)
+    vocab_size, form = text_of(model.config)["vocab_size"], model.image_format(data.max_pixels)
+    return [open_corpus(sources, tokenizer, vocab_size, cache, form, keeping) for sources in groups]

@@ -10,7 +10,7 @@ from typing import Any
 
 from truemesh.batch import Batch
 from truemesh.checkpoint.reading import newest_checkpoint, set_aside_after
-from truemesh.console import note
+from truemesh.console import note, warn
 from truemesh.data.collate import collate
 from truemesh.data.rows import Rows
 from truemesh.data.tokenizer import with_end_tokens
@@ -18,7 +18,8 @@ from truemesh.errors import InputError
 from truemesh.layers.model import Model
 from truemesh.models.source import ModelSource
 from truemesh.run import identity
-from truemesh.run.data import check_sources, training_corpora, training_rows, validation_rows
+from truemesh.run.corrected_data import TARGET_RULES, with_corrected_data
+from truemesh.run.data import check_sources, training_corpora, training_rows, validation_rows, warn_of_left_out
 from truemesh.run.folder import read_lines
 from truemesh.run.layout import check_machine
 from truemesh.run.recipe import Recipe
@@ -28,6 +29,8 @@ from truemesh.run.resolving import default_warmup, resolve
 from truemesh.run.settings import Settings
 from truemesh.run.setup import Setup, find_weights
 from truemesh.spmd import Mesh
+
+_MANY_EPOCHS = 10
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Job(Setup):
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
-        return identity.of_setup(self) | identity.of_rows(self.settings, self.rows)
+        return identity.of_setup(self) | identity.of_rows(self.settings, self.rows) | {"target_rules": TARGET_RULES}
 
     @property
     def model_files(self) -> dict[str, bytes]:
@@ -86,7 +89,11 @@ def prepare_training(
     run = job.run
     held.enter_context(run.locked())
     if checkpoint := newest_checkpoint(run.checkpoints):
-        identity.check_resumable(checkpoint, job.identity)
+        corrected = with_corrected_data(checkpoint, job.identity, settings, source.files, run)
+        identity.check_resumable(corrected, job.identity)
+        if corrected is not checkpoint and "steps" in recipe.train.model_fields_set:
+            # The run's own recipe has its length in both units, and an epoch may now have other rows.
+            recipe, settings = recipe.changed("train", epochs=None), settings.changed("train", epochs=None)
     steps = _steps_of(recipe, len(job.rows))
     settings = settings.changed("train", steps=steps)
     if recipe.optim.warmup is None:  # the default follows train.steps, and raising that must not start a second warm-up
@@ -99,10 +106,22 @@ def prepare_training(
             f"Raise train.{'epochs' if recipe.train.epochs else 'steps'} to go on, or choose another --out."
         )
     show_overview(settings, source, model, job.rows, job.validation, job.pretrained is not None)
+    warn_of_left_out(part.corpus for rows in (job.rows, job.validation) if rows for part in rows.parts)
+    _warn_of_many_epochs(recipe, len(job.rows))
     note(f"Run    {run.path}" + (f", resumed after step {done}" if done else ""))
     set_aside_after(run.checkpoints, done)
     run.start_from(done, recipe_toml(settings), keep_recipe=done == steps)
     return replace(job, is_validated=any(line["step"] == done for line in read_lines(run.validation)))
+
+
+def _warn_of_many_epochs(recipe: Recipe, rows: int) -> None:
+    train = recipe.train
+    epochs = train.steps * train.batch / rows
+    if not (train.epochs or "steps" in train.model_fields_set) and epochs > _MANY_EPOCHS:
+        warn(
+            f"The default of {train.steps:,} steps makes {epochs:,.0f} epochs of this data, which the model will "
+            "learn by heart. Set train.epochs, for which 1 to 3 is usual, or train.steps."
+        )
 
 
 def _steps_of(recipe: Recipe, rows: int) -> int:

@@ -85,6 +85,16 @@ class DataTable(Table):
     hold_out: float = _key(0.0, "The share of data.train's documents to validate on, and not train on.", ge=0, lt=1)
     seq_len: int | None = _key(None, "Tokens in a row. Default: 2048, or the model's limit if lower.", ge=2, lt=1 << 24)
     pack: bool = _key(True, "Fill each row with several documents. false: one document a row, padded or cut.")
+    drop_long: bool = _key(False, "Drop the documents that are longer than a row, and count them, in place of cutting.")
+    skip_bad: bool = _key(False, "Skip the rows that cannot be read, and count them, in place of refusing the file.")
+    chat_template_kwargs: dict[str, Any] = _key(
+        {}, "Arguments of the chat template, as { enable_thinking = false }. A row's own win over them."
+    )
+    single_pass: bool = _key(
+        False,
+        "Make one document of a conversation even if the template rewrites its history. That is cheaper, "
+        "but earlier turns are then learnt as history has them, without their reasoning.",
+    )
     shuffle: bool = _key(True, "Shuffle by train.seed, anew in each epoch.")
     max_pixels: int | None = _key(None, "Larger images are shrunk to this. Default: the model's own limit.", ge=1)
     cache: Name | None = _key(None, "Where tokenised data is kept. Default: truemesh in the user's cache folder.")
@@ -158,9 +168,7 @@ class OptimTable(Table):
         "cosine", "What the learning rate does after the warm-up."
     )
     warmup: int | None = _key(None, "Steps of linear warm-up. Default: a tenth of train.steps, at most 100.", ge=0)
-    final_lr_ratio: float = _key(
-        0.1, "The share of the peak rate at which a decay ends.", ge=0, le=1
-    )
+    final_lr_ratio: float = _key(0.1, "The share of the peak rate at which a decay ends.", ge=0, le=1)
     decay_ratio: float = _key(0.2, "The share of the steps over which wsd decays, linearly.", gt=0, le=1)
     groups: list[GroupTable] = _key(
         [],

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from truemesh.batch import NO_TARGET
 from truemesh.console import printable
+from truemesh.data import left_out
 from truemesh.data.corpus import Corpus
 from truemesh.data.packing import Packing, held_out
 from truemesh.data.rows import Rows
@@ -36,8 +37,13 @@ def figures(settings: Settings, rows: Rows, validation: Rows | None) -> dict[str
         "efficiency": sum(source["efficiency"] * source["share"] for source in sources),
         "steps_per_epoch": math.ceil(len(rows) / settings.train.batch),
         "validation_rows": len(validation or ()),
+        **_if_any(left_out.merged(part.corpus.left_out for part in rows.parts)),
         "sources": sources,
     }
+
+
+def _if_any(found: left_out.LeftOut) -> dict[str, left_out.LeftOut]:
+    return {"left_out": found} if found else {}
 
 
 def _of_source(settings: Settings, part: Packing, share: float) -> dict[str, Any]:
@@ -57,6 +63,7 @@ def _of_source(settings: Settings, part: Packing, share: float) -> dict[str, Any
         "cut": int(is_cut.sum()),
         "lost_targets": 0 if settings.data.pack else int(sum(lost)),
         "held_out": int(held.sum()),
+        **_if_any(corpus.left_out),
         "rows": len(part),
         "efficiency": int(part.pieces[:, 1].sum()) / (len(part) * part.seq_len),
     }
@@ -69,6 +76,8 @@ def described(
         share = f", {source['share']:.1%} of the mixture" if len(rows.parts) > 1 else ""
         yield f"{source['name']}{share}"
         yield from (f"  {label:11}{text}" for label, text in _lines(settings, source).items())
+        lines = left_out.described(part.corpus.left_out)
+        yield from (f"  {'' if at else 'Left out':11}{line}" for at, line in enumerate(lines))
         for index in itertools.islice(_with_targets(part.corpus), samples):
             yield f"\n  Document {index + 1}"
             yield from _sample(*part.corpus.document(index), tokenizer)

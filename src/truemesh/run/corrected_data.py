@@ -1,0 +1,57 @@
+"""Resuming a run whose files an earlier version turned into other tokens or targets than this one does."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from truemesh.checkpoint.reading import Checkpoint
+from truemesh.console import warn
+from truemesh.data.tokenizer import Tokenizer
+from truemesh.files import read_toml
+from truemesh.run.folder import RunFolder
+from truemesh.run.recipe import DataTable
+from truemesh.run.settings import Settings
+
+# Saved with a run. Raise it with each correction of what a row's tokens or targets are.
+TARGET_RULES = 2
+
+
+def with_corrected_data(
+    checkpoint: Checkpoint, now: Mapping[str, Any], settings: Settings, files: dict[str, bytes], run: RunFolder
+) -> Checkpoint:
+    """As if it had been given today's tokens, if the rules are all that changed. Otherwise as it is."""
+    then = checkpoint.identity
+    tokens = now["data"]["data.train"]
+    if then.get("target_rules") == TARGET_RULES or then["data"].get("data.train", tokens) == tokens:
+        return checkpoint
+    is_same_input = (
+        [*then["files"].values()] == [*now["files"].values()]
+        and _same_keys(settings.data, run)
+        and _essence(Tokenizer(checkpoint.model_files())) == _essence(Tokenizer(files))
+    )
+    if not is_same_input:
+        return checkpoint
+    warn(
+        f"{run.path} began under an earlier version, which made wrong tokens or targets of some of its rows. It goes "
+        f"on with corrected ones ({then['data']['data.train']} became {tokens}). The rows are packed anew, so this "
+        "epoch may repeat some and miss others. `truemesh data` shows what is learnt."
+    )
+    return replace(checkpoint, identity={**then, "data": then["data"] | {"data.train": tokens}})
+
+
+def _same_keys(data: DataTable, run: RunFolder) -> bool:
+    if data.drop_long or data.chat_template_kwargs:
+        return False
+    if not run.has_own_recipe():
+        return True
+    then = DataTable.model_validate(read_toml(run.recipe, "recipe").get("data", {}))
+    return then.max_pixels == data.max_pixels and _columns(then) == _columns(data)
+
+
+def _columns(data: DataTable) -> list[dict[str, str]]:
+    return [entry.columns for entry in data.train if entry.columns]
+
+
+def _essence(tokenizer: Tokenizer) -> Any:
+    """Its files are spelt differently by each version."""
+    return tokenizer.exists and (tokenizer.opened.get_vocab(), tokenizer.opened.chat_template)
