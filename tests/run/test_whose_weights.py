@@ -82,7 +82,7 @@ def test_a_run_or_its_adapter_starts_a_run_as_its_export_does(truemesh, keys, tm
         assert_same(trace(again | {"model.name": str(tmp_path / name)} | mesh_keys(layout)), expected, 1e-9)
 
 
-@pytest.mark.parametrize("start", ["run", "adapter"])
+@pytest.mark.parametrize("start", ["run", pytest.param("adapter", marks=pytest.mark.slow)])
 def test_adapters_on_top_of_a_run_resume_and_merge(truemesh, keys, tmp_path, start):
     truemesh("train", "--out", tmp_path / "run", keys=keys() | LORA)
     truemesh("export", tmp_path / "run", tmp_path / "adapter", "--adapter")
@@ -158,6 +158,15 @@ def test_random_weights_that_nobody_asked_for_are_warned_of(truemesh, keys, tmp_
             lines = [line for line in truemesh(command, keys=own).err.splitlines() if "random weights" in line]
             assert [line.startswith("warning") for line in lines] == [True] * warns + [False]
             assert why in lines[-1]
+
+
+def test_a_run_is_resumed_or_started_from_but_not_both(truemesh, keys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    own = keys() | {"model.name": "Llama-Tiny", "data.validation": [], "train.steps": 1}
+    truemesh("train", "--out", "runs/x", keys=own)
+    resumed = truemesh("train", "runs/x/recipe.toml", "--train.steps", 2).err
+    assert "from the run's checkpoint" in resumed and "warning: The model starts" not in resumed
+    assert "needs a folder of its own" in truemesh("train", keys=own | {"model.name": "runs/x"}, status=2).err
 
 
 def test_an_engine_starts_from_a_run_and_says_so(truemesh, keys, tmp_path, capfd):

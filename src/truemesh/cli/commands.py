@@ -41,11 +41,22 @@ Command = Callable[[Namespace], Outcome]
 def train(arguments: Namespace) -> Outcome:
     recipe = _recipe(arguments)
     from truemesh.api.training import run_training
+    from truemesh.run.finding import is_trained
 
+    start = user_path(recipe.model.name).resolve()
+    out = user_path(recipe.out or f"runs/{start.name}").resolve()
+    if start == out and is_trained(start) and RunFolder(start).has_own_recipe():
+        raise InputError(
+            f"A run that starts from {recipe.model.name} needs a folder of its own: name one with --out. "
+            f"To resume that run, use `truemesh train {Path(recipe.model.name, 'recipe.toml')}`."
+        )
     result = run_training(recipe)
     labels = {"loss": "last loss", "validation_loss": "validation loss"}
     losses = "".join(f", {label} {result[key]:.4f}" for key, label in labels.items() if result.get(key) is not None)
-    return Outcome(result, f"Trained {result['steps']} steps{losses}. The run is in {result['out']}.")
+    summary = [f"Trained {result['steps']} steps{losses}. The run is in {result['out']}."]
+    if best := result.get("best"):
+        summary.append(f"The lowest validation loss, {best['validation_loss']:.4f}, is that of {best['checkpoint']}.")
+    return Outcome(result, summary)
 
 
 def data(arguments: Namespace) -> Outcome:
@@ -126,10 +137,9 @@ def verify(arguments: Namespace) -> Outcome:
     recipe = _recipe(arguments)
     from truemesh.check.verify import verify
 
-    if arguments.full and recipe.model.pretrained:
-        note(
-            f"Starting as a new run would: from the weights of {recipe.model.name} if it has any, and no run's in --out"
-        )
+    if arguments.full:
+        own = f"the weights of {recipe.model.name}, if it has any" if recipe.model.pretrained else "random weights"
+        note(f"Starting as a new run does, from {own}")
     with files_as_input():
         verdict = verify(recipe, arguments.full, arguments.timeout)
     if verdict.first_difference:

@@ -9,7 +9,7 @@ from truemesh.layers.model import Model
 from truemesh.models.registry import FAMILIES
 from truemesh.models.source import ModelSource
 from truemesh.parallel.partition import partition
-from truemesh.run.reports.weights import of_source
+from truemesh.run.reports.weights import has_checkpoints, of_source
 from truemesh.run.settings import Settings
 
 
@@ -19,6 +19,8 @@ def show_overview(
     sizes = {name: math.prod(entry.declaration.shape) for name, entry in model.declared().items()}
     trained = sum(size for name, size in sizes.items() if model.get_parameter(name).requires_grad)
     start = of_source(settings, source, is_pretrained)
+    if has_checkpoints(settings):
+        start = f"the run's checkpoint. The run began from {start}"
     some = f" ({trained:,} are trained)" if trained < sum(sizes.values()) else ""
     note(f"Model  {source.name}: {sum(sizes.values()):,} parameters{some}, from {start}")
     for part, share in zip(rows.parts, rows.shares, strict=True):

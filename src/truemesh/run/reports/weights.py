@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
-from truemesh.checkpoint.reading import Checkpoint
+from truemesh.checkpoint.reading import Checkpoint, saved_steps
 from truemesh.console import warn
+from truemesh.files import user_path
 from truemesh.models.custom import is_custom
 from truemesh.models.source import ModelSource
 from truemesh.run.finding import TrainedSource
+from truemesh.run.folder import RunFolder
 from truemesh.run.settings import Settings
 
 
@@ -32,13 +34,18 @@ def of_source(settings: Settings, source: ModelSource, is_pretrained: bool) -> s
 
 
 def warn_of_random_weights(settings: Settings, source: ModelSource) -> None:
-    """Unless they are asked for, or the model is one of which nobody could expect others."""
+    """Unless they are asked for, or nobody could expect others of this model, or the run has left them behind."""
     is_toy = source.folder is None and source.name.islower() and source.name.endswith(("-tiny", "-small"))
-    if settings.model.pretrained and not (is_toy or source.small or is_custom(source.config)):
+    is_expected = is_toy or source.small or is_custom(source.config) or has_checkpoints(settings)
+    if settings.model.pretrained and not is_expected:
         warn(
             f"The model starts from random weights, since {_why_random(settings, source)}. To start from trained "
             "ones, name their folder or their hub id (owner/name). model.pretrained = false silences this."
         )
+
+
+def has_checkpoints(settings: Settings) -> bool:
+    return bool(saved_steps(RunFolder(user_path(settings.out)).checkpoints))
 
 
 def _why_random(settings: Settings, source: ModelSource) -> str:
