@@ -105,9 +105,9 @@ class _ChoosingBy:
         return self.router._choose(self.scores)
 
 
-def _add_nonzero_adapter(layer, rank, scale, real=Linear.add_adapter):
+def _add_nonzero_adapter(layer, *settings, real=Linear.add_adapter):
     """Or its first factor would have no gradient."""
-    real(layer, rank, scale)
+    real(layer, *settings)
     planting.redeclare(layer, "lora_B", init=uniform(0.02))
 
 

@@ -132,7 +132,7 @@ def test_a_checkpoint_holds_what_is_trained_and_no_more(truemesh, awkward, tmp_p
     [
         "tp=2,sequence_parallel=false",
         pytest.param("cp=2,tp=2,ep=2,train.recompute=selective", marks=pytest.mark.slow),
-        pytest.param(f"pp=2,tp=5,{COMPILED}", marks=pytest.mark.slow),
+        pytest.param(f"pp=2,tp=2,{COMPILED}", marks=pytest.mark.slow),
     ],
 )
 def test_check_and_verify_cover_them(truemesh, layout):
@@ -150,7 +150,7 @@ def test_check_and_verify_cover_them(truemesh, layout):
         [
             ("deepseek", "tp=2,sequence_parallel=false,train.recompute=full"),
             ("deepseek", "tp=2,train.recompute=selective"),
-            ("llama", "tp=5,sequence_parallel=false,train.recompute=selective"),
+            ("gpt-oss", "tp=3,sequence_parallel=false,train.recompute=selective"),
             ("qwen3.5-moe-vision", "cp=2,tp=2,sequence_parallel=false,train.recompute=full"),
             ("llama", "pp=2,tp=2,schedule=zero_bubble,train.recompute=full"),
         ],
