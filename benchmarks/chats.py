@@ -38,9 +38,8 @@ def main():
             tokens = sum(len(part.ids) for part in tokenizer.encode_chat(row, None))
             seconds, length = time.process_time() - started, f"{size:,} {make.__name__}"
             if number:  # the first opens the tokenizer
-                print(
-                    f"{template:10}{single_pass!s:13}{length:>12}{tokens:12,}{seconds:9.2f}{seconds / tokens * 1e6:12.1f}"
-                )
+                figures = f"{tokens:12,}{seconds:9.2f}{seconds / tokens * 1e6:12.1f}"
+                print(f"{template:10}{single_pass!s:13}{length:>12}{figures}")
 
 
 if __name__ == "__main__":

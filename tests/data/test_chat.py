@@ -106,6 +106,7 @@ def test_a_greeting_is_learnt_a_turn_of_no_weight_is_not_and_the_date_is_fixed(t
         ([{"role": "asistant", "content": "hi"}], None, "Did you mean assistant"),
         ([{"role": "assistant", "content": "hi", "weight": 0.5}], None, "0 or 1"),
         ([{"role": "assistant", "tool_calls": "f()"}], None, "tool call must be an object"),
+        ([{"role": "assistant", "tool_calls": [{"name": None, "arguments": {}}]}], None, 'with a "name"'),
         (CONVERSATION[:2], None, "nothing to learn"),
         ([{"role": "assistant"}], None, 'no "content"'),
         ([{"role": "assistant", "content": [{"type": "video"}]}], None, "list of parts"),

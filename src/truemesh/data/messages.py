@@ -118,7 +118,8 @@ def _parse_calls(given: Any) -> list[Message]:
     except (ValueError, RecursionError):
         calls = None
     calls = calls if isinstance(calls, list) else [calls]
-    if not all(isinstance(call, dict) and isinstance(call.get("function", call), dict) for call in calls):
+    functions = (call.get("function", call) if isinstance(call, dict) else None for call in calls)
+    if not all(isinstance(function, dict) and function.get("name") for function in functions):
         raise BadRow('a tool call must be an object with a "name" and "arguments".')
     calls = [call if "function" in call else {"type": "function", "function": call} for call in calls]
     return [call | {"function": _with_parsed_arguments(call["function"])} for call in calls]

@@ -70,7 +70,7 @@ def parse_row(record: Any, where: str, folder: Path, cache: Path, own_names: Map
                 f"conversations, prompt and completion, instruction and output, or input_ids. {_NAMING}"
             )
         row = _parse_content(value, where)
-        if row.messages and (label := str(value.get("label")).strip().lower()) in ("false", "0"):
+        if row.messages and (label := str(value.get("label")).strip().lower()) in ("false", "0", "0.0"):
             # KTO's rows mark a bad answer so. But 0 may as well be the first of several classes.
             if label == "false":
                 return FileRow(where, left_out=["labelled_false"])
