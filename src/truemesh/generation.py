@@ -3,7 +3,7 @@
 import copy
 import inspect
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -54,6 +54,8 @@ class Speaker:
     start: Callable[[], Predict]
     # Whether it was trained on conversations, if that is known.
     chats: bool | None = None
+    # Those that it was trained with.
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     tokenizer: Tokenizer = field(init=False)
 
     def __post_init__(self) -> None:
@@ -96,7 +98,9 @@ class Speaker:
         if not self.tokenizer.has_template:
             raise InputError("The model has no chat template. Leave --chat and --system out.")
         form = ImageFormat.of(self.config, self.files, None) if images else None
-        text = render_prompt(FileRow("The prompt", messages=prompt, images=images), opened, form)
+        text = render_prompt(
+            FileRow("The prompt", messages=prompt, template_kwargs=self.template_kwargs, images=images), opened, form
+        )
         ids = opened(text, add_special_tokens=False)["input_ids"]
         if form is None:
             return ids, {}
@@ -118,7 +122,8 @@ def speaker_of(weights: WholeWeights, checkpoint: Checkpoint | None, function: s
         start = _in_engine(weights, _own_model(weights, function, checkpoint.identity["model"]["name"]))
     else:
         start = _of_family(weights)
-    return Speaker(weights.config, weights.files, start, checkpoint.identity["chats"] if checkpoint else None)
+    run = checkpoint.identity if checkpoint else {}
+    return Speaker(weights.config, weights.files, start, run.get("chats"), run.get("chat_template_kwargs", {}))
 
 
 def _stop_strings(files: dict[str, bytes]) -> list[str]:

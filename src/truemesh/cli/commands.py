@@ -53,7 +53,8 @@ def train(arguments: Namespace) -> Outcome:
     result = run_training(recipe)
     labels = {"loss": "last loss", "validation_loss": "validation loss"}
     losses = "".join(f", {label} {result[key]:.4f}" for key, label in labels.items() if result.get(key) is not None)
-    summary = [f"Trained {result['steps']} steps{losses}. The run is in {result['out']}."]
+    early = " and stopped early" if result.get("stopped_early") else ""
+    summary = [f"Trained {result['steps']} steps{early}{losses}. The run is in {result['out']}."]
     if best := result.get("best"):
         summary.append(f"The lowest validation loss, {best['validation_loss']:.4f}, is that of {best['checkpoint']}.")
     return Outcome(result, summary)
@@ -72,6 +73,8 @@ def data(arguments: Namespace) -> Outcome:
         data.check_sources(recipe.data)
         settings, source, _ = resolve_any_batch(recipe)
         corpora = data.training_corpora(settings, source)
+        if arguments.dump or arguments.json or not sys.stdout.isatty():  # else the report itself is in sight
+            data.warn_of_left_out(corpora)
         if arguments.dump:
             documents = dumped(corpora)
             return Outcome({"dump": list(documents)} if arguments.json else {}, map(json.dumps, documents))

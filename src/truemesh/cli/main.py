@@ -128,7 +128,8 @@ def build_parser() -> Parser:
     sub.add_argument(
         "--hardware",
         metavar="NAME",
-        help="a100, h100, h200, b200, mi300x, local (this machine, measured) or a TOML file. "
+        help="a100, h100, h200, b200, mi300x, l4, a10g, l40s, rtx3090, rtx4090, rtx5090, "
+        "local (this machine, measured) or a TOML file. "
         'Default: h100, or local if train.device is "cpu".',
     )
     sub.add_argument("--top", type=int, default=10, metavar="N", help="Layouts to show. Default: 10. --json has all.")

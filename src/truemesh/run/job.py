@@ -1,7 +1,6 @@
 """A run on data files, made ready before a rank starts. All bad input is found here."""
 
 import functools
-import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -94,7 +93,7 @@ def prepare_training(
         if corrected is not checkpoint and "steps" in recipe.train.model_fields_set:
             # The run's own recipe has its length in both units, and an epoch may now have other rows.
             recipe, settings = recipe.changed("train", epochs=None), settings.changed("train", epochs=None)
-    steps = _steps_of(recipe, len(job.rows))
+    steps = _steps_of(recipe, settings, len(job.rows))
     settings = settings.changed("train", steps=steps)
     if recipe.optim.warmup is None:  # the default follows train.steps, and raising that must not start a second warm-up
         warmup = checkpoint.identity["warmup"] if checkpoint else default_warmup(steps)
@@ -124,9 +123,8 @@ def _warn_of_many_epochs(recipe: Recipe, rows: int) -> None:
         )
 
 
-def _steps_of(recipe: Recipe, rows: int) -> int:
-    train = recipe.train
-    steps = max(1, math.ceil(round(train.epochs * rows / train.batch, 9))) if train.epochs else train.steps
+def _steps_of(recipe: Recipe, settings: Settings, rows: int) -> int:
+    train, steps = recipe.train, settings.train.steps_for(rows)
     if "steps" in train.model_fields_set and train.steps != steps:
         raise InputError(
             f"train.epochs = {train.epochs:g} makes {steps} steps, and train.steps is {train.steps}. Give one."

@@ -27,7 +27,10 @@ class Table(BaseModel):
 
 
 class ModelTable(Table):
-    name: Name = _key("llama-tiny", "A Hugging Face folder, else a preset, else a hub id; or my.module:function.")
+    name: Name = _key(
+        "llama-tiny",
+        "The folder of a model, a run, a checkpoint or a peft adapter, else a preset, else a hub id; or my.module:function.",
+    )
     pretrained: bool = _key(True, "Load the model's weights if it has any. Otherwise initialise from train.seed.")
     tokenizer: str = _key("", 'A folder, a hub id or "bytes", in place of the model\'s own. Presets use "bytes".')
     chat_template: str = _key("", "A .jinja file, or a folder or a hub id whose template to use in place of its own.")
