@@ -85,6 +85,11 @@ def test_reasoning_is_learnt_under_a_template_that_cuts_it_off(turn):
         ("qwen3_5_nothink", [answer("Hello"), user("Q"), answer("A")], ["no_prompt"]),
         ("qwen3", {"prompt": "Q", "completion": "A", "label": 0}, ["labelled_zero"]),
         ("qwen3", {"text": "A review", "label": False}, []),
+        ("qwen2_5", [user("Q"), answer("It is 42", "42")], ["reasoning"]),
+        ("qwen3", [user("Q"), answer("<think>\nHm")], ["open_reasoning"]),
+        ("qwen3", [user("Q"), answer("A", train_detail=[{"train": False}])], ["unread_key"]),
+        ("qwen3", [user("Q"), answer("A", ["R"])], ["unread_key"]),
+        ("qwen3", [user("Q"), answer("A", loss=0.37, training="sft")], []),
         ("gptoss", ONE_CALL, []),
     ],
 )
@@ -289,3 +294,45 @@ def test_excerpts_of_a_long_conversation_give_what_its_whole_history_does(tokeni
         patch.setattr(conversation, "_TURNS_BEFORE_EXCERPTS", 99)
         slow = Lesson(tokenizer, messages)
     assert (quick.turns, quick.left_out) == (slow.turns, slow.left_out)
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think", "deepseek_r1_distill"])
+def test_a_single_pass_does_not_take_a_question_that_quotes_an_answer_for_it(template):
+    messages = [user("Q"), answer("Grey."), user("Translate:\n\n</think>\n\nGrey.\nThanks"), answer("Gris.")]
+    lesson = Lesson(tokenizer_for(template, single_pass=True), messages)
+    assert lesson.learnt[0].startswith("Grey.<") and "Translate" not in lesson.prompts[0] + lesson.learnt[0]
+
+
+def test_a_template_may_change_the_case_of_what_it_writes():
+    lesson = Lesson(tokenizer_for(template_of("<|end|>", body="{{ m.content | upper }}")), [user("q"), answer("grey")])
+    assert lesson.learnt == ["GREY<|end|>"] and not lesson.left_out
+
+
+@pytest.mark.parametrize("template", ["qwen3", "gptoss"])
+def test_reasoning_that_a_turn_has_twice_is_learnt_once(template):
+    once, twice = (answer(content, "Why") for content in ("A", "<think>\nWhy\n</think>\n\nA"))
+    tokenizer = tokenizer_for(template)
+    assert Lesson(tokenizer, [user("Q"), twice]).learnt == Lesson(tokenizer, [user("Q"), once]).learnt
+
+
+@pytest.mark.parametrize(
+    ("junk", "count"),
+    [('{"text": "a\nb"}\n', 2), ("[INFO] saved\n", 1), ("{'text': 'a'}\n" * 9000, 9000)],
+    ids=range(3),
+)
+def test_lines_that_are_no_json_are_skipped_one_by_one(tmp_path, junk, count):
+    (path := tmp_path / "a.jsonl").write_text(lines({"text": "a"}) + junk + " " + lines({"text": "b"}))
+    corpus = open_corpus([DataSource(str(path))], BYTES, 257, tmp_path / "cache", keeping=Keeping(True))
+    assert corpus.documents == 2 and corpus.left_out["bad"]["count"] == count
+
+
+def test_a_bad_row_does_not_decide_whether_a_table_is_quoted(tmp_path):
+    (path := tmp_path / "a.tsv").write_text('prompt\tcompletion\nq1\t"Hi\nq2\tsix inch"\nbroken\nq3\ta\n')
+    with pytest.raises(InputError, match=r"tsv:2: the quote here may start"):
+        open_corpus([DataSource(str(path))], BYTES, 257, tmp_path / "cache", keeping=Keeping(True))
+
+
+def test_a_long_message_after_the_last_answer_does_not_make_a_row_too_long(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text(lines({"messages": [user("Q"), answer("A"), user("x" * 99)]}))
+    corpus = open_corpus([DataSource(str(path))], BYTES, 257, tmp_path / "cache", keeping=Keeping(False, 40))
+    assert (corpus.tokens, corpus.targets, corpus.left_out) == (40, 2, {})

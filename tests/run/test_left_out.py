@@ -86,3 +86,18 @@ def test_a_change_of_the_users_own_does_not_pass_for_a_correction(truemesh, kept
     Path("other.jinja").write_text("{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}")
     flags = ["--data.train", "plain.jsonl"] if change == "file" else ["--model.chat-template", "other.jinja"]
     assert "was given other rows" in truemesh("train", "marked/recipe.toml", *flags, status=2).err
+
+
+def test_eval_warns_if_the_held_out_documents_may_be_others_than_the_runs(truemesh, keys, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"text": str(n)} for n in range(9)])
+    keys = {
+        "model.name": "llama-tiny",
+        "data.train": str(path),
+        "data.hold_out": 0.3,
+        "data.seq_len": 8,
+        "out": keys["out"],
+    }
+    truemesh("train", "--train.steps", 1, keys=keys)
+    assert "now held out" not in truemesh("eval", keys=keys).err
+    write_jsonl(path, [{"text": str(n)} for n in range(19)])
+    assert "now held out" in truemesh("eval", keys=keys).err

@@ -73,13 +73,13 @@ def data(arguments: Namespace) -> Outcome:
         data.check_sources(recipe.data)
         settings, source, _ = resolve_any_batch(recipe)
         corpora = data.training_corpora(settings, source)
-        if arguments.dump or arguments.json or not sys.stdout.isatty():  # else the report itself is in sight
-            data.warn_of_left_out(corpora)
         if arguments.dump:
+            data.warn_of_left_out(corpora)
             documents = dumped(corpora)
             return Outcome({"dump": list(documents)} if arguments.json else {}, map(json.dumps, documents))
-        rows = data.training_rows(settings, corpora)
-        found = figures(settings, rows, data.validation_rows(settings, source, corpora))
+        rows, validation = data.training_rows(settings, corpora), data.validation_rows(settings, source, corpora)
+        found = figures(settings, rows, validation)
+        data.warn_of_left_out([*corpora, *(part.corpus for part in (validation.parts if validation else ()))])
     return Outcome(found, described(settings, rows, found, Tokenizer(source.files), arguments.samples))
 
 

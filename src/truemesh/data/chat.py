@@ -95,9 +95,10 @@ class ChatEncoder:
         for start, stop, turn in passage.spans:
             end = self.end_of_text if turn.end is None else self.tokenizer.convert_tokens_to_ids(turn.end)
             first, after = (bisect.bisect_right(reached, place) for place in (start, stop))
-            # A marker may take in the white space after it, and a word the punctuation of a plain template.
-            first += first < len(ids) and offsets[first][0] < start and ids[first] in self.added
-            after += after < len(ids) and offsets[after][0] < stop and ids[after] != end
+            if first < len(ids) and offsets[first][0] < start and ids[first] in self.added:
+                first += 1  # the prompt's last marker has taken in the white space after it
+            if after < len(ids) and offsets[after][0] < stop and ids[after] != end:
+                after += 1  # the turn's last token has taken in some of a plain template's text
             bounds.append((first, after, end))
         if not is_apart:
             first, end = len(ids), bounds.pop()[2]
@@ -124,8 +125,8 @@ class ChatEncoder:
 
 def render_prompt(row: FileRow, tokenizer: Any, form: ImageFormat | None) -> str:
     """The messages as training spells them, and what asks for an answer."""
-    template = ChatTemplate(tokenizer, row.tools, row.template_kwargs)
     try:
+        template = ChatTemplate(tokenizer, row.tools, row.template_kwargs)
         return template.render(with_images(row, template, form) if form else row.messages, row.tools, prompt=True)
     except Refusal as error:
         raise InputError(f"The model's chat template refuses the prompt: {error}") from None

@@ -6,13 +6,14 @@ a new passage starts, with that history as context.
 
 import bisect
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from truemesh.data.messages import REASONING, Message, is_learnt, spoken, with_text_after
+from truemesh.data.messages import Message, is_learnt, spoken, with_text_around
 from truemesh.data.template import ChatTemplate, Refusal, mark, marks_in
-from truemesh.data.turns import Turn, generated, holds, opening_length, prompt_of_greeting
+from truemesh.data.turns import Turn, generated, keeps, opening_length, prompt_of_greeting
 from truemesh.errors import InputError
 
 # Rendering all the history for each turn takes quadratic time. After so many turns in a passage, excerpts are tried.
@@ -83,13 +84,14 @@ class Conversation:
         if not (earlier and (found := self._prompt_and_turn(self.messages[: last + 1], self.tools))):
             return self.as_generated()
         (prompt, turn), passage = found, Passage()
-        if (places := self._ends_of_messages(self.messages[:last], prompt)) is None:
+        if not (places := self._places_of_context(self.messages[:last], prompt)):
             return self.as_generated()
-        after = [place for _, place in sorted(places.items())] + [len(prompt)]
-        before = [*itertools.accumulate((index in places for index in range(last)), initial=0)]
+        numbers = sorted(places)
         for index in earlier:
-            start = after[before[index] - 1] if before[index] else 0
-            passage.spans += self._find_turn(index, prompt[start : after[before[index]]], start)
+            at = bisect.bisect(numbers, index)
+            start = places[numbers[at - 1]][1] if at else 0
+            stop = places[numbers[at]][0] if at < len(numbers) else len(prompt)
+            passage.spans += self._find_turn(index, prompt[start:stop], start)
         passage.add(prompt, turn)
         return self._finished([passage])
 
@@ -146,38 +148,30 @@ class Conversation:
         system = [self.messages[0]] if start and self.messages[0]["role"] in ("system", "developer") else []
         return [*system, *lead, *self.messages[start : last + 1]]
 
-    def _ends_of_messages(self, history: Sequence[Message], prompt: str) -> dict[int, int] | None:
-        """Where the text of each question and tool result ends in the prompt. None if that cannot be told."""
-        marked = [
-            each if each["role"] not in ("user", "tool") else with_text_after(each, mark(number))
-            for number, each in enumerate(history)
-        ]
-        text, places, removed = self.template.render(marked, self.tools, prompt=True), {}, 0
+    def _places_of_context(self, history: Sequence[Message], prompt: str) -> dict[int, list[int]]:
+        """Where the text of each question and tool result starts and ends in the prompt. Empty if it cannot be told."""
+        marked = [_marked(message, number) for number, message in enumerate(history)]
+        text, places, removed = self.template.render(marked, self.tools, prompt=True), defaultdict(list), 0
         for found in marks_in(text):
-            places[int(found[1])] = found.start() - removed
+            places[int(found[1])].append(found.start() - removed)
             removed += len(found[0])
-        return places if len(text) - removed == len(prompt) else None
+        is_clear = len(text) - removed == len(prompt) and all(len(each) == 2 for each in places.values())
+        return places if is_clear else {}
 
     def _find_turn(self, index: int, region: str, offset: int) -> list[Span]:
-        """`region` runs from the end of the text before the turn to the end of that after it."""
-        excerpt = self._excerpt(index, index)
-        marked = [
-            each if each["role"] not in ("user", "tool") else with_text_after(each, mark(_FAR)) for each in excerpt
-        ]
-        if not (found := self._prompt_and_turn(marked, self.tools and self.tools[:1])):
+        """`region` is all between the context's text before the turn and that after it."""
+        excerpt = [_marked(message, _FAR) for message in self._excerpt(index, index)]
+        if not (found := self._prompt_and_turn(excerpt, self.tools and self.tools[:1])):
             self.notes.append("no_prompt")
             return []
-        asked, turn, message = found[0].rpartition(mark(_FAR))[2], found[1], self.messages[index]
+        asked, turn = found[0].rpartition(mark(_FAR))[2], found[1]
         start = opening_length(asked, region)
-        # History loses the start of a turn, if anything. So the turn ends where most of its end is found.
-        kept = _longest_end_in(turn.text, region[start:])
-        stop = region.index(kept, start) + len(kept)
-        if start < len(asked):  # what stands before that is not the model's to write
-            start = stop - len(kept)
-        if (length := opening_length(turn.text, region[start:])) > len(kept):  # Gemma moves its text past the results
-            stop = start + length
-        said = (spoken(message), message.get(REASONING[0]) or "")
-        if any(holds(turn.text, part) and not holds(region[start:stop], part.replace("think>", "")) for part in said):
+        # History loses the start of a turn, which is its reasoning. Or the end: Gemma moves text past a call's results.
+        head, tail = opening_length(turn.text, region[start:]), _longest_end_in(turn.text, region[start:])
+        stop = start + head if head > len(tail) else region.index(tail, start) + len(tail)
+        if start < len(asked) and head <= len(tail):  # the prompt is another, so what lies between is not the model's
+            start = stop - len(tail)
+        if not keeps(region[start:stop], turn.text, self.messages[index]):
             turn = turn._replace(notes=[*turn.notes, "single_pass"])
         return [Span(offset + start, offset + stop, turn)]
 
@@ -205,6 +199,10 @@ class Conversation:
                 f"each of its {len(self.learnt):,} turns needs the history again, which passes the limit of "
                 f"{MOST_TEXT:,} characters. Split it, or set data.single_pass."
             )
+
+
+def _marked(message: Message, number: int) -> Message:
+    return with_text_around(message, mark(number), mark(number)) if message["role"] in ("user", "tool") else message
 
 
 def _longest_end_in(text: str, region: str) -> str:

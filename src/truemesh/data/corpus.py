@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import math
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -179,14 +178,20 @@ def _kept(tokenised: Tokenised, keeping: Keeping, account: left_out.LeftOut) -> 
     if row.error:
         left_out.add(account, ["bad"], row.error)
         return []
-    kept = [
-        each
-        for each in zip(documents, first_labels, strict=True)
-        if len(each[0].tokens) <= (keeping.most_tokens or math.inf)
-    ]
+    fitted = (_fitted(document, keeping.most_tokens) for document in documents)
+    kept = [(document, label) for document, label in zip(fitted, first_labels, strict=True) if document]
     too_long = ["too_long"] * (len(documents) - len(kept))
     left_out.add(account, row.left_out + too_long, row.where)
     return kept
+
+
+def _fitted(document: Document, most_tokens: int | None) -> Document | None:
+    """None if it is too long. What follows its last target does not count."""
+    if most_tokens is None or len(document.tokens) <= most_tokens:
+        return document
+    if document.images or (document.targets[most_tokens - 1 :] != NO_TARGET).any():
+        return None
+    return Document(document.tokens[:most_tokens], document.targets[:most_tokens])
 
 
 def _rows_with_progress(files: list[DataFile], cache: Path) -> Iterator[FileRow]:

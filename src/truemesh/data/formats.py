@@ -41,6 +41,7 @@ _FROM_DECOMPRESSORS: tuple[Any, ...] = (EOFError, OSError, isal_zlib.error, zstd
 _CHUNK = 1 << 16
 # What starts a row or an array. Files joined with `cat` keep their byte-order marks.
 _NOT_A_GAP = re.compile(r"[^\s,\ufeff]")
+_ARRAY_OF_ROWS = re.compile(r"\[\s*([{\]]|\Z)")
 
 
 class BadText(Exception):
@@ -165,28 +166,28 @@ def _json(file: IO[str]) -> Records:
     while True:
         start = found.start() if (found := _NOT_A_GAP.search(text, end)) else len(text)
         line += text.count("\n", end, start)
-        if text.startswith("]" if in_array else "[", start):
+        if text.startswith("]", start) if in_array else _ARRAY_OF_ROWS.match(text, start):
             end, in_array = start + 1, not in_array
             continue
         try:
             value, end = JSON.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            row = text[start:]
             # A mistake with a line's end after it is not the buffer's end.
-            if len(row) <= MAX_ROW and text.find("\n", error.pos) < 0 and (more := file.read(max(_CHUNK, len(row)))):
-                text, end = row + more, 0
+            may_be_cut = len(text) - start <= MAX_ROW and text.find("\n", error.pos) < 0
+            if may_be_cut and (more := file.read(max(_CHUNK, len(text) - start))):
+                text, end = text[start:] + more, 0
                 continue
-            if not row and not in_array:
+            if start == len(text) and not in_array:
                 return
-            value = BadText(line, _not_json(row, error.msg, error.pos - start, line))
+            value = BadText(line, _not_json(text[start:], error.msg, error.pos - start, line))
         except ValueError as error:
             value = BadText(line, str(error))
         if isinstance(value, BadText):
-            # Only between JSON lines is it clear where the next row starts.
-            text += "" if in_array or len(text) - start > MAX_ROW else file.readline(MAX_ROW)
+            if text.find("\n", start) < 0 and len(text) - start <= MAX_ROW:
+                text += file.readline(MAX_ROW)
             end = text.find("\n", start) + 1 or len(text)
-            text += file.read(1)
-            if in_array or end - start > MAX_ROW or text[end : end + 1] not in "{\n":
+            # Only between JSON lines is it clear where the next row starts.
+            if in_array or end - start > MAX_ROW or text[start:end].strip() in ("{", "["):
                 raise value
         yield line, value
         line += text.count("\n", start, end)
@@ -230,26 +231,31 @@ def _delimited(file: IO[str], wanted: Collection[str]) -> Records:
 
 def _is_unquoted(from_start: Callable[..., Records]) -> bool:
     """Tab-separated files are written both with quoting and without. Raises if it matters and cannot be told."""
-
-    def rows(**dialect: Any) -> Records:
-        for number, row in from_start(**dialect):
-            if isinstance(row, BadText):
-                raise row
-            yield number, row
-
-    count, escapes = 0, False
-    try:
-        for _, row in rows(quoting=csv.QUOTE_NONE):
-            count += 1
+    count, bad, escapes = 0, 0, False
+    for _, row in from_start(quoting=csv.QUOTE_NONE):
+        count += 1
+        if isinstance(row, BadText):
+            bad += 1
+        else:
             escapes = escapes or any(cell and cell[0] == '"' and '""' in cell for cell in row.values())
-    except BadText:
+    if escapes:
         return False
     try:
-        if escapes or sum(1 for _ in rows()) == count:
-            return False
+        are_bad = [isinstance(row, BadText) for _, row in from_start()]
     except _StrayQuote:
+        if bad:
+            raise
         return True
-    line = next((number for number, row in rows() if any("\n" in (cell or "") for cell in row.values())), 1)
+    if len(are_bad) == count or sum(are_bad) < bad:
+        return False
+    line = next(
+        (
+            number
+            for number, row in from_start()
+            if isinstance(row, dict) and "\n" in "".join(filter(None, row.values()))
+        ),
+        1,
+    )
     raise BadText(line, "the quote here may start a cell of several lines, or be part of the text. Save it as CSV.")
 
 

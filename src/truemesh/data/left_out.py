@@ -27,6 +27,8 @@ KINDS = {
         "learnt as the chat template writes its history, which leaves out its reasoning or its text. "
         "data.single_pass = false learns it all",
     ),
+    "open_reasoning": ("assistant turn", "learnt as it is, though it opens <think> and never closes it"),
+    "unread_key": ("assistant turn", 'its "train_detail", or its reasoning that is not text, is not read'),
     "text": ("assistant turn", "the chat template leaves out some of its text"),
     "tool_call": ("tool call", "left out by the chat template. Give each call a turn of its own"),
     "arguments": ("tool call", "its arguments are not JSON, and go to the chat template as text"),

@@ -1,6 +1,7 @@
 """The messages of a conversation, from OpenAI's spelling or ShareGPT's into the one that chat templates read."""
 
 import json
+import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -18,6 +19,10 @@ _ROLES = {
 REASONING = ("reasoning_content", "thinking", "reasoning")
 # With 0 or false, each says that a turn is not to be learnt.
 _SWITCHES = ("weight", "train", "training", "loss")
+# axolotl's, for spans of a message.
+_PARTIAL_SWITCHES = ("train_detail", "training_detail")
+# Marks a message that has those, or reasoning that is not text.
+HAS_UNREAD = "_has_unread"
 _KEYS = ("role", "from", "content", "value", "tool_calls", "function_call", *_SWITCHES, *REASONING)
 
 
@@ -58,13 +63,13 @@ def spoken(message: Message) -> str:
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
-def with_text_after(message: Message, text: str) -> Message:
-    """In front of any white space at its end, which a template may trim."""
+def with_text_around(message: Message, before: str, after: str) -> Message:
+    """Inside any white space at its ends, which a template may trim."""
     content = message["content"]
     if not isinstance(content, str):
-        return message | {"content": [*content, {"type": "text", "text": text}]}
-    said = content.rstrip()
-    return message | {"content": said + text + content[len(said) :]}
+        parts = [{"type": "text", "text": before}, *content, {"type": "text", "text": after}]
+        return message | {"content": [part for part in parts if part.get("text") != ""]}
+    return message | {"content": content.replace(content.strip(), before + content.strip() + after, 1)}
 
 
 def with_arguments(message: Message, change: Callable[[Any], Any]) -> Message:
@@ -90,18 +95,26 @@ def _parse_message(given: Any, images: list[Any]) -> Message:
         raise BadRow(f'a message of the {speaker} has no "content".')
     others = {key: value for key, value in given.items() if value is not None and str(key).strip().lower() not in _KEYS}
     message = {"role": _ROLES[speaker], "content": _parse_parts(content, images), **others}
-    if reasoning := next((own[key] for key in REASONING if own.get(key)), None):
-        if not isinstance(reasoning, str):
-            raise BadRow("a message's reasoning must be a string.")
-        message |= dict.fromkeys(REASONING[:2], reasoning) | {key: own[key] for key in REASONING[2:] if key in own}
-    elif "" in map(own.get, REASONING):  # templates tell an empty one from none
-        message |= {key: "" for key in REASONING if own.get(key) == ""}
+    message |= _parse_reasoning(own, message["content"])
     for key in own.keys() & _SWITCHES:
-        if own[key] not in (0, 1):
-            raise BadRow(f'a message\'s "{key}" must be 0 or 1.')
-        if not own[key]:
+        if own[key] == 0:
             message["weight"] = 0
+        elif own[key] != 1 and key in _SWITCHES[:2]:  # the other two also hold scores and tags
+            raise BadRow(f'a message\'s "{key}" must be 0 or 1.')
+    if any(own.get(key) and not isinstance(own[key], str) for key in REASONING) or others.keys() & _PARTIAL_SWITCHES:
+        message[HAS_UNREAD] = True
     return message | {"tool_calls": calls} if calls and (calls := _parse_calls(calls)) else message
+
+
+def _parse_reasoning(own: Message, content: Any) -> Message:
+    given = {key: own[key] for key in REASONING if isinstance(own.get(key), str)}
+    if not (reasoning := next(filter(None, given.values()), None)):
+        return given  # templates tell an empty one from none
+    # Servers give it both under its key and in the content.
+    if isinstance(content, str) and (inline := re.match(r"\s*<think>(.*?)</think>\s*", content, re.DOTALL)):
+        given["content"] = content[inline.end() :]
+        reasoning += "" if inline[1].strip() in reasoning else f"\n{inline[1].strip()}"
+    return given | dict.fromkeys(REASONING[:2], reasoning)
 
 
 def _in_order(message: Message) -> list[Message]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from truemesh.data.formats import JSON, BadText, read_records
 from truemesh.data.image_sources import image_file
-from truemesh.data.messages import REASONING, BadRow, Message, fold_keys, is_learnt, parse_messages, spoken
+from truemesh.data.messages import HAS_UNREAD, REASONING, BadRow, Message, fold_keys, is_learnt, parse_messages, spoken
 from truemesh.data.sources import DataFile
 
 _CONVERSATIONS = ("messages", "conversations", "conversation")
@@ -98,8 +98,10 @@ def _parse_content(value: dict[str, Any], where: str) -> FileRow:
         raise BadRow(
             f'the row has both a conversation and another "text", so it is not clear which to learn. {_NAMING}'
         )
+    if row.messages:
+        return row
     # The text beside a conversation with no answer is most likely its question alone.
-    return (row if row.messages or not given else chat) if is_asked or given else FileRow(where, text)
+    return FileRow(where, left_out=chat.left_out or pair.left_out) if is_asked or given else FileRow(where, text)
 
 
 def _parse_chat(given: list[Any], value: dict[str, Any], where: str, context: Sequence[Any] = ()) -> FileRow:
@@ -117,6 +119,7 @@ def _parse_chat(given: list[Any], value: dict[str, Any], where: str, context: Se
     messages = [each | {"weight": 0} if each["role"] == "assistant" and _is_empty(each) else each for each in messages]
     if not any(map(is_learnt, messages)):
         return FileRow(where, left_out=left_out if "marked_turn" in left_out else [])
+    left_out += ["unread_key" for each in turns if HAS_UNREAD in each]
     calls = (call["function"] for each in messages for call in each.get("tool_calls", ()))
     left_out += ["arguments" for call in calls if type(call["arguments"]) is str]
     if (system := _as_text(value, "system")) and messages[0]["role"] != "system":

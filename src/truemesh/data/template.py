@@ -18,12 +18,12 @@ _TODAY = datetime(2025, 1, 1)
 _RESERVED = re.compile(
     r"messages|conversation|tools|chat_template|add_generation_prompt|continue_final_message|tokenize|return_.*"
 )
-_MARK = re.compile(r"zq(\d+)qz")
+_MARK = re.compile(r"90817263(\d{10})")
 
 
 def mark(number: int) -> str:
-    """A word that no text has, and that passes through a template's filters unchanged."""
-    return f"zq{number}qz"
+    """A word that no text has. It is all digits, so that a template's filters leave it as it is."""
+    return f"90817263{number:010}"
 
 
 def marks_in(text: str) -> list[re.Match[str]]:
@@ -34,6 +34,11 @@ def shared_length(first: str, second: str) -> int:
     """Of their common start. By halving, since Python is slow at a loop over characters."""
     lengths = range(1, min(len(first), len(second)) + 1)
     return bisect.bisect_left(lengths, True, key=lambda length: not first.startswith(second[:length]))
+
+
+def check_kwargs(kwargs: Mapping[str, Any]) -> None:
+    if reserved := [key for key in kwargs if _RESERVED.fullmatch(key)]:
+        raise InputError(f'chat_template_kwargs cannot set "{reserved[0]}".')
 
 
 class Refusal(Exception):
@@ -87,9 +92,11 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any, tools: Any, kwargs: Mapping[str, Any], stops: Sequence[str] = ()) -> None:
         self.tokenizer, self.stops, self._sample_tools = tokenizer, stops, tools and tools[:1]
-        self.source = _with_fixed_date(tokenizer.get_chat_template(tools=tools))
-        if reserved := [key for key in kwargs if _RESERVED.fullmatch(key)]:
-            raise InputError(f'chat_template_kwargs cannot set "{reserved[0]}".')
+        try:
+            self.source = _with_fixed_date(tokenizer.get_chat_template(tools=tools))
+        except ValueError as error:  # it has several, and none for this row
+            raise Refusal(error) from None
+        check_kwargs(kwargs)
         self.kwargs = {key: value for key, value in kwargs.items() if key in _words(self.source)}
         self.reads_all_kwargs = len(self.kwargs) == len(kwargs)
         self._shown: dict[Any, set[int]] = {}
@@ -191,7 +198,7 @@ class ChatTemplate:
         except Refusal:
             return False
         said = mark(4) if "tool_calls" in turn else mark(1)
-        return said in text and f"{{'key': '{said}'}}" not in text
+        return said in text and f"': '{said}'}}" not in text
 
     def _try(self, *messages: Message, prompt: bool = False) -> str:
         try:

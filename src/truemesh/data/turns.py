@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from truemesh.data.messages import REASONING, Message, spoken, with_arguments, with_text_after
+from truemesh.data.messages import REASONING, Message, spoken, with_arguments, with_text_around
 from truemesh.data.template import ChatTemplate, mark, marks_in, shared_length
 
 # From Unicode's private area, so that it shares no first character with the text that it replaces.
@@ -60,9 +60,10 @@ def generated(template: ChatTemplate, tools: Any, history: Sequence[Message], tu
     ending = template.call_ending if "tool_calls" in turn else template.answer_ending
     text = text.removesuffix(ending.dropped) + ending.added
     faults = {
-        "reasoning": not holds(text, parts.reasoning),
+        "reasoning": not _has_reasoning(text, parts),
+        "open_reasoning": spoken(parts.answer).lstrip().startswith(_OPEN) and _CLOSE not in spoken(parts.answer),
         "no_reasoning": opening and not parts.reasoning,
-        "text": not holds(text.replace(parts.reasoning, "", 1), spoken(parts.answer)),
+        "text": not _holds(text, spoken(parts.answer)),
         "stop_inside": any(stop and stop in text for stop in (*template.stops, ending.token)),
         "no_end": ending.token is None,
     }
@@ -73,9 +74,24 @@ class LeavesCallsOut(Exception):
     """The template has no way to write a tool call."""
 
 
-def holds(text: str, part: str) -> bool:
-    """A template may trim or escape what it writes, but not lose a word of it."""
-    return part.strip() in text or all(word in text for word in {*re.findall(r"\w+", part)})
+def keeps(kept: str, text: str, turn: Message) -> bool:
+    """Whether a shorter rendering of a turn has all of its reasoning and its answer that `text` has."""
+    parts = _parts_of(turn, may_be_open=True)
+    answer = spoken(parts.answer)
+    return _has_reasoning(kept, parts) >= _has_reasoning(text, parts) and _holds(kept, answer) >= _holds(text, answer)
+
+
+def _has_reasoning(text: str, parts: _Parts) -> bool:
+    """Outside the answer, which may well repeat it."""
+    return _holds("".join(text.rsplit(spoken(parts.answer).strip() or _STAND_IN, 1)), parts.reasoning)
+
+
+def _holds(text: str, part: str) -> bool:
+    """A template may trim, escape or capitalise what it writes, but not lose a word of it."""
+    if part.strip() in text:
+        return True
+    text = text.casefold()
+    return all(word in text for word in {*re.findall(r"\w+", part.casefold())})
 
 
 def opening_length(first: str, second: str) -> int:
@@ -107,26 +123,37 @@ class _Writer(NamedTuple):
     def write_with_reasoning(self, turn: Message, parts: _Parts) -> str:
         """With none, if the prompt does not let the model write it."""
         text, follows_prompt, _ = self.write(turn)
-        is_whole = follows_prompt and holds(text, parts.reasoning)
+        is_whole = follows_prompt and _has_reasoning(text, parts)
         if is_whole and not parts.inline.startswith(_OPEN):
             return text
-        # The template's own place for reasoning, if it has one.
-        framed, has_place, _ = self.write(parts.answer | dict.fromkeys(REASONING, _STAND_IN))
-        if parts.reasoning and has_place and _STAND_IN in framed:
-            framed = framed.replace(_STAND_IN, parts.reasoning)
+        frame = self._frame_for_reasoning(parts.answer)
+        if parts.reasoning and frame:
+            framed = frame.replace(_STAND_IN, parts.reasoning)
+            # The row's own spelling stays, if white space is all that differs.
             return text if is_whole and "".join(text.split()) == "".join(framed.split()) else framed
         if is_whole:
             return text
+        if self.opening_tag:
+            return self._after_opening_tag(parts, frame)
+        text = self.write(parts.answer).text
+        has_room = self.template.may_reason_inline and _CLOSE not in text
+        return _block(parts) + text if parts.reasoning and has_room else text
+
+    def _frame_for_reasoning(self, answer: Message) -> str | None:
+        """The turn with a stand-in for its reasoning, if the template has a place for that after this prompt."""
+        text, follows_prompt, _ = self.write(answer | dict.fromkeys(REASONING, _STAND_IN))
+        return text if follows_prompt and _STAND_IN in text else None
+
+    def _after_opening_tag(self, parts: _Parts, frame: str | None) -> str:
+        """The reasoning, if any, then what closes it, then the answer."""
         text, _, skipped = self.write(parts.answer)
-        if not self.opening_tag:
-            has_room = self.template.may_reason_inline and _CLOSE not in text
-            return _block(parts) + text if parts.reasoning and has_room else text
         if skipped.strip() and not parts.inline:  # the template's own way to close it
             return parts.reasoning + skipped + text
-        if has_place and _STAND_IN in framed:
-            return framed.replace(_STAND_IN, "")
-        closing_tag = f"{self.opening_tag[0]}/{self.opening_tag[1:].rstrip()}"
-        rest = _block(parts).removeprefix(_OPEN).removeprefix(self.opening_tag[len(self.opening_tag.rstrip()) :])
+        if frame:
+            return frame.replace(_STAND_IN, "")
+        tag = self.opening_tag.rstrip()
+        closing_tag = f"{tag[0]}/{tag[1:]}"
+        rest = _block(parts).removeprefix(_OPEN).removeprefix(self.opening_tag.removeprefix(tag))
         return rest.replace(_CLOSE, closing_tag) + re.sub(rf"^\s*{re.escape(closing_tag)}\s*", "", text)
 
     def as_far_as_calls_allow(self, turn: Message) -> tuple[Message, list[str]]:
@@ -134,7 +161,9 @@ class _Writer(NamedTuple):
         count, has_text = len(turn["tool_calls"]), bool(spoken(turn).strip())
         numbers = iter(range(count))
         marked = with_arguments(turn, lambda _: {"key": mark(next(numbers))})
-        rendered = self.template.render([*self.history, with_text_after(marked, mark(count) * has_text)], self.tools)
+        rendered = self.template.render(
+            [*self.history, with_text_around(marked, "", mark(count) * has_text)], self.tools
+        )
         shown = {int(found[1]) for found in marks_in(rendered)} & {*range(count + 1)}
         if not shown - {count}:
             if not has_text:
@@ -146,7 +175,7 @@ class _Writer(NamedTuple):
 
     def _after_history(self, *turn: Message) -> str:
         """The rendering from the end of the history's text on: of the turn, or with none, of the prompt."""
-        marked = [each if "tool_calls" in each else with_text_after(each, mark(0)) for each in self.history]
+        marked = [each if "tool_calls" in each else with_text_around(each, "", mark(0)) for each in self.history]
         text = self.template.render([*marked, *turn], self.tools, prompt=not turn) if marked or turn else self.prompt
         return text.rpartition(mark(0))[2]
 

@@ -36,7 +36,18 @@ def with_corrected_data(
         f"on with corrected ones ({then['data']['data.train']} became {tokens}). The rows are packed anew, so this "
         "epoch may repeat some and miss others. `truemesh data` shows what is learnt."
     )
+    warn_if_held_out_anew(checkpoint, tokens, settings.data)
     return replace(checkpoint, identity={**then, "data": then["data"] | {"data.train": tokens}})
+
+
+def warn_if_held_out_anew(checkpoint: Checkpoint, tokens: str, data: DataTable) -> None:
+    """`tokens` describes today's, as the run's identity does."""
+    then = checkpoint.identity["data"]
+    if data.hold_out and not data.validation and then.get("data.train", tokens) != tokens:
+        warn(
+            "data.hold_out chooses documents by their tokens, and those are not what the run began with. It may have "
+            "trained on some that are now held out, which makes the validation loss too low. Give data.validation."
+        )
 
 
 def _same_keys(data: DataTable, run: RunFolder) -> bool:

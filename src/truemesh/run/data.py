@@ -10,6 +10,7 @@ from truemesh.data.packing import Packing
 from truemesh.data.rows import Rows
 from truemesh.data.shapes import ROW_KEYS
 from truemesh.data.sources import DataSource
+from truemesh.data.template import check_kwargs
 from truemesh.data.tokenizer import Tokenizer
 from truemesh.errors import InputError
 from truemesh.files import user_path
@@ -25,6 +26,7 @@ def check_sources(data: DataTable, validation_only: bool = False) -> None:
     """All that can be told without reading any."""
     if len({entry.weight is None for entry in data.train}) > 1:
         raise InputError("data.train gives some of its entries a weight. Give each one, or none.")
+    check_kwargs(data.chat_template_kwargs)
     if any(entry.weight for entry in data.validation):
         raise InputError("data.validation takes no weights: each of its targets counts once.")
     sources = [(entry, _source(entry, _VALIDATION_SPLITS)) for entry in data.validation]

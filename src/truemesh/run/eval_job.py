@@ -10,6 +10,7 @@ from truemesh.files import user_path
 from truemesh.models.custom import is_custom
 from truemesh.models.source import ModelSource
 from truemesh.run import identity
+from truemesh.run.corrected_data import warn_if_held_out_anew
 from truemesh.run.data import check_sources, validation_rows, warn_of_left_out
 from truemesh.run.finding import TrainedSource, checkpoint_in
 from truemesh.run.folder import RunFolder
@@ -44,6 +45,8 @@ def prepare_evaluation(recipe: Recipe, held: ExitStack, chosen: Path | None = No
             )
     rows = validation_rows(settings, source)
     assert rows is not None
+    if checkpoint:
+        warn_if_held_out_anew(checkpoint, identity.of_rows(settings, rows)["data"]["data.train"], data)
     warn_of_left_out(part.corpus for part in rows.parts)
     job = Job(settings, source, pretrained, checkpoint, rows)
     note(f"Evaluating {job.whose_weights}")

@@ -29,7 +29,7 @@ class Table(BaseModel):
 class ModelTable(Table):
     name: Name = _key(
         "llama-tiny",
-        "The folder of a model, a run, a checkpoint or a peft adapter, else a preset, else a hub id; or my.module:function.",
+        "The folder of a model, run, checkpoint or peft adapter, else a preset, else a hub id; or my.module:function.",
     )
     pretrained: bool = _key(True, "Load the model's weights if it has any. Otherwise initialise from train.seed.")
     tokenizer: str = _key("", 'A folder, a hub id or "bytes", in place of the model\'s own. Presets use "bytes".')
