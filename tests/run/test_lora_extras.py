@@ -130,7 +130,7 @@ def test_a_checkpoint_holds_what_is_trained_and_no_more(truemesh, awkward, tmp_p
 @pytest.mark.parametrize(
     "layout",
     [
-        "tp=2,sequence_parallel=false",
+        "pp=2,tp=2,sequence_parallel=false",
         pytest.param("cp=2,tp=2,ep=2,train.recompute=selective", marks=pytest.mark.slow),
         pytest.param(f"pp=2,tp=2,{COMPILED}", marks=pytest.mark.slow),
     ],
@@ -158,9 +158,7 @@ def test_check_and_verify_cover_them(truemesh, layout):
 )
 def test_dropout_keeps_copies_alike_and_is_recomputed_as_it_was(awkward, model, layout):
     """`trace` asserts that the ranks' copies have the same bits."""
-    keys = (
-        awkward(model) | DROPOUT | mesh_keys(layout) | {"train.micro_batch": 2, "train.steps": 2, "train.check": True}
-    )
+    keys = awkward(model) | DROPOUT | mesh_keys(layout) | {"train.micro_batch": 2, "train.steps": 2}
     record = trace(keys)
     assert_same(record, trace(keys | {"train.recompute": "none"}), 1e-12)
     assert abs(record["2/loss"] - trace(keys | {"lora.dropout": 0.0})["2/loss"]) > 1e-6

@@ -34,6 +34,24 @@ class AllStages(Pipeline):
             self.of_micro_batch = collectives[before:]
 
     def run_schedule(self, forward: StageForward, batches: Sequence[Batch]) -> list[Tensor]:
+        # One rank of pp runs each stage, so its random numbers have no copies to differ from.
+        sizes = self.mesh.pp.checker.sizes
+        every = dict(sizes)
+        sizes.pop("pp", None)
+        try:
+            loss = self._run_stages(forward)
+        finally:
+            sizes.clear()
+            sizes.update(every)
+
+        tied = {name for tie in self.ties for name in (tie.name, tie.copy)}
+        for stage in self.stages:
+            for name, parameter in stage.weights.model.named_parameters():
+                if name in tied and parameter.grad is not None:
+                    self.as_a_term(parameter.grad)
+        return [self.as_a_term(loss.detach())]
+
+    def _run_stages(self, forward: StageForward) -> Tensor:
         *earlier, last = (stage for stage in self.stages if stage.weights.model.units)
         x, crossed = None, []
         for stage in earlier:
@@ -49,13 +67,7 @@ class AllStages(Pipeline):
         for pairs in reversed(crossed):
             if used := [(y, x.grad) for y, x in pairs if _is_float(y) and y.requires_grad and x.grad is not None]:
                 torch.autograd.backward([y for y, _ in used], [grad for _, grad in used])
-
-        tied = {name for tie in self.ties for name in (tie.name, tie.copy)}
-        for stage in self.stages:
-            for name, parameter in stage.weights.model.named_parameters():
-                if name in tied and parameter.grad is not None:
-                    self.as_a_term(parameter.grad)
-        return [self.as_a_term(loss.detach())]
+        return loss
 
     def tell_stages_apart(self, metrics: Metrics) -> None:
         """For the update. Each stage has other parameters, so together they are slices of one long list."""
