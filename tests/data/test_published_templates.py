@@ -172,7 +172,7 @@ def agree(ours, theirs, ends):
     if ends == {EOS} and ours.removesuffix(EOS) == theirs.removesuffix("<|im_end|>"):
         return True
     # Gemma 4 moves a call's text behind its results, where it is part of the next prompt.
-    theirs = theirs.removeprefix("Ans1.<turn|>\n")
+    theirs = re.sub(r"^Ans1\.(<turn\|>\n)?(<\|turn>model\n)?(?=Ans2)", "", theirs)
     # DiffusionGemma's prompt has no header after a tool's result, so the model must write it.
     ours = ours.removeprefix("<|turn>model\n")
     # Reasoning is learnt where the prompt lets the model write it, in the template's own place, and a block that the
