@@ -49,8 +49,8 @@ class LoraTable(Table):
     full: Patterns = _key([], 'Modules to train in full beside the adapters, as "lm_head" or as globs.')
     tokens: Patterns | None = _key(
         None,
-        "Tokens whose rows of the embedding and the head are trained beside the adapters. "
-        "Default: model.new_tokens, and the chat template's markers if the model was not tuned to it.",
+        "Tokens whose rows of the embedding and the head are trained, as those of model.new_tokens are. "
+        "Default: the chat template's markers, if the model was not tuned to it.",
     )
     base: Literal["float32", "bfloat16"] | None = _key(None, "How the frozen weights are held. Default: train.dtype.")
 
