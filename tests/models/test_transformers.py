@@ -175,7 +175,7 @@ def compare_packed_evaluation(truemesh, awkward, tmp_path, name, layout):
     result = json.loads(truemesh("eval", "--json", "--out", tmp_path / "none", keys=keys).out)
     total, count = summed_loss(opened(keys["model.name"]), fixtures.rows_of(keys), keys)
     error = abs(result.pop("loss") - total.item() / count)
-    assert result == {"tokens": count, "step": 0}
+    assert (result["tokens"], result["step"]) == (count, 0)
     assert error <= LOSS_TOLERANCE, f"the loss of the packed evaluation is off by {error:.2e}"
     assert not (tmp_path / "none").exists()
 

@@ -38,6 +38,7 @@ def test_the_runs_recipe_is_complete_and_eval_reads_its_checkpoint(truemesh, awk
         "train.epochs",
         "lora.alpha",
         "lora.base",
+        "lora.tokens",
     }  # unused
     after = json.loads(truemesh("eval", tmp_path / "recipe.toml", "--json").out)
     assert (after["step"], after["tokens"]) == (10, before["tokens"])

@@ -18,6 +18,7 @@ from tests.kernels.test_attention import places_of
 from tests.kernels.test_delta_rule import operands
 from tests.spmd.pieces import OpCall, by_checker, by_rule, calls_made_by, hold_to_numbers, on_the_whole, spread
 from truemesh.kernels.attention import attend
+from truemesh.kernels.columns import add_to_columns_, columns
 from truemesh.kernels.convolution import convolve
 from truemesh.kernels.delta_rule import delta_rule
 from truemesh.kernels.squares import sum_of_squares
@@ -245,6 +246,8 @@ def test_kernel_signatures_hold():
         *calls_made_by(lookup, randn(6, 4), tokens, ids),
         *calls_made_by(pick, randn(4, 6).detach(), torch.tensor([0, 5, -100, 3]), ids),
         *calls_made_by(add_at_, randn(4, 6).detach(), randn(4).detach(), torch.tensor([0, 5, -100, 3]), ids),
+        *calls_made_by(columns, randn(4, 6).detach(), torch.tensor([1, 5]), ids),
+        *calls_made_by(add_to_columns_, randn(4, 6).detach(), randn(4, 2).detach(), torch.tensor([1, 5]), ids),
         *calls_made_by(sum_of_squares, randn(4, 6).detach()),
     ]
     splits = {}
