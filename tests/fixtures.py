@@ -70,6 +70,26 @@ _QWEN3_5_MOE = {
     "num_experts": 12,
     "shared_expert_intermediate_size": 11,
 }
+_NO_BIAS = {key: value for key, value in _COMMON.items() if key != "attention_bias"}
+_SPECIAL_IDS = {"bos_token_id": 1, "eos_token_id": 2}
+_WINDOW_THEN_FULL = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 5}
+_GLM = {**_COMMON, **_EXPERTS, "model_type": "glm4_moe", "n_routed_experts": 12, "rope_theta": 50.0}
+_QWEN3_NEXT = {
+    **_QWEN3_5,
+    **_EXPERTS,
+    "model_type": "qwen3_next",
+    "num_experts": 12,
+    "shared_expert_intermediate_size": 11,
+    "rope_parameters": {"rope_theta": 50.0, "partial_rotary_factor": 0.75},
+}
+_PHI3 = {**_NO_BIAS, **_SPECIAL_IDS, "model_type": "phi3", "rope_theta": 50.0}
+_OLMO3 = {
+    **_COMMON,
+    **_SPECIAL_IDS,
+    **_WINDOW_THEN_FULL,
+    "model_type": "olmo3",
+    "rope_parameters": {"full_attention": _YARN | {"rope_theta": 50.0}, "sliding_attention": {"rope_theta": 20.0}},
+}
 IMAGE_TOKEN, TOKEN_PIXELS = VOCABULARY - 1, 4
 _VISION = {
     "image_token_id": IMAGE_TOKEN,
@@ -159,8 +179,60 @@ CONFIGS = {
     "qwen3.5-moe": {**_QWEN3_5_MOE, "model_type": "qwen3_5_moe_text"},
     "qwen3.5-vision": {**_VISION, "model_type": "qwen3_5", "text_config": _QWEN3_5, "tie_word_embeddings": True},
     "qwen3.5-moe-vision": {**_VISION, "model_type": "qwen3_5_moe", "text_config": _QWEN3_5_MOE},
+    "qwen2": {
+        **_NO_BIAS,
+        "model_type": "qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 5,
+        "max_window_layers": 1,
+    },
+    "mistral": {**_NO_BIAS, "model_type": "mistral", "sliding_window": 5, "num_key_value_heads": 1},
+    "ministral": {**_NO_BIAS, **_WINDOW_THEN_FULL, "model_type": "ministral"},
+    "mixtral": {**_NO_BIAS, "model_type": "mixtral", "sliding_window": 5, "num_local_experts": 12},
+    "glm4-moe": {**_GLM, "use_qk_norm": True, "n_group": 3, "topk_group": 2, "routed_scaling_factor": 1.7},
+    "glm4-moe-plain": {
+        **_GLM,
+        "first_k_dense_replace": 0,
+        "n_shared_experts": 2,
+        "norm_topk_prob": False,
+        "partial_rotary_factor": 0.75,
+        "rope_scaling": _YARN,
+        "tie_word_embeddings": True,
+    },
+    "qwen3-next": {**_QWEN3_NEXT, "mlp_only_layers": [1]},
+    "qwen3-next-plain": {
+        **_QWEN3_NEXT,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+        "decoder_sparse_step": 2,
+        "norm_topk_prob": False,
+    },
+    # Documents of up to 23 tokens fall on both sides of the original context.
+    "phi3": {
+        **_PHI3,
+        "num_attention_heads": 3,
+        "num_key_value_heads": 1,
+        "partial_rotary_factor": 0.75,
+        "original_max_position_embeddings": 12,
+        "rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [1.3, 2.5, 7.0]},
+    },
+    "phi3-plain": {**_PHI3, "sliding_window": 5, "tie_word_embeddings": True},
+    "olmo3": {**_OLMO3, "num_key_value_heads": 1},
+    "olmo3-nine-heads": {**_OLMO3, "num_attention_heads": 9, "num_key_value_heads": 3},
+    "smollm3": {
+        **_COMMON,
+        **_SPECIAL_IDS,
+        "model_type": "smollm3",
+        "mlp_bias": True,
+        "no_rope_layer_interval": 2,
+        "use_sliding_window": True,
+        "sliding_window": 5,
+        "rope_theta": 50.0,
+    },
 }
 MOE = ["qwen3-moe", "deepseek", "gpt-oss"]
+# The other sides of the later families' options, which only the slow tests train.
+SLOW_CONFIGS = ["ministral", "glm4-moe-plain", "qwen3-next-plain", "phi3-plain", "olmo3-nine-heads"]
 
 RECIPE = {
     "data.seq_len": 23,

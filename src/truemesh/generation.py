@@ -153,12 +153,17 @@ def _in_transformers(weights: WholeWeights, architecture: str) -> Callable[[], P
     # Newer transformers have renamed the argument, and the output.
     cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
+    rope = weights.config.get("rope_parameters", {})
+    short_context = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
+
     def start() -> Predict:
-        cache = None
+        cache, seen = None, torch.empty(1, 0, dtype=torch.long)
         model.model.rope_deltas = None  # it remembers how far an earlier prompt's images moved the positions
 
         def predict(ids: Tensor, inputs: dict[str, Tensor]) -> Tensor:
-            nonlocal cache
+            nonlocal cache, seen
+            if (seen := torch.cat([seen, ids], 1)).shape[1] == short_context + 1 > ids.shape[1]:
+                cache, ids = None, seen  # LongRoPE now turns the earlier keys at other frequencies too
             sent = {name: tensor.to(model.device) for name, tensor in {"input_ids": ids, **inputs}.items()}
             output = model(**sent, **{cache_name: cache}, use_cache=True, logits_to_keep=1)
             cache = output[cache_name]

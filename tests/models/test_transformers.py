@@ -1,6 +1,7 @@
 """A model is right when it matches transformers."""
 
 import copy
+import inspect
 import json
 import math
 import re
@@ -44,8 +45,9 @@ def summed_loss(model, rows, keys=None):
 def as_in_transformers(tensors, name, model_type):
     """Written out here, so that the import's own table is not taken on trust. None if `tensors` lacks it."""
     owner, _, leaf = name.rpartition(".")
-    if f"{owner}.q.{leaf}" in tensors:
-        return torch.cat([tensors[f"{owner}.{part}.{leaf}"] for part in "qkv"])
+    for parts in ("qkv", ("gate", "up")):
+        if f"{owner}.{parts[0]}.{leaf}" in tensors and not owner.endswith(".mlp"):
+            return torch.cat([tensors[f"{owner}.{part}.{leaf}"] for part in parts])
     tensor = tensors.get(name)
     if ".experts." not in name:
         return tensor
@@ -56,19 +58,29 @@ def as_in_transformers(tensors, name, model_type):
     return tensor.mT if name.endswith("down_proj") else tensor
 
 
-@pytest.mark.parametrize("name", fixtures.CONFIGS)
+def slow_if(names, is_slow):
+    return [pytest.param(name, marks=[pytest.mark.slow] * bool(is_slow(name))) for name in names]
+
+
+@pytest.mark.parametrize("name", slow_if(fixtures.CONFIGS, fixtures.SLOW_CONFIGS.__contains__))
 def test_three_steps_match(truemesh, awkward, tmp_path, name):
     compare_three_steps(truemesh, awkward, tmp_path, name)
 
 
 @pytest.mark.parametrize("name", ["mixtral", "qwen2"])
+def test_the_guide_shows_the_code_that_runs(pytestconfig, name):
+    assert inspect.getsource(FAMILIES[name].build) in (pytestconfig.rootpath / "docs/adding-a-model.md").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mixtral", "qwen2"])
 def test_the_families_of_the_guide_match(truemesh, awkward, tmp_path, monkeypatch, pytestconfig, name):
-    guide, module = (pytestconfig.rootpath / "docs/adding-a-model.md").read_text(), {"_COMMON": fixtures._COMMON}
+    guide, module = (pytestconfig.rootpath / "docs/adding-a-model.md").read_text(), {"_NO_BIAS": fixtures._NO_BIAS}
     *sources, entries = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)
     for source in sources:
         exec(source, module)
     monkeypatch.setitem(FAMILIES, name, module[name.upper()])
-    monkeypatch.setitem(fixtures.CONFIGS, name, eval(f"{{{entries}}}", module)[name])
+    assert eval(f"{{{entries}}}", module)[name] == fixtures.CONFIGS[name]
     compare_three_steps(truemesh, awkward, tmp_path, name)
     assert not ignored_keys(name)
 
@@ -87,6 +99,8 @@ HARMLESS = {
 # The same, of one family. transformers has no multi-token prediction either.
 HARMLESS_IN = {
     "deepseek_v3": {"head_dim", "qk_head_dim", "num_key_value_heads", "num_nextn_predict_layers"},
+    "glm4_moe": {"num_nextn_predict_layers"},
+    "phi3": {"original_max_position_embeddings"},
     "qwen3_moe": {"num_local_experts"},
 }
 
@@ -191,7 +205,7 @@ def test_presets_have_the_parameters_of_transformers(preset):
     with torch.device("meta"):
         theirs = fixtures.auto_class(config).from_config(transformers.AutoConfig.for_model(**copy.deepcopy(config)))
     tensors = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
-    names = {re.sub(r"\.[qkv]\.", ".", name) for name in shapes}
+    names = {re.sub(r"\.([qkv]|(?<=gate_up_proj\.)(gate|up))\.", ".", name) for name in shapes}
     shapes = {name: as_in_transformers(tensors, name, config["model_type"]).shape for name in names}
     assert shapes == {name: tuple(parameter.shape) for name, parameter in theirs.named_parameters()}
 

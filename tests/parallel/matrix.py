@@ -6,6 +6,9 @@ import math
 
 FAMILIES = ["llama", "qwen3", "qwen3-moe", "deepseek", "gpt-oss", "qwen3.5-vision", "qwen3.5-moe-vision"]
 DENSE = ("llama", "qwen3", "qwen3.5-vision")
+# These add options to the same layers, so they run on each axis alone and on all together, and not in every pair.
+VARIANTS = ["qwen2", "mistral", "mixtral", "glm4-moe", "qwen3-next", "phi3", "olmo3", "smollm3"]
+SPARSE_VARIANTS = ("mixtral", "glm4-moe", "qwen3-next")
 AXES = ("pp", "dp_replicate", "dp_shard", "cp", "tp")
 CHOICES = {
     "family": FAMILIES,
@@ -47,3 +50,9 @@ def as_layout(case):
     return case["family"], ",".join(
         f"{key}={value}" for key, value in case.items() if value != CHOICES[key][0] and key != "family"
     )
+
+
+def alone_and_together(family):
+    is_sparse = family in SPARSE_VARIANTS
+    alone = [*(f"{axis}=2" for axis in AXES), "tp=3,sequence_parallel=false", *["dp_shard=2,ep=2"] * is_sparse]
+    return [(family, layout) for layout in (*alone, "pp=2,dp_shard=2,cp=2,tp=2" + ",ep=4" * is_sparse)]

@@ -20,6 +20,11 @@ QUICK = [
 ]
 SLOW = [
     *map(matrix.as_layout, matrix.pairwise()),
+    *(case for family in matrix.VARIANTS for case in matrix.alone_and_together(family)),
+    *((family, "train.compile=full,train.compiler=aot_eager") for family in matrix.VARIANTS),
+    ("phi3", "cp=2,tp=2,train.compile=full,train.compiler=aot_eager"),
+    ("olmo3", f"tp=2,{COMPILED}"),
+    ("olmo3-nine-heads", "tp=2,train.weights=graph,train.recompute=selective"),
     ("deepseek", "pp=2,dp_shard=2,tp=2,ep=4"),
     ("gpt-oss", "pp=2,dp_shard=2,cp=2,ep=4,train.recompute=selective"),
     ("qwen3", "dp_shard=2,cp=2,tp=2,sequence_parallel=false"),

@@ -4,8 +4,10 @@ from truemesh.batch import Batch
 from truemesh.layers.attention import Attention
 from truemesh.layers.block import Block
 from truemesh.layers.context import own_tokens, whole_rows
+from truemesh.layers.delta_net import GatedDeltaNet
 from truemesh.layers.embedding import Embedding
 from truemesh.layers.head import Head
+from truemesh.layers.latent_attention import LatentAttention
 from truemesh.layers.linear import ColumnLinear, RowLinear
 from truemesh.layers.mlp import GatedMLP
 from truemesh.layers.model import Model, Named
@@ -27,8 +29,10 @@ __all__ = [
     "Contract",
     "Embedding",
     "Experts",
+    "GatedDeltaNet",
     "GatedMLP",
     "Head",
+    "LatentAttention",
     "Layer",
     "Metric",
     "MoE",

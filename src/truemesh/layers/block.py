@@ -1,25 +1,58 @@
-"""The pre-norm decoder block."""
+"""The decoder block."""
+
+from typing import Literal
 
 from torch import Tensor, nn
 
 from truemesh.batch import Batch
+from truemesh.errors import InputError
 from truemesh.layers.norm import RMSNorm
 from truemesh.layers.parameter import Contract, Layer
 from truemesh.spmd import Mesh
 
+# transformers' names for the norms before and after the mixer, and before and after the feed-forward layer.
+_NORMS: dict[str, tuple[str | None, ...]] = {
+    "pre": ("input_layernorm", None, "post_attention_layernorm", None),
+    "post": (None, "post_attention_layernorm", None, "post_feedforward_layernorm"),
+    "sandwich": (
+        "input_layernorm",
+        "post_attention_layernorm",
+        "pre_feedforward_layernorm",
+        "post_feedforward_layernorm",
+    ),
+}
+
 
 class Block(Layer):
+    """`norms` says where each branch has them: on its input, on its output, or on both."""
+
     def __init__(
-        self, mesh: Mesh, width: int, eps: float, self_attn: nn.Module, mlp: nn.Module, *, zero_centred: bool = False
+        self,
+        mesh: Mesh,
+        width: int,
+        eps: float,
+        self_attn: nn.Module,
+        mlp: nn.Module,
+        *,
+        zero_centred: bool = False,
+        norms: Literal["pre", "post", "sandwich"] = "pre",
+        residual_scale: float = 1.0,
     ) -> None:
         super().__init__(mesh)
-        self.contract = Contract(mesh.stream, mesh.stream)
-        self.input_layernorm = RMSNorm(mesh, width, eps, zero_centred=zero_centred)
+        if norms not in _NORMS:
+            raise InputError(f"A block's norms are one of {', '.join(_NORMS)}, not {norms!r}.")
+        self.contract, self.residual_scale = Contract(mesh.stream, mesh.stream), residual_scale
         self.mixer_name = getattr(self_attn, "name_in_block", "self_attn")
-        self.add_module(self.mixer_name, self_attn)
-        self.post_attention_layernorm = RMSNorm(mesh, width, eps, zero_centred=zero_centred)
-        self.mlp = mlp
+        names = _NORMS[norms]
+        self.branches = ((names[0], self.mixer_name, names[1]), (names[2], "mlp", names[3]))
+        layers = {self.mixer_name: self_attn, "mlp": mlp}
+        for name in filter(None, (*self.branches[0], *self.branches[1])):
+            module = layers[name] if name in layers else RMSNorm(mesh, width, eps, zero_centred=zero_centred)
+            self.add_module(name, module)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        x = x + getattr(self, self.mixer_name)(self.input_layernorm(x), batch)
-        return x + self.mlp(self.post_attention_layernorm(x), batch)
+        for before, layer, after in self.branches:
+            y = getattr(self, layer)(getattr(self, before)(x) if before else x, batch)
+            y = getattr(self, after)(y) if after else y
+            x = x + (y if self.residual_scale == 1 else y * self.residual_scale)
+        return x

@@ -1,5 +1,7 @@
 """Gated DeltaNet: a sequence mixer with a state of fixed size, and its heads split over tp."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -22,6 +24,7 @@ class GatedDeltaNet(Layer):
     """A rank holds whole key heads, with the value heads that they serve. Those that do not divide are padded.
 
     Under cp the ranks trade their tokens for heads, so that each runs whole rows and none waits for another's state.
+    With `fused`, two projections make all that each key head needs, one head after the other.
     """
 
     name_in_block = "linear_attn"
@@ -41,6 +44,7 @@ class GatedDeltaNet(Layer):
         eps: float,
         init: Initialiser,
         activation: str = "silu",
+        fused: bool = False,
     ) -> None:
         super().__init__(mesh)
         self.contract = Contract(mesh.stream, mesh.stream)
@@ -49,21 +53,23 @@ class GatedDeltaNet(Layer):
         unit = mesh.cp.size
         # Apart, where transformers fuses them, so that each is split by its own heads.
         for_a_key_head = {"q": key_dim, "k": key_dim, "v": group * value_dim}
-        self.in_proj_qkv = nn.ModuleDict(
-            {
-                name: ColumnLinear(mesh, width, key_heads * size, init, multiple_of=unit * size)
-                for name, size in for_a_key_head.items()
-            }
-        )
+        self.fused, self.qkvz_sizes, self.ba_sizes = fused, [*for_a_key_head.values(), group * value_dim], [group] * 2
+
+        def projection(for_a_key_head: int) -> ColumnLinear:
+            return ColumnLinear(mesh, width, key_heads * for_a_key_head, init, multiple_of=unit * for_a_key_head)
+
+        if fused:
+            self.in_proj_qkvz, self.in_proj_ba = projection(sum(self.qkvz_sizes)), projection(2 * group)
+        else:
+            self.in_proj_qkv = nn.ModuleDict({name: projection(size) for name, size in for_a_key_head.items()})
         self.conv1d = nn.ModuleDict(
             {
                 name: _Convolution(mesh, key_heads * size, taps, init, unit * size)
                 for name, size in for_a_key_head.items()
             }
         )
-        self.in_proj_z = ColumnLinear(mesh, width, value_heads * value_dim, init, multiple_of=unit * group * value_dim)
-        self.in_proj_b = ColumnLinear(mesh, width, value_heads, init, multiple_of=unit * group)
-        self.in_proj_a = ColumnLinear(mesh, width, value_heads, init, multiple_of=unit * group)
+        if not fused:
+            self.in_proj_z, self.in_proj_b, self.in_proj_a = map(projection, (group * value_dim, group, group))
         self.declare("dt_bias", (value_heads,), constant(1), S(0), unit * group)
         self.declare("A_log", (value_heads,), _log_of_rates, S(0), unit * group)
         self.norm = RMSNorm(mesh, value_dim, eps, S(HEADS))
@@ -72,14 +78,26 @@ class GatedDeltaNet(Layer):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         x, wide = redistribute(x, self.mesh.tp, self.mesh.stream, R), sum_dtype(x.dtype)
         cp, places = self.mesh.cp, whole_rows(batch.places, self.mesh.cp)
-        q, k, v = (self.conv1d[name](whole_rows(self.in_proj_qkv[name](x), cp, S(HEADS)), places) for name in "qkv")
+        projected = self._projections(x)
+        q, k, v = (self.conv1d[name](whole_rows(projected(name), cp, S(HEADS)), places) for name in "qkv")
         q, k, v = (self.activation(t) for t in (q, k, v))
         q, k = self._unit_heads(q, self.key_dim**-0.5), self._unit_heads(k, 1.0)
-        decay = -self.A_log.to(wide).exp() * F.softplus(self.in_proj_a(x).to(wide) + self.dt_bias.to(wide))
-        decay, beta = (whole_rows(t, cp, S(HEADS)) for t in (decay, self.in_proj_b(x).sigmoid()))
+        decay = -self.A_log.to(wide).exp() * F.softplus(projected("a").to(wide) + self.dt_bias.to(wide))
+        decay, beta = (whole_rows(t, cp, S(HEADS)) for t in (decay, projected("b").sigmoid()))
         y = delta_rule(q, k, v.unflatten(-1, (-1, self.value_dim)), decay, beta, places, self.kernels)
         y = own_tokens(y, cp, S(HEADS))
-        return self.out_proj(self.norm(y).flatten(HEADS) * F.silu(self.in_proj_z(x)))
+        return self.out_proj(self.norm(y).flatten(HEADS) * F.silu(projected("z")))
+
+    def _projections(self, x: Tensor) -> Callable[[str], Tensor]:
+        """By their letters. Where they are apart, each is made only when it is needed."""
+        if not self.fused:
+            return lambda name: (self.in_proj_qkv[name] if name in "qkv" else getattr(self, f"in_proj_{name}"))(x)
+        parts = [
+            part
+            for layer, sizes in ((self.in_proj_qkvz, self.qkvz_sizes), (self.in_proj_ba, self.ba_sizes))
+            for part in layer(x).unflatten(-1, (-1, sum(sizes))).split(sizes, -1)
+        ]
+        return lambda name: parts["qkvzba".index(name)].flatten(HEADS)
 
     def _unit_heads(self, x: Tensor, length: float) -> Tensor:
         heads = x.unflatten(-1, (-1, self.key_dim)).to(sum_dtype(x.dtype))

@@ -1,10 +1,11 @@
 """The gated feed-forward layer, with its hidden features split over tp."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from truemesh.batch import Batch
 from truemesh.layers.linear import ColumnLinear, RowLinear, project
@@ -23,17 +24,31 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class GatedMLP(Layer):
+    """`fused` only names the first two projections, as the parts of a `gate_up_proj`."""
+
     def __init__(
-        self, mesh: Mesh, width: int, hidden: int, init: Initialiser, bias: bool = False, activation: str = "silu"
+        self,
+        mesh: Mesh,
+        width: int,
+        hidden: int,
+        init: Initialiser,
+        bias: bool = False,
+        activation: str = "silu",
+        *,
+        fused: bool = False,
     ) -> None:
         super().__init__(mesh)
         self.contract = Contract(mesh.stream, mesh.stream)
-        self.activation = ACTIVATIONS[activation]
-        self.gate_proj = ColumnLinear(mesh, width, hidden, init, bias)
-        self.up_proj = ColumnLinear(mesh, width, hidden, init, bias)
+        self.activation, self.fused = ACTIVATIONS[activation], fused
+        gate, up = (ColumnLinear(mesh, width, hidden, init, bias) for _ in range(2))
+        if fused:
+            self.gate_up_proj = nn.ModuleDict({"gate": gate, "up": up})
+        else:
+            self.gate_proj, self.up_proj = gate, up
         self.down_proj = RowLinear(mesh, hidden, width, init, bias)
 
     def forward(self, x: Tensor, batch: Batch | None = None) -> Tensor:
         x = redistribute(x, self.mesh.tp, self.mesh.stream, R)
-        gate, up = project(x, self.gate_proj, self.up_proj)
+        projections: Iterable[Any] = self.gate_up_proj.values() if self.fused else (self.gate_proj, self.up_proj)
+        gate, up = project(x, *projections)
         return self.down_proj(self.activation(gate) * up)

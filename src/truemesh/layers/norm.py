@@ -1,12 +1,13 @@
-"""Normalisation over the last dimension, which must be whole."""
+"""Normalisation over the last dimension."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from truemesh.batch import Batch
 from truemesh.kernels.precision import sum_dtype
 from truemesh.layers.parameter import Contract, Layer, constant, on_stream
-from truemesh.spmd import I, Mesh, R
+from truemesh.spmd import I, Mesh, P, R, S, redistribute
 from truemesh.spmd.types import Sharding
 
 
@@ -32,6 +33,22 @@ class RMSNorm(Layer):
             return F.rms_norm(x, x.shape[-1:], self.weight.view(-1), self.eps)
         wide = sum_dtype(x.dtype)  # in bfloat16, adding 1 would round a small weight away
         return F.rms_norm(x.to(wide), x.shape[-1:], 1 + self.weight.to(wide), self.eps).to(x.dtype)
+
+
+class SplitRMSNorm(Layer):
+    """One norm over all the outputs of a ColumnLinear. The ranks of tp exchange only their sums of squares."""
+
+    weight: Tensor
+
+    def __init__(self, mesh: Mesh, width: int, eps: float, multiple_of: int = 1) -> None:
+        super().__init__(mesh)
+        self.width, self.eps, self.contract = width, eps, Contract(S(-1), S(-1))
+        self.declare("weight", (width,), constant(1), S(0), multiple_of)
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = x.to(sum_dtype(x.dtype))
+        squares = redistribute(wide.square().sum(-1, keepdim=True), self.mesh.tp, P, R)
+        return (wide * torch.rsqrt(squares / self.width + self.eps) * self.weight).to(x.dtype)
 
 
 class LayerNorm(Layer):

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from truemesh.kernels.precision import sum_dtype
+from truemesh.layers.context import own_tokens, whole_rows
+from truemesh.spmd import Mesh
 
 Settings = Mapping[str, Any]
 
@@ -49,10 +51,13 @@ class Rope:
 
     def __call__(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Rotate [rows, tokens, heads, width]. The results have the pairs' first features first, in either layout."""
-        positions = positions.unsqueeze(-1) if positions.ndim == 2 else positions[..., self.axes]
-        angles = (positions.unsqueeze(-2).float() * self.frequencies).to(sum_dtype(q.dtype))
+        angles = self._angles(positions).unsqueeze(-2).to(sum_dtype(q.dtype))
         cos, sin = (angles.cos() * self.gain).to(q.dtype), (angles.sin() * self.gain).to(q.dtype)
         return self._rotate(q, cos, sin), self._rotate(k, cos, sin)
+
+    def _angles(self, positions: Tensor) -> Tensor:
+        positions = positions.unsqueeze(-1) if positions.ndim == 2 else positions[..., self.axes]
+        return positions.float() * self.frequencies
 
     def _rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         rest: list[Tensor] = []
@@ -60,6 +65,35 @@ class Rope:
             x, *rest = x.split([2 * cos.shape[-1], x.shape[-1] - 2 * cos.shape[-1]], -1)
         first, second = x.unflatten(-1, (-1, 2)).unbind(-1) if self.interleaved else x.chunk(2, dim=-1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin, *rest], dim=-1)
+
+
+class LongRope(Rope):
+    """A document that is longer than the original context is turned at other frequencies, from its first token on.
+
+    transformers decides once for a batch, by its longest row. Deciding for each document gives what that document
+    would get there alone, whatever it is packed with and whichever rank has it.
+    """
+
+    def __init__(self, width: int, settings: Settings, mesh: Mesh) -> None:
+        super().__init__(width, {**settings, "rope_type": "default"}, mesh.device)
+        self.cp, self.context = mesh.cp, settings["original_max_position_embeddings"]
+        base = settings["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32, device="cpu") / width)
+        self.frequencies, self.long_frequencies = (
+            (1.0 / (torch.tensor(settings[key], dtype=torch.float32, device="cpu") * base)).to(mesh.device)
+            for key in ("short_factor", "long_factor")
+        )
+        gain = settings.get("attention_factor")
+        self.gain = math.sqrt(1 + math.log(max(settings["factor"], 1), self.context)) if gain is None else gain
+
+    def _angles(self, positions: Tensor) -> Tensor:
+        if (length := positions.shape[1] * self.cp.size) <= self.context:
+            return super()._angles(positions)
+        row = whole_rows(positions, self.cp)
+        starts = torch.arange(length, device=row.device) - row
+        # So far past its start, only a document that is still going on has that position.
+        reached = own_tokens(row.gather(1, (starts + self.context).clamp(max=length - 1)), self.cp)
+        frequencies = torch.where((reached == self.context).unsqueeze(-1), self.long_frequencies, self.frequencies)
+        return positions.unsqueeze(-1).float() * frequencies
 
 
 def _stretch(frequencies: Tensor, factor: float, kept: Tensor) -> Tensor:

@@ -8,9 +8,10 @@ from typing import Any
 from truemesh.console import warn
 from truemesh.errors import InputError
 from truemesh.layers.mlp import ACTIVATIONS
-from truemesh.layers.rope import SCALINGS
 from truemesh.models.family import Config, require_positive
+from truemesh.models.mistral import as_transformers_reads_it
 from truemesh.models.registry import FAMILIES
+from truemesh.models.rope_settings import older_spelling, rope_tables, settle_rope
 
 # Features that truemesh lacks, each with the values that turn it off.
 _OFF: dict[str, tuple[Any, ...]] = {
@@ -44,6 +45,7 @@ _BOOKKEEPING = {
 
 def read_config(raw: Config, origin: str) -> dict[str, Any]:
     """Fill in the defaults and settle the spelling. `origin` names the file in messages."""
+    raw = as_transformers_reads_it(raw)
     kind = raw.get("model_type")
     if not isinstance(kind, str) or kind not in FAMILIES:
         raise InputError(f"{origin}: model_type {kind!r} is not supported. truemesh trains {', '.join(FAMILIES)}.")
@@ -80,8 +82,9 @@ def read_config(raw: Config, origin: str) -> dict[str, Any]:
         family.settle(config)
         if not family.text:
             _check_sizes(config)
-            _refuse_features(config["rope_parameters"], allowed, origin)
-            _check_rope(config, allowed)
+            for rope in rope_tables(config, family):
+                _refuse_features(rope, allowed, origin)
+                settle_rope(rope, config, family, allowed)
     except ValueError as error:
         raise InputError(f"{origin}: {error}.") from None
     return config
@@ -100,12 +103,16 @@ def defining_keys(config: Config) -> dict[str, Any]:
 
 def config_file(config: Config) -> bytes:
     """A config.json that gives RoPE in both spellings: transformers 4 reads only the older one."""
-    older = {}
-    if FAMILIES[config["model_type"]].is_in_transformers_4:
-        scaling = dict(config["rope_parameters"])
-        theta = scaling.pop("rope_theta")
-        older = {"rope_theta": theta, "rope_scaling": None if scaling["rope_type"] == "default" else scaling}
-    return json.dumps({**config, **older, "_name_or_path": ""}, indent=2, sort_keys=True).encode() + b"\n"
+    return json.dumps({**_in_both_spellings(config), "_name_or_path": ""}, indent=2, sort_keys=True).encode() + b"\n"
+
+
+def _in_both_spellings(config: Config) -> Config:
+    family = FAMILIES[config["model_type"]]
+    if not family.is_in_transformers_4:
+        return config
+    if family.text:
+        return {**config, "text_config": _in_both_spellings(config["text_config"])}
+    return {**config, **older_spelling(config, family)}
 
 
 def _without_quantisation(raw: Config, origin: str) -> Config:
@@ -140,20 +147,3 @@ def _check_sizes(config: Config) -> None:
         raise ValueError(f"hidden_act {config['hidden_act']} is not supported, only {', '.join(ACTIVATIONS)}")
     if not 0 <= config.get("router_aux_loss_coef", 0) < math.inf:
         raise ValueError("router_aux_loss_coef must be zero or more")
-
-
-def _check_rope(config: dict[str, Any], allowed: dict[str, tuple[Any, ...]]) -> None:
-    rope = config["rope_parameters"]
-    if "original_max_position_embeddings" in rope and (outer := config.get("original_max_position_embeddings")):
-        rope["original_max_position_embeddings"] = outer  # it wins in transformers too
-    rope.pop("type", None)  # the older name of rope_type
-    if rope.get("rope_type") not in list(SCALINGS):
-        raise ValueError(f"RoPE scaling {rope.get('rope_type')!r} is not supported, only {', '.join(SCALINGS)}")
-    if rope["rope_type"] == "yarn" and rope.get("factor") is None:
-        rope["factor"] = config["max_position_embeddings"] / rope["original_max_position_embeddings"]
-    for key, value in rope.items():
-        required = key in ("rope_theta", "factor", "original_max_position_embeddings")
-        if key == "rope_type" or key in allowed or (not value and not required):
-            continue
-        if not isinstance(value, int | float) or not 0 < value < math.inf:
-            raise ValueError(f"the RoPE setting {key} = {json.dumps(value)[:80]} must be a positive number")

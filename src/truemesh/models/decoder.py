@@ -15,9 +15,10 @@ from truemesh.layers.model import Model
 from truemesh.layers.moe import Experts
 from truemesh.layers.norm import RMSNorm
 from truemesh.layers.parameter import normal
-from truemesh.layers.rope import Rope
+from truemesh.layers.rope import LongRope, Rope
 from truemesh.layers.router import Balancing, Router
 from truemesh.models.family import Config
+from truemesh.models.rope_settings import rotary_width
 from truemesh.spmd import Mesh
 
 
@@ -27,16 +28,23 @@ def decoder(
     layers_of: Callable[[int], tuple[nn.Module, nn.Module]],
     zero_centred: bool = False,
     tower: Mapping[str, nn.Module] | None = None,
+    *,
+    prefix: str | None = None,
+    **block: Any,
 ) -> Model:
-    """`layers_of(index)` gives a block's sequence mixer and its feed-forward layer. `tower` reads images."""
+    """`layers_of(index)` gives a block's sequence mixer and its feed-forward layer. `tower` reads images.
+
+    `prefix` is the language model's name among transformers' modules. Other options go to each Block.
+    """
     vocab_size, width, eps = config["vocab_size"], config["hidden_size"], config["rms_norm_eps"]
     init = normal(config["initializer_range"])
     padding_id = None if config["pad_token_id"] is None else config["pad_token_id"] % vocab_size
     embedding = (EmbeddingWithImages if tower else Embedding)(mesh, vocab_size, width, init, padding_id)
     blocks = (
-        Block(mesh, width, eps, *layers_of(i), zero_centred=zero_centred) for i in range(config["num_hidden_layers"])
+        Block(mesh, width, eps, *layers_of(i), zero_centred=zero_centred, **block)
+        for i in range(config["num_hidden_layers"])
     )
-    prefix = "model.language_model" if tower else "model"
+    prefix = prefix or ("model.language_model" if tower else "model")
     units = {
         **(tower or {}),
         f"{prefix}.embed_tokens": embedding,
@@ -49,17 +57,29 @@ def decoder(
     return model
 
 
-def attention(config: Config, mesh: Mesh, rope: Rope | None = None, **options: Any) -> Attention:
+def attention(
+    config: Config, mesh: Mesh, rope: Rope | None = None, *, rotary: bool = True, **options: Any
+) -> Attention:
     return Attention(
         mesh,
         config["hidden_size"],
         heads=config["num_attention_heads"],
         kv_heads=config["num_key_value_heads"],
         head_dim=config["head_dim"],
-        rope=rope or Rope(config["head_dim"], config["rope_parameters"], mesh.device),
+        rope=(rope or layer_rope(config, mesh)) if rotary else None,
         init=normal(config["initializer_range"]),
         **options,
     )
+
+
+def layer_rope(config: Config, mesh: Mesh, index: int | None = None) -> Rope:
+    """Give the layer's `index` where each of the `layer_types` has settings of its own."""
+    settings = config["rope_parameters"] if index is None else config["rope_parameters"][config["layer_types"][index]]
+    width = rotary_width(config, settings)
+    if settings["rope_type"] != "longrope":
+        return Rope(width, settings, mesh.device)
+    stretch = config["max_position_embeddings"] / settings["original_max_position_embeddings"]
+    return LongRope(width, {**settings, "factor": settings.get("factor") or stretch}, mesh)
 
 
 def window(config: Config, index: int) -> int | None:
@@ -69,14 +89,14 @@ def window(config: Config, index: int) -> int | None:
     if kind != "sliding_attention" or (config["sliding_window"] or 0) < 1:
         raise InputError(
             f"config.json: layer_types has {kind}. The model supports full_attention, and sliding_attention with a "
-            "positive sliding_window (and for Qwen3, use_sliding_window)."
+            "positive sliding_window (and for Qwen, use_sliding_window)."
         )
     return config["sliding_window"]
 
 
-def mlp(config: Config, mesh: Mesh, bias: bool = False, hidden: int | None = None) -> GatedMLP:
+def mlp(config: Config, mesh: Mesh, bias: bool = False, hidden: int | None = None, **options: Any) -> GatedMLP:
     init, hidden = normal(config["initializer_range"]), hidden or config["intermediate_size"]
-    return GatedMLP(mesh, config["hidden_size"], hidden, init, bias, config["hidden_act"])
+    return GatedMLP(mesh, config["hidden_size"], hidden, init, bias, config["hidden_act"], **options)
 
 
 def softmax_router(config: Config, mesh: Mesh, count: int, **options: Any) -> Router:

@@ -11,21 +11,28 @@ from truemesh.layers.parameter import normal
 from truemesh.layers.rope import Rope, yarn_gain
 from truemesh.layers.router import Balancing, Router
 from truemesh.models.decoder import decoder, experts, mlp
-from truemesh.models.family import SMALL, TINY, Config, Family, Fit, require_at_most, require_positive, sizes
+from truemesh.models.family import (
+    SMALL,
+    TINY,
+    Config,
+    Family,
+    Fit,
+    drop_published_code,
+    require_at_most,
+    require_positive,
+    sizes,
+)
 from truemesh.models.forms import experts_apart_or_stacked
 from truemesh.spmd import Mesh
 
 # transformers gives the latents' norms this, and not rms_norm_eps.
 _LATENT_EPS = 1e-6
 _HEAD_SIZES = ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
-# The published folders name their own copy of the model, in whose place transformers runs its built-in one.
-_PUBLISHED_CODE = "modeling_deepseek.DeepseekV3ForCausalLM"
 
 
 def build(config: Config, mesh: Mesh) -> Model:
     def layers_of(index: int) -> tuple[nn.Module, nn.Module]:
-        is_dense = index < config["first_k_dense_replace"]
-        return _attention(config, mesh), mlp(config, mesh) if is_dense else _moe(config, mesh)
+        return _attention(config, mesh), feed_forward(config, mesh, index)
 
     return decoder(config, mesh, layers_of)
 
@@ -52,7 +59,9 @@ def _attention(config: Config, mesh: Mesh) -> LatentAttention:
     )
 
 
-def _moe(config: Config, mesh: Mesh) -> MoE:
+def feed_forward(config: Config, mesh: Mesh, index: int) -> nn.Module:
+    if index < config["first_k_dense_replace"]:
+        return mlp(config, mesh)
     router = Router(
         mesh,
         config["hidden_size"],
@@ -72,12 +81,15 @@ def _moe(config: Config, mesh: Mesh) -> MoE:
 
 
 def _settle(config: dict[str, Any]) -> None:
-    if (code := config.pop("auto_map", None)) and _PUBLISHED_CODE not in str(code):
-        raise ValueError("auto_map names custom code, which is not supported")
+    drop_published_code(config, "modeling_deepseek.DeepseekV3ForCausalLM")
     config["num_key_value_heads"] = config["num_attention_heads"]  # every head has keys of its own
+    require_positive(config, *_HEAD_SIZES, "kv_lora_rank", *["q_lora_rank"] * (config["q_lora_rank"] is not None))
+    settle_experts(config)
+
+
+def settle_experts(config: dict[str, Any]) -> None:
     config["first_k_dense_replace"] = config["first_k_dense_replace"] or 0
-    require_positive(config, *_HEAD_SIZES, "kv_lora_rank", "moe_intermediate_size", "n_routed_experts", "n_group")
-    require_positive(config, *["q_lora_rank"] * (config["q_lora_rank"] is not None))
+    require_positive(config, "moe_intermediate_size", "n_routed_experts", "n_group")
     require_at_most(config, "topk_group", config["n_group"], "groups")
     group, rest = divmod(config["n_routed_experts"], config["n_group"])
     if rest or group < 2:
@@ -88,6 +100,10 @@ def _settle(config: dict[str, Any]) -> None:
 
 
 def _shrink(config: Config, fit: Fit) -> Config:
+    return {**shrink_experts(config, fit), **_latent(config["q_lora_rank"] and 11, 7, 6, 8, 5)}
+
+
+def shrink_experts(config: Config, fit: Fit) -> Config:
     dense, is_limited = config["first_k_dense_replace"], config["topk_group"] < config["n_group"]
     return {
         "n_routed_experts": fit.experts,
@@ -95,7 +111,6 @@ def _shrink(config: Config, fit: Fit) -> Config:
         "n_group": 3 if is_limited else 1,
         "topk_group": 2 if is_limited else 1,
         "first_k_dense_replace": 2 if dense >= config["num_hidden_layers"] else min(dense, 1),
-        **_latent(config["q_lora_rank"] and 11, 7, 6, 8, 5),
     }
 
 
@@ -103,13 +118,13 @@ def _latent(q_rank: int | None, kv_rank: int, *head_sizes: int) -> dict[str, Any
     return {"q_lora_rank": q_rank, "kv_lora_rank": kv_rank, **dict(zip(_HEAD_SIZES, head_sizes, strict=True))}
 
 
-def _sparse(count: int, top_k: int, hidden: int, groups: int, dense: int) -> dict[str, Any]:
+def sparse(count: int, top_k: int, hidden: int, groups: int, dense: int) -> dict[str, Any]:
     return {
         "n_routed_experts": count,
         "num_experts_per_tok": top_k,
         "moe_intermediate_size": hidden,
         "n_group": groups,
-        "topk_group": groups // 2,
+        "topk_group": max(1, groups // 2),
         "first_k_dense_replace": dense,
     }
 
@@ -151,18 +166,18 @@ DEEPSEEK_V3 = Family(
     shrink=_shrink,
     has_routing_bias=True,
     presets={
-        "deepseek-v3-tiny": {**_without_head_dim(TINY), **_latent(64, 32, 16, 16, 32), **_sparse(16, 2, 64, 4, 1)},
+        "deepseek-v3-tiny": {**_without_head_dim(TINY), **_latent(64, 32, 16, 16, 32), **sparse(16, 2, 64, 4, 1)},
         "deepseek-v3-small": {
             **_without_head_dim(SMALL),
             **_latent(192, 128, 32, 32, 64),
-            **_sparse(16, 4, 192, 4, 1),
+            **sparse(16, 4, 192, 4, 1),
             "num_hidden_layers": 4,
         },
         "deepseek-v3-671b": {
             **_PUBLISHED,
             **sizes(61, 7168, 18_432, 128, 128),
             **_latent(1536, 512, 128, 64, 128),
-            **_sparse(256, 8, 2048, 8, 3),
+            **sparse(256, 8, 2048, 8, 3),
         },
     },
 )

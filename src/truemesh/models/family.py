@@ -1,11 +1,13 @@
 """What a model family gives: its assembly and its presets."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from truemesh.data.tokenizer_files import BYTE_END_OF_TEXT
 from truemesh.layers.model import Model
+from truemesh.layers.rope import SCALINGS
 from truemesh.models.forms import Form, Shape, as_it_is
 from truemesh.spmd import Mesh
 
@@ -44,6 +46,9 @@ class Family:
     is_in_transformers_4: bool = True
     # Of a multimodal model: the family of its `text_config`.
     text: "Family | None" = None
+    rope_types: tuple[str, ...] = tuple(SCALINGS)
+    # Whether `rope_parameters` has a table for each of the `layer_types`.
+    has_rope_by_layer_type: bool = False
 
 
 def text_of(config: Config) -> Config:
@@ -52,7 +57,8 @@ def text_of(config: Config) -> Config:
 
 
 def has_tower(config: Config) -> bool:
-    return "vision_config" in config
+    """Whether truemesh runs one. It prepares images only for those that merge patches, as Qwen2-VL's does."""
+    return "spatial_merge_size" in config.get("vision_config", ())
 
 
 def sizes(layers: int, width: int, hidden: int, heads: int, kv_heads: int, tied: bool = False) -> dict[str, Any]:
@@ -67,10 +73,32 @@ def sizes(layers: int, width: int, hidden: int, heads: int, kv_heads: int, tied:
     }
 
 
+def plain_rope(theta: float, **settings: Any) -> dict[str, Any]:
+    return {"rope_type": "default", "rope_theta": theta, **settings}
+
+
 def require_positive(config: Config, *keys: str) -> None:
     for key in keys:
         if type(config[key]) is not int or config[key] < 1:
             raise ValueError(f"{key} must be a positive whole number, not {config[key]}")
+
+
+def require_above_zero(config: Config, *keys: str) -> None:
+    for key in keys:
+        if type(config[key]) not in (int, float) or not 0 < config[key] < math.inf:
+            raise ValueError(f"{key} must be a positive number, not {config[key]}")
+
+
+def settle_window(config: dict[str, Any]) -> None:
+    """Of a family with one window for all layers, or none."""
+    if config["sliding_window"] is not None:
+        require_positive(config, "sliding_window")
+
+
+def drop_published_code(config: dict[str, Any], name: str) -> None:
+    """Published folders may name their own copy of the model, in whose place transformers runs its built-in one."""
+    if (code := config.pop("auto_map", None)) and name not in str(code):
+        raise ValueError("auto_map names custom code, which is not supported")
 
 
 def require_at_most(config: Config, key: str, limit: int, what: str) -> None:
@@ -83,3 +111,5 @@ def require_at_most(config: Config, key: str, limit: int, what: str) -> None:
 _BYTES = {"vocab_size": BYTE_END_OF_TEXT + 1, "max_position_embeddings": 2048}
 TINY = {**_BYTES, **sizes(4, 128, 384, 4, 2), "head_dim": 32}
 SMALL = {**_BYTES, **sizes(8, 512, 1536, 8, 4), "head_dim": 64}
+# For a family whose default ids are past the end of that vocabulary.
+BYTE_IDS = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": BYTE_END_OF_TEXT}

@@ -44,6 +44,7 @@ def miniature(config: Config, tp: int, small_tp: int, experts: int = 12) -> dict
         "head_dim": 8,
         "num_hidden_layers": 2,
         "pad_token_id": None if config["pad_token_id"] is None else 3,
+        **_partly_rotary(config),
         **family.shrink(config, fit),
     }
     if "num_experts_per_tok" in config:
@@ -55,3 +56,10 @@ def miniature(config: Config, tp: int, small_tp: int, experts: int = 12) -> dict
     if config.get("sliding_window"):
         small["sliding_window"] = 5
     return small
+
+
+def _partly_rotary(config: Config) -> Config:
+    """A share of the small head that is whole pairs."""
+    rope = config["rope_parameters"]
+    is_partial = (rope.get("partial_rotary_factor") or 1) < 1
+    return {"rope_parameters": {**rope, "partial_rotary_factor": 0.75}} if is_partial else {}

@@ -16,6 +16,7 @@ from truemesh.models.decoder import decoder, experts, mlp, softmax_router
 from truemesh.models.family import SMALL, TINY, Config, Family, Fit, require_at_most, require_positive
 from truemesh.models.forms import Form, Shape, experts_apart_or_stacked, renamed, rows_of_fused
 from truemesh.models.qwen3 import qwen3_attention
+from truemesh.models.rope_settings import rotary_width
 from truemesh.spmd import Mesh
 
 _LINEAR_SIZES = ("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
@@ -23,8 +24,8 @@ _LINEAR_SIZES = ("linear_num_key_heads", "linear_num_value_heads", "linear_key_h
 
 def build(config: Config, mesh: Mesh, tower: Mapping[str, nn.Module] | None = None) -> Model:
     def layers_of(index: int) -> tuple[nn.Module, nn.Module]:
-        mixer = _delta_net if config["layer_types"][index] == "linear_attention" else _attention
-        return mixer(config, mesh), (_moe if _has_experts(config) else mlp)(config, mesh)
+        mixer = delta_net if config["layer_types"][index] == "linear_attention" else _attention
+        return mixer(config, mesh), (moe if _has_experts(config) else mlp)(config, mesh)
 
     return decoder(config, mesh, layers_of, zero_centred=True, tower=tower)
 
@@ -33,12 +34,8 @@ def _has_experts(config: Config) -> bool:
     return config["model_type"] == "qwen3_5_moe_text"
 
 
-def _rotary_width(config: Config) -> int:
-    return int(config["head_dim"] * config["rope_parameters"].get("partial_rotary_factor", 1))
-
-
 def _attention(config: Config, mesh: Mesh) -> nn.Module:
-    settings, width = config["rope_parameters"], _rotary_width(config)
+    width = rotary_width(config, settings := config["rope_parameters"])
     # Time, height and width take the pairs in turns, until height and width have had their sections.
     sections = settings.get("mrope_section", [11, 11, 10])
     axes = [pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in range(width // 2)]
@@ -46,7 +43,7 @@ def _attention(config: Config, mesh: Mesh) -> nn.Module:
     return qwen3_attention(config, mesh, rope=rope, gated=True, zero_centred=True)
 
 
-def _delta_net(config: Config, mesh: Mesh) -> nn.Module:
+def delta_net(config: Config, mesh: Mesh, **options: Any) -> nn.Module:
     key_heads, value_heads, key_dim, value_dim = (config[key] for key in _LINEAR_SIZES)
     return GatedDeltaNet(
         mesh,
@@ -59,13 +56,14 @@ def _delta_net(config: Config, mesh: Mesh) -> nn.Module:
         eps=config["rms_norm_eps"],
         init=normal(config["initializer_range"]),
         activation=config["hidden_act"],
+        **options,
     )
 
 
-def _moe(config: Config, mesh: Mesh) -> nn.Module:
+def moe(config: Config, mesh: Mesh, renormalise: bool = True) -> nn.Module:
     return MoE(
         mesh,
-        softmax_router(config, mesh, config["num_experts"]),
+        softmax_router(config, mesh, config["num_experts"], renormalise=renormalise),
         experts(config, mesh, config["num_experts"], config["moe_intermediate_size"]),
         mlp(config, mesh, hidden=config["shared_expert_intermediate_size"]),
         shared_gate=WholeLinear(mesh, config["hidden_size"], 1, normal(config["initializer_range"])),
@@ -88,20 +86,16 @@ def _forms_without_a_tower(name: str, shape: Shape, config: Config) -> list[Form
     return own + renamed(own, {"model.": "model.language_model."}) if name.startswith("model.") else own
 
 
-def _settle(config: dict[str, Any]) -> None:
+def settle_mixers(config: Config) -> None:
     require_positive(config, *_LINEAR_SIZES, "linear_conv_kernel_dim")
     if config["linear_num_value_heads"] % config["linear_num_key_heads"]:
         raise ValueError("linear_num_value_heads must be a multiple of linear_num_key_heads")
     if others := set(config["layer_types"]) - {"linear_attention", "full_attention"}:
-        raise ValueError(f"layer_types has {min(others)}, and Qwen3.5 has only linear_attention and full_attention")
-    factor = config["rope_parameters"].get("partial_rotary_factor", 1)
-    if (
-        not isinstance(factor, int | float)
-        or not 0 < factor <= 1
-        or _rotary_width(config) % 2
-        or not _rotary_width(config)
-    ):
-        raise ValueError("partial_rotary_factor must leave an even number of a head's features to rotate")
+        raise ValueError(f"layer_types has {min(others)}, and the model has only linear_attention and full_attention")
+
+
+def _settle(config: dict[str, Any]) -> None:
+    settle_mixers(config)
     sections = config["rope_parameters"].get("mrope_section", [0] * 3)
     if not isinstance(sections, list) or [type(size) for size in sections] != [int] * 3:
         raise ValueError("mrope_section must be three whole numbers")
@@ -110,11 +104,15 @@ def _settle(config: dict[str, Any]) -> None:
         require_at_most(config, "num_experts_per_tok", config["num_experts"], "experts")
 
 
-def _shrink(config: Config, fit: Fit) -> Config:
+def shrink_mixers(config: Config, fit: Fit) -> Config:
     key_heads, value_heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
     heads = fit.heads(key_heads)
+    return linear(heads, heads * min(2, value_heads // key_heads), 6, 5)
+
+
+def _shrink(config: Config, fit: Fit) -> Config:
     small = {
-        **linear(heads, heads * min(2, value_heads // key_heads), 6, 5),
+        **shrink_mixers(config, fit),
         "rope_parameters": {**config["rope_parameters"], "partial_rotary_factor": 0.75, "mrope_section": [1, 1, 1]},
     }
     return small | (sparse(fit.experts, config["num_experts_per_tok"], 13) if _has_experts(config) else {})

@@ -7,7 +7,17 @@ from torch import nn
 from truemesh.layers.model import Model
 from truemesh.layers.moe import MoE
 from truemesh.models.decoder import decoder, experts, mlp, softmax_router
-from truemesh.models.family import SMALL, TINY, Config, Family, Fit, require_at_most, require_positive, sizes
+from truemesh.models.family import (
+    SMALL,
+    TINY,
+    Config,
+    Family,
+    Fit,
+    require_at_most,
+    require_positive,
+    settle_window,
+    sizes,
+)
 from truemesh.models.forms import experts_apart_or_stacked
 from truemesh.models.qwen3 import PUBLISHED, qwen3_attention
 from truemesh.spmd import Mesh
@@ -16,12 +26,12 @@ from truemesh.spmd import Mesh
 def build(config: Config, mesh: Mesh) -> Model:
     def layers_of(index: int) -> tuple[nn.Module, nn.Module]:
         mixer = qwen3_attention(config, mesh, window=config["sliding_window"])
-        return mixer, _moe(config, mesh) if _is_sparse(config, index) else mlp(config, mesh)
+        return mixer, _moe(config, mesh) if is_sparse(config, index) else mlp(config, mesh)
 
     return decoder(config, mesh, layers_of)
 
 
-def _is_sparse(config: Config, index: int) -> bool:
+def is_sparse(config: Config, index: int) -> bool:
     in_step = (index + 1) % config["decoder_sparse_step"] == 0
     return in_step and index not in config["mlp_only_layers"] and config["num_experts"] > 0
 
@@ -34,15 +44,18 @@ def _moe(config: Config, mesh: Mesh) -> MoE:
 def _settle(config: dict[str, Any]) -> None:
     # transformers 5 writes the first name and reads both. transformers 4 reads only the second.
     config["num_experts"] = config.pop("num_local_experts", config.get("num_experts"))
+    settle_window(config)
+    settle_experts(config)
+
+
+def settle_experts(config: Config) -> None:
     require_positive(config, "decoder_sparse_step", "moe_intermediate_size")
     if config["num_experts"]:
         require_at_most(config, "num_experts_per_tok", config["num_experts"], "experts")
-    if config["sliding_window"] is not None:
-        require_positive(config, "sliding_window")
 
 
-def _shrink(config: Config, fit: Fit) -> Config:
-    kinds = {_is_sparse(config, index) for index in range(config["num_hidden_layers"])}
+def shrink_experts(config: Config, fit: Fit) -> Config:
+    kinds = {is_sparse(config, index) for index in range(config["num_hidden_layers"])}
     return {
         "num_experts": fit.experts,
         "moe_intermediate_size": 13,
@@ -62,7 +75,7 @@ QWEN3_MOE = Family(
     forms=experts_apart_or_stacked,
     settle=_settle,
     assumed={"max_window_layers": (), "num_experts": ()},
-    shrink=_shrink,
+    shrink=shrink_experts,
     presets={
         "qwen3-moe-tiny": {**TINY, **_sparse(16, 2, 96), "mlp_only_layers": [0]},
         "qwen3-moe-small": {**SMALL, **_sparse(16, 4, 192), "num_hidden_layers": 4},

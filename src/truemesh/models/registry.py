@@ -6,12 +6,20 @@ import importlib.metadata
 from truemesh.errors import InputError, first_line
 from truemesh.models.deepseek_v3 import DEEPSEEK_V3
 from truemesh.models.family import Config, Family
+from truemesh.models.glm4_moe import GLM4_MOE
 from truemesh.models.gpt_oss import GPT_OSS
 from truemesh.models.llama import LLAMA
+from truemesh.models.mistral import MINISTRAL, MISTRAL
+from truemesh.models.mixtral import MIXTRAL
+from truemesh.models.olmo3 import OLMO3
+from truemesh.models.phi3 import PHI3
+from truemesh.models.qwen2 import QWEN2
 from truemesh.models.qwen3 import QWEN3
 from truemesh.models.qwen3_5 import QWEN3_5_MOE_TEXT, QWEN3_5_TEXT
 from truemesh.models.qwen3_5_vision import QWEN3_5, QWEN3_5_MOE
 from truemesh.models.qwen3_moe import QWEN3_MOE
+from truemesh.models.qwen3_next import QWEN3_NEXT
+from truemesh.models.smollm3 import SMOLLM3
 
 FAMILIES: dict[str, Family] = {}
 PRESETS: dict[str, Config] = {}
@@ -42,5 +50,8 @@ def register_installed_families() -> None:
             raise InputError(f"The installed family {entry.value} does not load: {first_line(error)}") from None
 
 
-for _own in (LLAMA, QWEN3, QWEN3_MOE, DEEPSEEK_V3, GPT_OSS, QWEN3_5, QWEN3_5_MOE, QWEN3_5_TEXT, QWEN3_5_MOE_TEXT):
+for _own in (
+    *(LLAMA, QWEN2, QWEN3, QWEN3_MOE, QWEN3_NEXT, QWEN3_5, QWEN3_5_MOE, QWEN3_5_TEXT, QWEN3_5_MOE_TEXT),
+    *(DEEPSEEK_V3, GLM4_MOE, GPT_OSS, MISTRAL, MINISTRAL, MIXTRAL, OLMO3, PHI3, SMOLLM3),
+):
     register_family(_own)

@@ -1,0 +1,62 @@
+"""Qwen3-Next: the layers that Qwen3.5 took over, with the delta net's projections fused."""
+
+from typing import Any
+
+from torch import nn
+
+from truemesh.layers.model import Model
+from truemesh.models import qwen3_5
+from truemesh.models.decoder import decoder, mlp
+from truemesh.models.family import TINY, Config, Family, Fit, plain_rope, require_positive, sizes
+from truemesh.models.forms import Form, Shape, experts_apart_or_stacked
+from truemesh.models.qwen3 import qwen3_attention
+from truemesh.models.qwen3_moe import is_sparse, settle_experts, shrink_experts
+from truemesh.spmd import Mesh
+
+
+def build(config: Config, mesh: Mesh) -> Model:
+    def layers_of(index: int) -> tuple[nn.Module, nn.Module]:
+        if config["layer_types"][index] == "linear_attention":
+            mixer = qwen3_5.delta_net(config, mesh, fused=True)
+        else:
+            mixer = qwen3_attention(config, mesh, gated=True, zero_centred=True)
+        if is_sparse(config, index):
+            return mixer, qwen3_5.moe(config, mesh, renormalise=config["norm_topk_prob"])
+        return mixer, mlp(config, mesh)
+
+    return decoder(config, mesh, layers_of, zero_centred=True)
+
+
+def _forms(name: str, shape: Shape, config: Config) -> list[Form]:
+    return (qwen3_5.forms if ".conv1d." in name else experts_apart_or_stacked)(name, shape, config)
+
+
+def _settle(config: dict[str, Any]) -> None:
+    qwen3_5.settle_mixers(config)
+    settle_experts(config)
+    require_positive(config, "shared_expert_intermediate_size")
+
+
+def _shrink(config: Config, fit: Fit) -> Config:
+    return {**qwen3_5.shrink_mixers(config, fit), **shrink_experts(config, fit), "shared_expert_intermediate_size": 11}
+
+
+QWEN3_NEXT = Family(
+    model_type="qwen3_next",
+    architecture="Qwen3NextForCausalLM",
+    build=build,
+    forms=_forms,
+    settle=_settle,
+    assumed={"full_attention_interval": (), "partial_rotary_factor": (), "use_sliding_window": (False,)},
+    shrink=_shrink,
+    presets={
+        "qwen3-next-tiny": {**TINY, **qwen3_5.linear(2, 4, 32, 32), **qwen3_5.sparse(16, 2, 64)},
+        "qwen3-next-80b-a3b": {
+            **sizes(48, 2048, 5120, 16, 2),
+            **qwen3_5.linear(16, 32, 128, 128),
+            **qwen3_5.sparse(512, 10, 512),
+            "max_position_embeddings": 262_144,
+            "rope_parameters": plain_rope(1e7, partial_rotary_factor=0.25),
+        },
+    },
+)
