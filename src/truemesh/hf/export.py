@@ -3,7 +3,7 @@
 import json
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,7 +23,8 @@ from truemesh.files import commit, staging_path, write_files
 from truemesh.hf.adapter import adapter_files
 from truemesh.hf.adapter_reading import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from truemesh.hf.markers import ending_at_a_turn
-from truemesh.hf.tensors import SINGLE_FILE
+from truemesh.hf.tensors import SINGLE_FILE, Plain, Stored
+from truemesh.hf.untrained import untrained_tensors
 from truemesh.hf.whole_weights import WholeWeights
 from truemesh.kernels.precision import sum_dtype
 from truemesh.layers.router import ROUTING_BIAS
@@ -32,6 +33,7 @@ from truemesh.models.family import Family
 from truemesh.models.forms import Part, as_it_is
 from truemesh.models.registry import family_of
 from truemesh.models.source import WEIGHTS_INDEX
+from truemesh.models.untrained import RECORD
 from truemesh.parallel.shard import Piece
 
 DTYPES = ("bfloat16", "float16", "float32", "float64")
@@ -62,13 +64,15 @@ def export(
         raise InputError(f"{folder} is the base model, which the run's adapters need as it is. Name another folder.")
     dtype = dtype or weights.dtype
     files = _of_adapter(weights, dtype) if adapter else _with_dtype(weights.files, dtype)
+    files.pop(RECORD, None)
+    untrained = {} if adapter else untrained_tensors(weights.config, weights.files)
     # Inside a folder that exists, which may be a mount point or the working directory and cannot be renamed.
     staged = staging_path(folder / "export" if folder.exists() else folder)
     shutil.rmtree(staged, ignore_errors=True)
     staged.mkdir(parents=True)
     try:
         if not adapter:
-            _write_weights(weights, staged, dtype, shard_bytes)
+            _write_weights(exported_tensors(weights, dtype, shard_bytes, untrained), staged)
         write_files(staged, files)
         written = sorted(path.name for path in staged.iterdir())
         if folder.exists():
@@ -86,9 +90,9 @@ def export(
 
 
 def exported_tensors(
-    weights: WholeWeights, dtype: torch.dtype, shard_bytes: int
+    weights: WholeWeights, dtype: torch.dtype, shard_bytes: int, untrained: Mapping[str, Stored] | None = None
 ) -> Iterator[tuple[str, dict[str, Tensor]]]:
-    """Each file's name and its tensors, under transformers' keys."""
+    """Each file's name and its tensors, under transformers' keys. `untrained` ones keep their dtype, unless quantised."""
     stored, family = weights.entries, None if is_custom(weights.config) else family_of(weights.config)
     if family and not family.has_routing_bias:
         stored = _without_unused_biases(stored, weights, family)
@@ -99,6 +103,12 @@ def exported_tensors(
             stored_as = sum_dtype(stored_as)
         for part in (family.forms if family else as_it_is)(name, tuple(entry.shape), weights.config)[0]:
             outputs.setdefault(part.key, _Output(part.shape, stored_as)).parts.append((name, part))
+    copied = {key: tensor for key, tensor in (untrained or {}).items() if key not in outputs}
+    for key, tensor in copied.items():
+        is_plain = isinstance(tensor, Plain)
+        outputs[key] = _Output(
+            tensor.shape, tensor.read((slice(0, 1),) * len(tensor.shape)).dtype if is_plain else dtype
+        )
 
     sizes = {key: math.prod(output.shape) * output.dtype.itemsize for key, output in outputs.items()}
     runs = split_by_size(sizes, shard_bytes)
@@ -109,7 +119,9 @@ def exported_tensors(
             for key in keys
             for name, part in outputs[key].parts
         )
-        if dtype == torch.float16 and (lost := [name for name, t in tensors.items() if t.isinf().any()]):
+        for key in copied.keys() & keys:
+            tensors[key].copy_(copied[key].read(tuple(slice(0, size) for size in copied[key].shape)))
+        if lost := [name for name, t in tensors.items() if t.dtype == dtype == torch.float16 and t.isinf().any()]:
             raise InputError(f"{lost[0]} has values too large for float16. Export with --dtype bfloat16.")
         yield SINGLE_FILE if len(runs) == 1 else f"model-{index:05}-of-{len(runs):05}.safetensors", tensors
 
@@ -148,9 +160,9 @@ class _Output:
     parts: list[tuple[str, Part]] = field(default_factory=list)
 
 
-def _write_weights(weights: WholeWeights, folder: Path, dtype: torch.dtype, shard_bytes: int) -> None:
+def _write_weights(files: Iterator[tuple[str, dict[str, Tensor]]], folder: Path) -> None:
     weight_map, size = dict[str, str](), 0
-    for file, tensors in exported_tensors(weights, dtype, shard_bytes):
+    for file, tensors in files:
         try:
             save_file(tensors, folder / file, metadata={"format": "pt"})
         except SafetensorError as error:  # such as a full disk

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from truemesh.console import warn
+from truemesh.console import note, warn
 from truemesh.errors import InputError
 from truemesh.files import json_digest, read_json_object
 from truemesh.hf.tensors import Grown, Stored, stored_tensors
@@ -77,7 +77,9 @@ def find_pretrained(folder: Path, model: Model, config: Config) -> Pretrained:
         for corner in ([0] * (len(shape) - 1), [size - 1 for size in shape[:-1]]):
             row = Piece(torch.empty(*[1] * len(corner), shape[-1]), (*corner, 0), shape)
             digest.update(_fill(row, found[0]).numpy().tobytes())
-    if unused:
+    if kept := unused & {*(family.untrained(stored.keys()) if family.untrained else ())}:
+        note(f"{folder}: {len(kept)} tensors are not trained, and an export copies them from there: {_summary(kept)}.")
+    if unused := unused - kept:
         warn(f"{folder}: the model does not use {len(unused)} of the tensors: {_summary(unused)}.")
     return Pretrained(locations, digest.hexdigest())
 
@@ -138,7 +140,10 @@ def _read(part: Part, tensor: Stored, box: Box) -> Tensor:
 
 def _summary(keys: Iterable[str]) -> str:
     """A line's worth. A whole unused layer, such as a multi-token-prediction head, is named once."""
-    groups = {key: match[0] + "*" if (match := re.match(r".*?\.\d+\.", key)) else key for key in sorted(keys)}
+    groups = {
+        key: match[0] + "*" if (match := re.match(r"mtp\.|.*vision_tower\.|.*?\.\d+\.", key)) else key
+        for key in sorted(keys)
+    }
     counts = Counter(groups.values())
     names = list(
         dict.fromkeys(f"{group} ({counts[group]})" if counts[group] > 3 else key for key, group in groups.items())

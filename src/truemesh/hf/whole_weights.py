@@ -23,6 +23,7 @@ from truemesh.layers.lora import FACTORS, Lora, is_adapter
 from truemesh.models.custom import is_function_name
 from truemesh.models.family import text_of
 from truemesh.models.source import ModelSource, find_model
+from truemesh.models.untrained import moved_to
 from truemesh.parallel.shard import Piece
 from truemesh.spmd import Mesh
 
@@ -56,8 +57,9 @@ class WholeWeights:
 
     @classmethod
     def merged(cls, checkpoint: Checkpoint, base_name: str | None) -> "WholeWeights":
-        """With a LoRA run's base model. `base_name` is for one that has moved."""
-        return cls.saved(checkpoint).with_base(base_name)
+        """With a LoRA run's base model. `base_name` is for one that has moved, which may hold untrained weights too."""
+        saved = cls.saved(checkpoint)
+        return replace(saved, files=moved_to(saved.files, base_name)).with_base(base_name)
 
     def with_base(self, base_name: str | None = None) -> "WholeWeights":
         if self.base or not self.base_name:

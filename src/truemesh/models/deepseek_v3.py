@@ -23,6 +23,7 @@ from truemesh.models.family import (
     sizes,
 )
 from truemesh.models.forms import experts_apart_or_stacked
+from truemesh.models.untrained import prediction_heads
 from truemesh.spmd import Mesh
 
 # transformers gives the latents' norms this, and not rms_norm_eps.
@@ -164,6 +165,7 @@ DEEPSEEK_V3 = Family(
         "topk_method": ("noaux_tc",),
     },
     shrink=_shrink,
+    untrained=prediction_heads,
     has_routing_bias=True,
     presets={
         "deepseek-v3-tiny": {**_without_head_dim(TINY), **_latent(64, 32, 16, 16, 32), **sparse(16, 2, 64, 4, 1)},

@@ -1,7 +1,7 @@
 """What a model family gives: its assembly and its presets."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -49,6 +49,8 @@ class Family:
     rope_types: tuple[str, ...] = tuple(SCALINGS)
     # Whether `rope_parameters` has a table for each of the `layer_types`.
     has_rope_by_layer_type: bool = False
+    # Of the keys in a folder, those that the model has no use for and that an export keeps as they are.
+    untrained: Callable[[Collection[str]], list[str]] | None = None
 
 
 def text_of(config: Config) -> Config:

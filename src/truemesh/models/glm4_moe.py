@@ -7,6 +7,7 @@ from truemesh.models.decoder import attention, decoder
 from truemesh.models.deepseek_v3 import feed_forward, settle_experts, shrink_experts, sparse
 from truemesh.models.family import TINY, Config, Family, plain_rope, sizes
 from truemesh.models.forms import experts_apart_or_stacked
+from truemesh.models.untrained import prediction_heads
 from truemesh.spmd import Mesh
 
 
@@ -29,6 +30,7 @@ GLM4_MOE = Family(
     settle=settle_experts,
     assumed={"partial_rotary_factor": ()},
     shrink=shrink_experts,
+    untrained=prediction_heads,
     has_routing_bias=True,
     presets={
         "glm4-moe-tiny": {**TINY, **sparse(16, 2, 64, 1, 1), "use_qk_norm": True},

@@ -17,6 +17,7 @@ from truemesh.models.family import SMALL, TINY, Config, Family, Fit, require_at_
 from truemesh.models.forms import Form, Shape, experts_apart_or_stacked, renamed, rows_of_fused
 from truemesh.models.qwen3 import qwen3_attention
 from truemesh.models.rope_settings import rotary_width
+from truemesh.models.untrained import prediction_heads
 from truemesh.spmd import Mesh
 
 _LINEAR_SIZES = ("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
@@ -152,6 +153,7 @@ QWEN3_5_TEXT = Family(
         "partial_rotary_factor": (),
     },
     shrink=_shrink,
+    untrained=prediction_heads,
     is_in_transformers_4=False,
     presets={
         "qwen3.5-text-tiny": _laptop(TINY, 32, [3, 3, 2]),

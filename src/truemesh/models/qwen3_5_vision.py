@@ -13,6 +13,7 @@ from truemesh.layers.vision import GridEmbedding, PatchEmbedding, PatchMerger, V
 from truemesh.models import qwen3_5
 from truemesh.models.family import Config, Family, Fit, require_positive
 from truemesh.models.forms import Form, Shape, rows_of_fused
+from truemesh.models.untrained import prediction_heads
 from truemesh.spmd import Mesh
 
 _TOWER_SIZES = ("depth", "hidden_size", "intermediate_size", "num_heads")
@@ -110,6 +111,7 @@ QWEN3_5 = Family(
     forms=_forms,
     settle=_settle,
     shrink=_shrink,
+    untrained=prediction_heads,
     is_in_transformers_4=False,
     text=qwen3_5.QWEN3_5_TEXT,
     presets={

@@ -11,6 +11,7 @@ from truemesh.models.family import TINY, Config, Family, Fit, plain_rope, requir
 from truemesh.models.forms import Form, Shape, experts_apart_or_stacked
 from truemesh.models.qwen3 import qwen3_attention
 from truemesh.models.qwen3_moe import is_sparse, settle_experts, shrink_experts
+from truemesh.models.untrained import prediction_heads
 from truemesh.spmd import Mesh
 
 
@@ -49,6 +50,7 @@ QWEN3_NEXT = Family(
     settle=_settle,
     assumed={"full_attention_interval": (), "partial_rotary_factor": (), "use_sliding_window": (False,)},
     shrink=_shrink,
+    untrained=prediction_heads,
     presets={
         "qwen3-next-tiny": {**TINY, **qwen3_5.linear(2, 4, 32, 32), **qwen3_5.sparse(16, 2, 64)},
         "qwen3-next-80b-a3b": {

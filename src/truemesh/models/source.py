@@ -27,6 +27,7 @@ from truemesh.models.family import Family, has_tower, text_of
 from truemesh.models.folders import SMALL_FILES, find_folder
 from truemesh.models.registry import FAMILIES, PRESETS, register_installed_families
 from truemesh.models.tokens import GENERATION_CONFIG, generation_files, other_tokenizer, with_new_tokens
+from truemesh.models.untrained import RECORD, record_of
 from truemesh.models.weight_files import WEIGHTS_INDEX as WEIGHTS_INDEX
 from truemesh.models.weight_files import fetch_weights, has_head_of_its_own
 from truemesh.spmd import Mesh
@@ -116,7 +117,11 @@ def find_model(
         source = _own_model(name, tokenizer)
     else:
         source = _of_family(name, tokenizer, *(given or _find_files(name)))
-        source = _untied_if_saved_so(source) if pretrained and not given else source
+        if pretrained and not given and source.folder:
+            record = record_of(name, source.folder, FAMILIES[source.config["model_type"]])
+            source = _untied_if_saved_so(replace(source, files=source.files | record))
+        elif not pretrained:
+            source = replace(source, files={file: each for file, each in source.files.items() if file != RECORD})
     if new_tokens:
         files, rows = with_new_tokens(source.files, new_tokens)
         source = replace(source, files=files).with_vocabulary(rows)
@@ -164,8 +169,8 @@ def _of_family(name: str, tokenizer: str, folder: Path | None, files: dict[str, 
         keys = dict(other.special_tokens)
         if folder is None:  # a preset has no weights that would hold it to its vocabulary
             keys["vocab_size"] = max(other.size, text_of(read_config(raw, origin))["vocab_size"])
-        of_images = {name: content for name, content in files.items() if name in PROCESSOR_FILES}
-        files = other.files | of_images | generation_files(files, other)
+        kept = {name: content for name, content in files.items() if name in (*PROCESSOR_FILES, RECORD)}
+        files = other.files | kept | generation_files(files, other)
         raw |= {"text_config": raw["text_config"] | keys, **other.vision_tokens} if is_multimodal else keys
     config = read_config(raw, origin)
     if has_tower(config) and not files.keys() & {"preprocessor_config.json", "processor_config.json"}:
