@@ -90,6 +90,15 @@ _OLMO3 = {
     "model_type": "olmo3",
     "rope_parameters": {"full_attention": _YARN | {"rope_theta": 50.0}, "sliding_attention": {"rope_theta": 20.0}},
 }
+_GEMMA3 = {
+    **_COMMON,
+    "sliding_window": 5,
+    "sliding_window_pattern": 2,
+    "query_pre_attn_scalar": 11,
+    "rope_theta": 50.0,
+    "rope_local_base_freq": 20.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 3.0},
+}
 IMAGE_TOKEN, TOKEN_PIXELS = VOCABULARY - 1, 4
 _VISION = {
     "image_token_id": IMAGE_TOKEN,
@@ -229,6 +238,32 @@ CONFIGS = {
         "sliding_window": 5,
         "rope_theta": 50.0,
     },
+    "granite": {
+        **_COMMON,
+        "model_type": "granite",
+        "mlp_bias": True,
+        "tie_word_embeddings": True,
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.2,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 1.7,
+    },
+    # Low enough to cap.
+    "gemma3": {**_GEMMA3, "model_type": "gemma3_text", "final_logit_softcapping": 2.0, "num_key_value_heads": 1},
+}
+# Its tower is not trained, so it is not among those whose every gradient is compared.
+GEMMA3_WITH_TOWER = {
+    "model_type": "gemma3",
+    "text_config": _GEMMA3,
+    "vision_config": {
+        "hidden_size": 12,
+        "intermediate_size": 7,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "image_size": 8,
+        "patch_size": 2,
+    },
+    "mm_tokens_per_image": 4,
 }
 MOE = ["qwen3-moe", "deepseek", "gpt-oss"]
 # The other sides of the later families' options, which only the slow tests train.
@@ -267,7 +302,7 @@ def save_model(folder, config, **options):
     torch.manual_seed(0)
     parsed = transformers.AutoConfig.for_model(**json.loads(json.dumps(config)))
     model = auto_class(config).from_config(parsed)
-    if "vision_config" in config:
+    if "vision_config" in config and config["model_type"] != "gemma3":
         settings = {"patch_size": 2, "min_pixels": 16, "max_pixels": 128, "image_mean": [0.3, 0.4, 0.5]}
         transformers.Qwen2VLImageProcessorPil(**settings).save_pretrained(folder)
     with torch.no_grad():

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
@@ -145,7 +144,11 @@ def _of_family(weights: WholeWeights) -> Callable[[], Predict]:
 def _in_transformers(weights: WholeWeights, architecture: str) -> Callable[[], Predict]:
     transformers.logging.disable_progress_bar()
     ((_, tensors),) = exported_tensors(weights, _dtype(), shard_bytes=1 << 62)
-    config = transformers.AutoConfig.for_model(**copy.deepcopy(weights.config))
+    settings = weights.config
+    if (text := family_of(settings).text) and not has_tower(settings):  # a tower that is never run need not be found
+        settings, architecture = settings["text_config"], text.architecture
+        tensors = {key.removeprefix("language_model."): tensor for key, tensor in tensors.items()}
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(settings))
     # Its grouped matmul refuses some sizes, and gains nothing on one token.
     options = {"config": config, "state_dict": tensors, "dtype": _dtype(), "experts_implementation": "eager"}
     model = getattr(transformers, architecture).from_pretrained(None, **options).eval()
@@ -153,7 +156,7 @@ def _in_transformers(weights: WholeWeights, architecture: str) -> Callable[[], P
     # Newer transformers have renamed the argument, and the output.
     cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
-    rope = weights.config.get("rope_parameters", {})
+    rope = settings.get("rope_parameters", {})
     short_context = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
 
     def start() -> Predict:
@@ -204,7 +207,7 @@ def _in_engine(weights: WholeWeights, source: ModelSource) -> Callable[[], Predi
             tokens = torch.cat(seen, 1)
             positions = torch.arange(tokens.shape[1])[None]
             engine.evaluate([Batch(tokens, tokens, positions, positions)])
-            return F.linear(hidden.pop(), head.weight)
+            return head.logits(hidden.pop())
 
         return predict
 

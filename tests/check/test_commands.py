@@ -10,11 +10,12 @@ from tests.plan.measuring import count_bytes
 from truemesh.check.step_types import check
 from truemesh.check.trace import trace_step
 from truemesh.layers import Embedding, Head, Layer, Model, normal
-from truemesh.models.family import text_of
 from truemesh.models.miniature import miniature
 from truemesh.models.registry import PRESETS
+from truemesh.models.source import find_model
 from truemesh.run.recipe_file import read_recipe
 from truemesh.run.resolving import resolve_any_batch
+from truemesh.spmd import Mesh
 
 EXAMPLE = {"model.name": "examples.gated_bigram:build", "mesh.dp_shard": 2, "mesh.tp": 2, "data.seq_len": 32}
 
@@ -87,7 +88,7 @@ def test_presets_pass_at_full_size_without_data(truemesh, preset):
         "mesh.dp_shard": 64,
         "mesh.cp": 2,
         "mesh.tp": 4,
-        "mesh.ep": 16 if "num_experts_per_tok" in text_of(PRESETS[preset]) or "gpt" in preset else 1,
+        "mesh.ep": math.gcd(16, find_model(preset).build(Mesh()).expert_multiple or 1),
         "data.train": ["absent.jsonl"],
         "train.device": "cuda",
     }

@@ -29,6 +29,13 @@ FAMILIES = {
     "qwen3.5": {"flash", "fla"},
     "qwen3.5-moe": {"flash", "fla", "grouped_mm"},
 }
+# The same of those that only the slow tests run.
+VARIANTS = {
+    **{family: {"flash"} for family in ("qwen2", "mistral", "phi3", "olmo3", "granite", "smollm3", "gemma3")},
+    "mixtral": {"flash", "grouped_mm"},
+    "glm4-moe": {"flash", "grouped_mm"},
+    "qwen3-next": {"flash", "fla", "grouped_mm"},
+}
 # bfloat16 keeps 8 bits, so a rounding is off by 2**-8 at most, and by 0.42 of that in the mean square. A gradient has
 # been through about 25 in each of four blocks, forward and back. Such errors add in quadrature, to 1.6%.
 ROUNDING = 2**-8
@@ -136,7 +143,9 @@ def relative_error(got, right):
 
 def expected_kernels(family, gpu):
     has_grouped_mm = nvidia_generation(gpu) in (9, 10)
-    return {"loop" if kernel == "grouped_mm" and not has_grouped_mm else kernel for kernel in FAMILIES[family]}
+    return {
+        "loop" if kernel == "grouped_mm" and not has_grouped_mm else kernel for kernel in (FAMILIES | VARIANTS)[family]
+    }
 
 
 def with_whole_rows(keys, folder):

@@ -6,12 +6,22 @@ import pytest
 import torch
 
 from tests.fixtures import metrics, opened, validation
-from tests.gpu.runs import FAMILIES, ROUNDING, compare_with_float32, expected_kernels, keys_of, with_whole_rows
+from tests.gpu.runs import (
+    FAMILIES,
+    ROUNDING,
+    VARIANTS,
+    compare_with_float32,
+    expected_kernels,
+    keys_of,
+    with_whole_rows,
+)
 from tests.tracing import assert_same, trace
 from truemesh.devices import nvidia_generation
 
+EVERY_FAMILY = [*FAMILIES, *(pytest.param(family, marks=pytest.mark.slow) for family in VARIANTS)]
 
-@pytest.mark.parametrize("family", FAMILIES)
+
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_gradients(gpu, tmp_path, record_property, family):
     assert compare_with_float32(keys_of(family, tmp_path), tmp_path, record_property) == expected_kernels(family, gpu)
 
@@ -38,6 +48,7 @@ def test_gradients_of_rows_that_are_one_document(gpu, tmp_path, record_property,
         ("gpt-oss", "train.compile=blocks,train.recompute=full"),
         ("deepseek-v3", "train.compile=blocks,lora.rank=4"),
         ("qwen3.5-moe", "train.compile=blocks"),
+        *(pytest.param(family, "train.compile=full", marks=pytest.mark.slow) for family in ("phi3", "gemma3")),
     ],
 )
 def test_compiled_gradients(gpu, is_simulated, tmp_path, record_property, family, options):
@@ -62,7 +73,7 @@ def test_float64_matches_a_cpu(awkward, model):
 
 
 @pytest.mark.parametrize("rank", [0, 4], ids=["full", "lora"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_a_run_validates_saves_resumes_exports_and_generates(truemesh, tmp_path, family, rank):
     keys = keys_of(family, tmp_path, f"lora.rank={rank},train.batch=2,checkpoint.every=1,checkpoint.background=true")
     keys |= {"data.hold_out": 0.15, "train.validate_every": 0, "optim.lr": 3e-3, "optim.schedule": "constant"}

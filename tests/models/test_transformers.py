@@ -14,12 +14,14 @@ from PIL import Image
 
 from tests import fixtures
 from tests.fixtures import build_model, opened
+from tests.parallel.matrix import VARIANTS
 from tests.tracing import trace
 from truemesh.models.config import _OFF, read_config
 from truemesh.models.registry import FAMILIES, PRESETS
 from truemesh.spmd import Mesh
 
 LOSS_TOLERANCE = 1e-5
+VARIANT_TYPES = {fixtures.CONFIGS[name]["model_type"] for name in VARIANTS}
 
 
 def image_inputs(row, keys):
@@ -99,6 +101,7 @@ HARMLESS = {
 # The same, of one family. transformers has no multi-token prediction either.
 HARMLESS_IN = {
     "deepseek_v3": {"head_dim", "qk_head_dim", "num_key_value_heads", "num_nextn_predict_layers"},
+    "gemma3_text": {"hidden_activation"},
     "glm4_moe": {"num_nextn_predict_layers"},
     "phi3": {"original_max_position_embeddings"},
     "qwen3_moe": {"num_local_experts"},
@@ -199,7 +202,12 @@ def shapes_of(preset):
     return config, {name: entry.declaration.shape for name, entry in build_model(config, Mesh()).declared().items()}
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+def is_large_variant(preset):
+    """Building one takes up to a second, and its family's tiny preset has the same code."""
+    return PRESETS[preset]["model_type"] in VARIANT_TYPES and not preset.endswith("-tiny")
+
+
+@pytest.mark.parametrize("preset", slow_if(PRESETS, is_large_variant))
 def test_presets_have_the_parameters_of_transformers(preset):
     config, shapes = shapes_of(preset)
     with torch.device("meta"):
@@ -210,7 +218,9 @@ def test_presets_have_the_parameters_of_transformers(preset):
     assert shapes == {name: tuple(parameter.shape) for name, parameter in theirs.named_parameters()}
 
 
-@pytest.mark.parametrize("preset", [name for name in PRESETS if re.search(r"-[\d.]+b", name)])
+@pytest.mark.parametrize(
+    "preset", slow_if([name for name in PRESETS if re.search(r"-[\d.]+b", name)], is_large_variant)
+)
 def test_presets_are_about_the_size_in_their_name(preset):
     billions = sum(math.prod(shape) for name, shape in shapes_of(preset)[1].items() if "visual" not in name) / 1e9
     assert billions == pytest.approx(float(re.search(r"-([\d.]+)b", preset)[1]), rel=0.06, abs=0.25)

@@ -7,7 +7,7 @@ import math
 FAMILIES = ["llama", "qwen3", "qwen3-moe", "deepseek", "gpt-oss", "qwen3.5-vision", "qwen3.5-moe-vision"]
 DENSE = ("llama", "qwen3", "qwen3.5-vision")
 # These add options to the same layers, so they run on each axis alone and on all together, and not in every pair.
-VARIANTS = ["qwen2", "mistral", "mixtral", "glm4-moe", "qwen3-next", "phi3", "olmo3", "smollm3"]
+VARIANTS = ["qwen2", "mistral", "mixtral", "glm4-moe", "qwen3-next", "phi3", "olmo3", "smollm3", "granite", "gemma3"]
 SPARSE_VARIANTS = ("mixtral", "glm4-moe", "qwen3-next")
 AXES = ("pp", "dp_replicate", "dp_shard", "cp", "tp")
 CHOICES = {

@@ -31,7 +31,7 @@ class Adapted:
         self.base, model = base, source.build(Mesh())
         self.base_shapes = {name: shape for name, shape in model.shapes().items() if name in base.locations}
         self.embedding = next(f"{name}.weight" for name, unit in model.units.items() if isinstance(unit, Embedding))
-        changes = read_adapter(folder)
+        changes = _without_untrained(read_adapter(folder), source, folder)
         # transformers' causal class of a multimodal model is its language model alone, under shorter names.
         if "language_model" in self.embedding and not any(".language_model." in key for key in changes):
             changes = {_in_language_model(key): change for key, change in changes.items()}
@@ -72,6 +72,19 @@ class Adapted:
         for part, change in self.changes[name]:
             change.apply(part.oriented(weight[part.at]), part.where)
         return weight
+
+
+def _without_untrained(changes: dict[str, Change], source: ModelSource, folder: Path) -> dict[str, Change]:
+    """peft also adapts a tower's projections of the same names. Training on text leaves their B at zero."""
+    untrained = family_of(source.config).untrained
+    for key in untrained(changes.keys()) if untrained else ():
+        change = changes.pop(key)
+        if change.whole is not None or not change.product or change.product[0].any():
+            raise InputError(
+                f"The adapter in {folder} changes {key}, which truemesh only copies. "
+                "Merge the adapter with peft's merge_and_unload(), save that model, and name its folder."
+            )
+    return changes
 
 
 def _in_language_model(key: str) -> str:

@@ -16,7 +16,7 @@ from truemesh.kernels.precision import sum_dtype
 from truemesh.layers.lora import Lora, is_adapter
 from truemesh.layers.router import ROUTING_BIAS
 from truemesh.models.family import has_tower
-from truemesh.models.forms import Part
+from truemesh.models.forms import Part, held_in_memory
 from truemesh.models.registry import family_of
 from truemesh.parallel.shard import Piece
 
@@ -49,7 +49,7 @@ def adapter_files(saved: WholeWeights, dtype: torch.dtype) -> dict[str, bytes]:
 def _factors(saved: WholeWeights, lora: Lora) -> Section:
     parts: dict[str, list[tuple[Part, Tensor, Tensor]]] = defaultdict(list)
     for name, (down, up) in saved.factors.items():
-        (part,) = family_of(saved.config).forms(name, (len(up), down.shape[1]), saved.config)[0]
+        (part,) = held_in_memory(family_of(saved.config).forms(name, (len(up), down.shape[1]), saved.config), name)
         parts[part.key.removesuffix(".weight")].append((part, down, up))
     tensors = {
         f"{module}.lora_{factor}.weight": tensor
@@ -96,7 +96,7 @@ def _modules_in_full(saved: WholeWeights) -> Section:
     """peft wants all of each module's state, as transformers holds it in memory: with its experts stacked."""
     family, config = family_of(saved.config), saved.config
     forms = {
-        name: min(family.forms(name, tuple(entry.shape), config), key=lambda form: len({part.key for part in form}))
+        name: held_in_memory(family.forms(name, tuple(entry.shape), config), name)
         for name, entry in saved.own.items()
         if not is_adapter(name) and (family.has_routing_bias or not name.endswith(ROUTING_BIAS))
     }

@@ -92,7 +92,7 @@ def export(
 def exported_tensors(
     weights: WholeWeights, dtype: torch.dtype, shard_bytes: int, untrained: Mapping[str, Stored] | None = None
 ) -> Iterator[tuple[str, dict[str, Tensor]]]:
-    """Each file's name and its tensors, under transformers' keys. `untrained` ones keep their dtype, unless quantised."""
+    """Each file's name and its tensors, under transformers' keys. Unquantised `untrained` ones keep their dtype."""
     stored, family = weights.entries, None if is_custom(weights.config) else family_of(weights.config)
     if family and not family.has_routing_bias:
         stored = _without_unused_biases(stored, weights, family)

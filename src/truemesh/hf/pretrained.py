@@ -11,13 +11,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from truemesh.console import note, warn
+from truemesh.console import console, note, warn
 from truemesh.errors import InputError
 from truemesh.files import json_digest, read_json_object
 from truemesh.hf.tensors import Grown, Stored, stored_tensors
 from truemesh.layers.lora import is_adapter
 from truemesh.layers.model import Model
 from truemesh.layers.router import ROUTING_BIAS
+from truemesh.models.config import read_config
 from truemesh.models.family import Config, text_of
 from truemesh.models.forms import Form, Part, Shape
 from truemesh.models.registry import FAMILIES
@@ -54,7 +55,7 @@ class Pretrained:
 def find_pretrained(folder: Path, model: Model, config: Config) -> Pretrained:
     """Match the folder's tensors to the model's. A missing one is an error; an unused one is reported."""
     stored, family = stored_tensors(folder), FAMILIES[config["model_type"]]
-    stored |= _grown(stored, text_of(read_json_object(folder / "config.json")).get("vocab_size"), model.vocab_size)
+    stored |= _grown(stored, _own_vocab_size(folder), model.vocab_size)
     unused = {key for key in stored if not key.endswith("rotary_emb.inv_freq")}  # follows from the config
     wanted = {name: shape for name, shape in model.shapes().items() if not is_adapter(name)}
     aliases = {name: [alias for alias, _, _ in entry.holders] for name, entry in model.declared().items()}
@@ -84,7 +85,14 @@ def find_pretrained(folder: Path, model: Model, config: Config) -> Pretrained:
     return Pretrained(locations, digest.hexdigest())
 
 
-def _grown(stored: Mapping[str, Stored], before: int | None, rows: int) -> dict[str, Stored]:
+def _own_vocab_size(folder: Path) -> int:
+    """Published configs leave out what is transformers' default."""
+    raw = read_json_object(folder / "config.json")
+    with console.capture():  # its warnings have been given
+        return text_of(raw).get("vocab_size") or text_of(read_config(raw, str(folder)))["vocab_size"]
+
+
+def _grown(stored: Mapping[str, Stored], before: int, rows: int) -> dict[str, Stored]:
     """For a model with more tokens than the folder's has."""
     by_token = {key: tensor for key, tensor in stored.items() if is_by_token(key) and not tensor.fault}
     return {

@@ -40,11 +40,18 @@ class Embedding(TokenTable):
     """The first unit. As in transformers, looking up `padding_id` gives its row no gradient."""
 
     def __init__(
-        self, mesh: Mesh, vocab_size: int, width: int, init: Initialiser, padding_id: int | None = None
+        self,
+        mesh: Mesh,
+        vocab_size: int,
+        width: int,
+        init: Initialiser,
+        padding_id: int | None = None,
+        *,
+        scale: float = 1.0,
     ) -> None:
         super().__init__(mesh)
         self.contract = Contract(R, mesh.stream)
-        self.vocab_size, self.padding_id = vocab_size, padding_id
+        self.vocab_size, self.padding_id, self.scale = vocab_size, padding_id, scale
         self.declare("weight", (vocab_size, width), init, S(0))
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
@@ -54,16 +61,25 @@ class Embedding(TokenTable):
             x = x + redistribute(one_hot @ self.lora_rows, self.mesh.tp, R, P)
         if self.padding_id is not None:
             x = torch.where((tokens == self.padding_id).unsqueeze(-1), x.detach(), x)
-        return redistribute(x, self.mesh.tp, P, self.mesh.stream)
+        x = redistribute(x, self.mesh.tp, P, self.mesh.stream)
+        # The scale is rounded to the stream's dtype, as it was when Gemma was trained.
+        return x if self.scale == 1 else x * torch.full((), self.scale, dtype=x.dtype, device=x.device)
 
 
 class EmbeddingWithImages(Embedding):
     """Follows a vision tower, and puts what that returns in the places of the images' tokens."""
 
     def __init__(
-        self, mesh: Mesh, vocab_size: int, width: int, init: Initialiser, padding_id: int | None = None
+        self,
+        mesh: Mesh,
+        vocab_size: int,
+        width: int,
+        init: Initialiser,
+        padding_id: int | None = None,
+        *,
+        scale: float = 1.0,
     ) -> None:
-        super().__init__(mesh, vocab_size, width, init, padding_id)
+        super().__init__(mesh, vocab_size, width, init, padding_id, scale=scale)
         # It is given the tokens themselves in a step without images.
         self.contract = None
 

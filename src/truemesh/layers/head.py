@@ -25,14 +25,23 @@ class Head(TokenTable):
     """The last unit. The vocabulary is split over tp.
 
     It returns the cross-entropy summed over the batch's targets, or if the batch asks, each target's log-probability.
+    The logits are multiplied by `scale`, and then kept within `softcap` by a tanh.
     """
 
     def __init__(
-        self, mesh: Mesh, vocab_size: int, width: int, init: Initialiser, tied_to: Embedding | None = None
+        self,
+        mesh: Mesh,
+        vocab_size: int,
+        width: int,
+        init: Initialiser,
+        tied_to: Embedding | None = None,
+        *,
+        scale: float = 1.0,
+        softcap: float | None = None,
     ) -> None:
         super().__init__(mesh)
         self.contract = Contract(mesh.stream, I)
-        self.vocab_size, self.width = vocab_size, width
+        self.vocab_size, self.width, self.scale, self.softcap = vocab_size, width, scale, softcap
         self.chunk = chunk_tokens(mesh.device.type)
         if tied_to is None:
             self.declare("weight", (vocab_size, width), init, S(0))
@@ -40,12 +49,18 @@ class Head(TokenTable):
             self.tie("weight", tied_to)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        x = x if self.scale == 1 else x * self.scale  # the logits are linear in it, and far larger
         x, weight = redistribute(x, self.mesh.tp, self.mesh.stream, R), self.weight
         rows, targets = None if self.trained_ids is None else self.lora_rows, batch.targets
         if batch.hits is not None:
             return _in_chunks(x, weight, rows, targets, self, targets != NO_TARGET, hits=batch.hits)[0].sum()
         wanted = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (x, weight, rows)]
         return (_LogProbs if batch.wants_logprobs else _CrossEntropy).apply(x, weight, rows, targets, self, wanted)
+
+    def logits(self, x: Tensor) -> Tensor:
+        """All of them, for a few tokens on one device."""
+        logits = (x * self.scale) @ self.weight.T
+        return self.softcap * (logits / self.softcap).tanh() if self.softcap else logits
 
     def flops_per_token(self, seq_len: int) -> int:
         return 2 * self.vocab_size * self.width
@@ -110,12 +125,14 @@ def _in_chunks(
     chunks = (t.unflatten(TOKENS, (1, -1)).split(length, TOKENS + 1) for t in (x, targets, token_weights))
     for part, labels, weights in zip(*chunks, strict=True):
         hidden = part.flatten(0, -2)
-        logits = _without_padding(_logits(hidden, weight, rows, ids, head).to(wide), ids, head)
+        logits, slope = _capped(_logits(hidden, weight, rows, ids, head).to(wide), head.softcap)
+        logits = _without_padding(logits, ids, head)
         if hits is not None:
             is_hit = _top_tokens(logits, ids, head) == labels.flatten()
             hits += torch.stack([is_hit.sum(), (labels != NO_TARGET).sum()])
         loss, dlogits, total = _cross_entropy(logits, labels.flatten(), ids, head)
-        del logits  # `dlogits` has their memory
+        dlogits = dlogits if slope is None else dlogits.mul_(slope)
+        del logits, slope  # `dlogits` has the logits' memory
         losses.append(loss.view(labels.shape))
         # The scale goes on the narrow operands, which saves a pass over the logits.
         dlogits, scale = dlogits.to(x.dtype), (weights.flatten() / total).unsqueeze(1)
@@ -139,6 +156,14 @@ def _logits(hidden: Tensor, weight: Tensor, rows: Tensor | None, ids: Tensor, he
     if rows is not None and head.trained_ids is not None:
         add_to_columns_(logits, hidden @ rows.T, head.trained_ids, ids)
     return logits
+
+
+def _capped(logits: Tensor, softcap: float | None) -> tuple[Tensor, Tensor | None]:
+    """In place. Also the cap's derivative at each."""
+    if not softcap:
+        return logits, None
+    slope = logits.div_(softcap).tanh_().square().neg_().add_(1)
+    return logits.mul_(softcap), slope
 
 
 def _without_padding(logits: Tensor, ids: Tensor, head: Head) -> Tensor:

@@ -100,6 +100,7 @@ def _matches(patterns: Sequence[str], name: str) -> bool:
 
 
 def _as_in_transformers(name: str) -> str:
-    """Where it has queries, keys and values in one module, they are three here."""
+    """Where it has several projections in one module, each is a module here."""
     owner, _, leaf = name.rpartition(".")
-    return owner if owner.endswith(("qkv", "conv1d")) and leaf in ("q", "k", "v") else name
+    is_fused = owner.endswith(("qkv", "qkv_proj", "conv1d", "gate_up_proj"))
+    return owner if is_fused and leaf in ("q", "k", "v", "gate", "up") else name

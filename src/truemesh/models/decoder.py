@@ -30,6 +30,9 @@ def decoder(
     tower: Mapping[str, nn.Module] | None = None,
     *,
     prefix: str | None = None,
+    embedding_scale: float = 1.0,
+    logit_scale: float = 1.0,
+    logit_softcap: float | None = None,
     **block: Any,
 ) -> Model:
     """`layers_of(index)` gives a block's sequence mixer and its feed-forward layer. `tower` reads images.
@@ -39,7 +42,10 @@ def decoder(
     vocab_size, width, eps = config["vocab_size"], config["hidden_size"], config["rms_norm_eps"]
     init = normal(config["initializer_range"])
     padding_id = None if config["pad_token_id"] is None else config["pad_token_id"] % vocab_size
-    embedding = (EmbeddingWithImages if tower else Embedding)(mesh, vocab_size, width, init, padding_id)
+    embedding = (EmbeddingWithImages if tower else Embedding)(
+        mesh, vocab_size, width, init, padding_id, scale=embedding_scale
+    )
+    tied_to = embedding if config["tie_word_embeddings"] else None
     blocks = (
         Block(mesh, width, eps, *layers_of(i), zero_centred=zero_centred, **block)
         for i in range(config["num_hidden_layers"])
@@ -50,7 +56,7 @@ def decoder(
         f"{prefix}.embed_tokens": embedding,
         **{f"{prefix}.layers.{index}": block for index, block in enumerate(blocks)},
         f"{prefix}.norm": RMSNorm(mesh, width, eps, zero_centred=zero_centred),
-        "lm_head": Head(mesh, vocab_size, width, init, embedding if config["tie_word_embeddings"] else None),
+        "lm_head": Head(mesh, vocab_size, width, init, tied_to, scale=logit_scale, softcap=logit_softcap),
     }
     model = Model(units, vocab_size)
     model.uses_weights_once, model.stream_width = True, width

@@ -86,3 +86,8 @@ def rows_of_fused(name: str, shape: Shape, sizes: Mapping[str, int]) -> list[For
     owner, part, leaf = name.rsplit(".", 2)
     start = sum(list(sizes.values())[: list(sizes).index(part)])
     return [[Part(f"{owner}.{leaf}", (sum(sizes.values()), *shape[1:]), (), (slice(start, start + shape[0]),))]]
+
+
+def held_in_memory(forms: list[Form], name: str) -> Form:
+    """The form that transformers' modules have, and so peft's: its experts stacked, and under our own name."""
+    return min(forms, key=lambda form: (len({part.key for part in form}), form[0].key != name))

@@ -6,8 +6,10 @@ import importlib.metadata
 from truemesh.errors import InputError, first_line
 from truemesh.models.deepseek_v3 import DEEPSEEK_V3
 from truemesh.models.family import Config, Family
+from truemesh.models.gemma3 import GEMMA3, GEMMA3_TEXT
 from truemesh.models.glm4_moe import GLM4_MOE
 from truemesh.models.gpt_oss import GPT_OSS
+from truemesh.models.granite import GRANITE
 from truemesh.models.llama import LLAMA
 from truemesh.models.mistral import MINISTRAL, MISTRAL
 from truemesh.models.mixtral import MIXTRAL
@@ -52,6 +54,6 @@ def register_installed_families() -> None:
 
 for _own in (
     *(LLAMA, QWEN2, QWEN3, QWEN3_MOE, QWEN3_NEXT, QWEN3_5, QWEN3_5_MOE, QWEN3_5_TEXT, QWEN3_5_MOE_TEXT),
-    *(DEEPSEEK_V3, GLM4_MOE, GPT_OSS, MISTRAL, MINISTRAL, MIXTRAL, OLMO3, PHI3, SMOLLM3),
+    *(DEEPSEEK_V3, GEMMA3, GEMMA3_TEXT, GLM4_MOE, GPT_OSS, GRANITE, MISTRAL, MINISTRAL, MIXTRAL, OLMO3, PHI3, SMOLLM3),
 ):
     register_family(_own)

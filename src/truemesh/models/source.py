@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truemesh.console import warn
+from truemesh.console import console, warn
 from truemesh.data.images import PROCESSOR_FILES, ImageFormat, default_processor_files
 from truemesh.data.tokenizer_files import for_transformers_4, open_tokenizer, with_tokenizer
 from truemesh.devices import seeded
@@ -165,13 +165,17 @@ def _of_family(name: str, tokenizer: str, folder: Path | None, files: dict[str, 
     tokenizer = tokenizer or ("" if folder else "bytes")
     if tokenizer:
         is_multimodal = isinstance(raw.get("text_config"), dict)
-        other = other_tokenizer(tokenizer, is_multimodal)
+        with console.capture():  # its warnings come below
+            reads_images = is_multimodal and has_tower(read_config(raw, origin))
+        other = other_tokenizer(tokenizer, reads_images)
         keys = dict(other.special_tokens)
         if folder is None:  # a preset has no weights that would hold it to its vocabulary
             keys["vocab_size"] = max(other.size, text_of(read_config(raw, origin))["vocab_size"])
         kept = {name: content for name, content in files.items() if name in (*PROCESSOR_FILES, RECORD)}
         files = other.files | kept | generation_files(files, other)
-        raw |= {"text_config": raw["text_config"] | keys, **other.vision_tokens} if is_multimodal else keys
+        if is_multimodal:  # transformers stops at the outer ids, where there are any
+            keys = {"text_config": raw["text_config"] | keys} | {key: keys[key] for key in keys.keys() & raw.keys()}
+        raw |= keys | (other.vision_tokens if reads_images else {})
     config = read_config(raw, origin)
     if has_tower(config) and not files.keys() & {"preprocessor_config.json", "processor_config.json"}:
         if folder:

@@ -23,7 +23,7 @@ _SAFETENSORS = ("model*.safetensors", WEIGHTS_INDEX)
 _TORCH_FILES = ("pytorch_model*.bin", "pytorch_model.bin.index.json")
 _UNREAD = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".safetensors", ".distcp", ".onnx")
 _FLOATS = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
-_HEAD = "lm_head.weight"
+_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def list_tensors(folder: Path, report: Callable[[str], None] = warn) -> dict[str
 
 def is_by_token(key: str) -> bool:
     """Whether it is the embedding or the head, which have a row for each token."""
-    return key.endswith(("embed_tokens.weight", _HEAD))
+    return key.endswith((_EMBEDDING, _HEAD))
 
 
 def has_head_of_its_own(folder: Path) -> bool:
@@ -91,8 +91,8 @@ def has_head_of_its_own(folder: Path) -> bool:
         tensors = list_tensors(folder, lambda warning: None)
     except InputError:  # it is raised again if the weights are needed
         return False
-    head = tensors.get(_HEAD)
-    embedding = next((tensors[key] for key in sorted(tensors, key=len) if is_by_token(key) and key != _HEAD), None)
+    head = tensors.get(_HEAD) or tensors.get(f"language_model.{_HEAD}")
+    embedding = next((tensors[key] for key in sorted(tensors, key=len) if key.endswith(_EMBEDDING)), None)
     if not (head and embedding and head.shape == embedding.shape) or head.fault or embedding.fault:
         return False
     slabs = ((slice(at, min(at + 1024, head.shape[0])),) for at in range(0, head.shape[0], 1024))
