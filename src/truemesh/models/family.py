@@ -60,7 +60,7 @@ def text_of(config: Config) -> Config:
 
 def has_tower(config: Config) -> bool:
     """Whether truemesh runs one. It prepares images only for those that merge patches, as Qwen2-VL's does."""
-    return "spatial_merge_size" in config.get("vision_config", ())
+    return "spatial_merge_size" in (config.get("vision_config") or ())
 
 
 def sizes(layers: int, width: int, hidden: int, heads: int, kv_heads: int, tied: bool = False) -> dict[str, Any]:

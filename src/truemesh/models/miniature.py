@@ -60,6 +60,6 @@ def miniature(config: Config, tp: int, small_tp: int, experts: int = 12) -> dict
 
 def _partly_rotary(config: Config) -> Config:
     """A share of the small head that is whole pairs."""
-    rope = config["rope_parameters"]
+    rope = config.get("rope_parameters", {})
     is_partial = (rope.get("partial_rotary_factor") or 1) < 1
     return {"rope_parameters": {**rope, "partial_rotary_factor": 0.75}} if is_partial else {}

@@ -12,9 +12,9 @@ _FACTOR_LISTS = ("short_factor", "long_factor")
 
 def rope_tables(config: Config, family: Family) -> list[dict[str, Any]]:
     """Those that a layer reads."""
-    rope = config["rope_parameters"]
+    rope = config.get("rope_parameters", {})
     if not family.has_rope_by_layer_type:
-        return [rope]
+        return [rope] if rope else []
     if others := set(config["layer_types"]) - {"full_attention", "sliding_attention"}:
         raise ValueError(f"layer_types has {min(others)}, and the model has only full_attention and sliding_attention")
     if stray := [key for key, value in rope.items() if not isinstance(value, dict)]:
