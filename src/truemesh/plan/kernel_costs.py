@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
 from truemesh import _torch
-from truemesh.kernels.delta_chunks import chunk_size
+from truemesh.kernels import delta_chunks, mamba_chunks
 
 Arguments = dict[str, Any]
 
@@ -51,9 +51,17 @@ def _delta_rule(
 ) -> Cost:
     """The numbers are of the tensors that its chunked form has at once, in the precision of sums."""
     v, key_width = arguments["v"], arguments["k"].shape[-1]
-    width, chunk = v.shape[-1], chunk_size(key_width, v.shape[1])
+    width, chunk = v.shape[-1], delta_chunks.chunk_size(key_width, v.shape[1])
     held = like_keys * key_width + like_values * width + squares * chunk + states * key_width * width / chunk
     return Cost("attention", matmuls * 2 * v.numel() * key_width, held * _wide_bytes(v) / width)
+
+
+def _selective_scan(arguments: Arguments, across: int, within: int, like_x: int, squares: int, states: int) -> Cost:
+    """`across` counts its matmuls with the states, and `within` those of a chunk. The rest are as for the delta rule."""
+    x, state_size = arguments["x"], arguments["B"].shape[-1]
+    width, chunk = x.shape[-1], mamba_chunks.chunk_size(state_size, x.shape[1])
+    held = like_x + squares * chunk / width + states * state_size / chunk
+    return Cost("attention", 2 * x.numel() * (across * state_size + within * chunk), held * _wide_bytes(x))
 
 
 _OWN: dict[str, Callable[[Arguments], Cost]] = {
@@ -61,6 +69,8 @@ _OWN: dict[str, Callable[[Arguments], Cost]] = {
     "truemesh::attention_backward": lambda a: _attention(a, 5, _wide_bytes(a["q"]) + a["k"].nbytes + a["v"].nbytes),
     "truemesh::delta_rule": lambda a: _delta_rule(a, 5, like_keys=4, like_values=3, squares=4, states=1),
     "truemesh::delta_rule_backward": lambda a: _delta_rule(a, 14, like_keys=8, like_values=5, squares=7, states=2),
+    "truemesh::selective_scan": lambda a: _selective_scan(a, 2, 1, like_x=4, squares=1, states=1),
+    "truemesh::selective_scan_backward": lambda a: _selective_scan(a, 6, 2, like_x=6, squares=1, states=2),
     "truemesh::grouped_linear": lambda a: Cost("matmul", 2 * a["x"].numel() * a["weight"].shape[1]),
     "truemesh::grouped_outer": lambda a: Cost("matmul", 2 * a["x"].numel() * a["grad"].shape[1]),
     "truemesh::lookup": lambda a: Cost("kernel", is_sparse=True),
