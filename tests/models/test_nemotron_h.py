@@ -91,7 +91,7 @@ def as_in_transformers(tensors, name, model_type):
     return torch.cat(parts) if parts else tensors[name]
 
 
-@pytest.mark.parametrize(("name",), with_slow([(FULL,)], [(PLAIN,)]))  # noqa: PT006
+@pytest.mark.parametrize("name", [FULL, pytest.param(PLAIN, marks=pytest.mark.slow)])
 def test_three_steps_match_transformers(truemesh, awkward, tmp_path, name):
     common.compare_three_steps(truemesh, awkward, tmp_path, name)
     published = load_file(tmp_path / "export/model.safetensors")
@@ -102,10 +102,10 @@ def test_three_steps_match_transformers(truemesh, awkward, tmp_path, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["", "cp=2,tp=2"])
 def test_packed_documents_share_no_state(truemesh, awkward, tmp_path, layout):
-    def in_rows_of_three_chunks(name):
-        return awkward(name) | {"data.seq_len": 92}
-
-    common.compare_packed_evaluation(truemesh, in_rows_of_three_chunks, tmp_path, FULL, layout)
+    keys = awkward(FULL) | mesh_keys(layout) | {"data.seq_len": 92}  # three chunks
+    keys["data.validation"] = keys["data.train"]
+    loss = json.loads(truemesh("eval", "--json", "--out", tmp_path / "none", keys=keys).out)["loss"]
+    assert loss == pytest.approx(loss_in(opened(keys["model.name"]), keys).item(), abs=common.LOSS_TOLERANCE)
 
 
 @pytest.fixture(scope="module")
@@ -224,8 +224,14 @@ def test_the_keys_of_published_files_are_accepted_in_silence(capfd, infinity):
         "num_hidden_layers": 5,
         "num_nextn_predict_layers": 1,
         "time_step_limit": [0.0, infinity],
-        **{"attention_head_dim": 128, "rms_norm_eps": 1e-5, "norm_eps": 1e-5, "time_step_rank": 256},
-        **{"partial_rotary_factor": 1.0, "rope_theta": 10_000, "mamba_num_groups": 8, "mamba_state_dim": 128},
+        "attention_head_dim": 128,
+        "rms_norm_eps": 1e-5,
+        "norm_eps": 1e-5,
+        "time_step_rank": 256,
+        "partial_rotary_factor": 1.0,
+        "rope_theta": 10_000,
+        "mamba_num_groups": 8,
+        "mamba_state_dim": 128,
     }
     config = read_config(published, "published")
     assert (config["time_step_limit"], config["hybrid_override_pattern"]) == ([0, math.inf], "M-M*E")

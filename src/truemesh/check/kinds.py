@@ -37,6 +37,8 @@ def _structure(value: Any, inside: frozenset[int]) -> object:
     """Equal for two objects only if code that reads them runs the same ops. What it cannot see into differs."""
     if isinstance(value, int | float | str | bytes | None):
         return type(value), value
+    if isinstance(value, dict | set) and not value:  # most of a module: its tables of hooks
+        return ()
     if isinstance(value, Tensor):
         return tuple(value.shape), value.dtype, value.requires_grad
     if id(value) in inside or isinstance(value, Enum | Mesh | Axis | type | types.ModuleType):

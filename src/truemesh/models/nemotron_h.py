@@ -30,7 +30,9 @@ _PUBLISHED_CODE = "modeling_nemotron_h.NemotronHForCausalLM"
 # transformers takes these keys, and computes as if they had these values.
 _WITHOUT_EFFECT = {
     **dict.fromkeys(["attention_bias", "mamba_proj_bias", "residual_in_fp32", "tie_word_embeddings"], False),
-    **{"hidden_dropout": 0.0, "n_shared_experts": 1, "sliding_window": None},
+    "hidden_dropout": 0.0,
+    "n_shared_experts": 1,
+    "sliding_window": None,
 }
 # Of speed, of generation, of the heads for further tokens, or in published files and read by no one.
 _UNREAD = (

@@ -57,7 +57,7 @@ def _delta_rule(
 
 
 def _selective_scan(arguments: Arguments, across: int, within: int, like_x: int, squares: int, states: int) -> Cost:
-    """`across` counts its matmuls with the states, and `within` those of a chunk. The rest are as for the delta rule."""
+    """`across` counts its matmuls with the states, and `within` those of a chunk. The rest count tensors held."""
     x, state_size = arguments["x"], arguments["B"].shape[-1]
     width, chunk = x.shape[-1], mamba_chunks.chunk_size(state_size, x.shape[1])
     held = like_x + squares * chunk / width + states * state_size / chunk
