@@ -49,6 +49,9 @@ class UngatedExperts(Layer):
 class LatentMoE(MoE):
     """`latent` projects to the width of the experts, and back. The router and `shared` read the stream itself."""
 
+    fc1_latent_proj: nn.Module
+    fc2_latent_proj: nn.Module
+
     def __init__(
         self,
         mesh: Mesh,
