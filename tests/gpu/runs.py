@@ -1,5 +1,6 @@
 """Small runs of every family in bfloat16 on a GPU, and how far they may be from float32 on a CPU."""
 
+import json
 import random
 from functools import partial
 
@@ -36,6 +37,7 @@ VARIANTS = {
     "glm4-moe": {"flash", "grouped_mm"},
     "qwen3-next": {"flash", "fla", "grouped_mm"},
 }
+_VALUE_HEADS_OF_A_KEY = 2
 # bfloat16 keeps 8 bits, so a rounding is off by 2**-8 at most, and by 0.42 of that in the mean square. A gradient has
 # been through about 25 in each of four blocks, forward and back. Such errors add in quadrature, to 1.6%.
 ROUNDING = 2**-8
@@ -52,7 +54,17 @@ def keys_of(family, folder, options=""):
     keys = {"model.name": f"{family}-tiny", "data.train": [str(write_jsonl(folder / "rows.jsonl", rows))]}
     keys |= {"data.seq_len": 192, "train.steps": 1, "train.batch": 4, "train.micro_batch": 2, "optim.clip": 0.0}
     keys |= {"train.device": "cuda", "train.compile": "none", "report.tensorboard": False, "report.picture": False}
+    if family == "gemma3":
+        keys |= {"model.name": str(_shallow_gemma(folder / "model")), "model.tokenizer": "bytes"}
     return keys | {"train.check": False} | mesh_keys(options)
+
+
+def _shallow_gemma(folder):
+    """Its norms bring each branch's error to full size. With four blocks, transformers' own bfloat16 is off by 4%."""
+    layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(PRESETS["gemma3-tiny"] | layers))
+    return folder
 
 
 def compare_with_float32(keys, folder, record_property):
@@ -82,7 +94,8 @@ def _scale(right, name):
     layer, _, leaf = name.rpartition(".")
     if leaf not in ("A_log", "dt_bias"):
         return right[name].norm()
-    like = right[f"{layer}.in_proj_a.weight"]
+    if (like := right.get(f"{layer}.in_proj_a.weight")) is None:  # each key head's rows are its b and then its a
+        like = right[f"{layer}.in_proj_ba.weight"].unflatten(0, (-1, 2, _VALUE_HEADS_OF_A_KEY))[:, 1].flatten(0, 1)
     return 2 * max(right[name].norm(), like.norm() / like.shape[1] ** 0.5)
 
 
