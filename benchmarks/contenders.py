@@ -123,7 +123,7 @@ class Transformers:
         if mode == "compiled":
             self.forward = torch.compile(self.forward, dynamic=False)
         elif mode == "blocks":  # as accelerate's regional compilation, and the loss too
-            for module in (*model.model.layers, model.model.norm):
+            for module in (*model.model.layers, getattr(model.model, "norm", None) or model.model.norm_f):
                 module.compile(dynamic=False)
             model.loss_function = torch.compile(model.loss_function, dynamic=False)
 
@@ -176,7 +176,8 @@ def config_of(model, vocab_size):
     config = dict(text_of(read_config(PRESETS[name], name)))
     if layers:
         config["num_hidden_layers"] = int(layers)
-        config |= {key: config[key][: int(layers)] for key in ("layer_types", "mlp_layer_types") if config.get(key)}
+        by_layer = ("layer_types", "mlp_layer_types", "layers_block_type")
+        config |= {key: config[key][: int(layers)] for key in by_layer if config.get(key)}
     return config | ({"vocab_size": vocab_size} if vocab_size else {})
 
 

@@ -112,6 +112,24 @@ _VISION = {
         "num_position_embeddings": 16,
     },
 }
+_NEMOTRON = {
+    "model_type": "nemotron_h",
+    "vocab_size": VOCABULARY,
+    "hidden_size": 24,
+    "intermediate_size": 37,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 1,
+    "head_dim": 8,
+    "max_position_embeddings": 128,
+    "pad_token_id": 3,
+    "mamba_head_dim": 5,
+    "ssm_state_size": 7,
+    "chunk_size": 8,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 13,
+    "moe_shared_expert_intermediate_size": 11,
+}
 CONFIGS = {
     "llama": {
         **_COMMON,
@@ -250,6 +268,33 @@ CONFIGS = {
     },
     # Low enough to cap.
     "gemma3": {**_GEMMA3, "model_type": "gemma3_text", "final_logit_softcapping": 2.0, "num_key_value_heads": 1},
+    # Three groups of three heads: tp=2 pads the groups, and cp=2 the heads, unless tp=2 has left it two groups.
+    "nemotron-h": {
+        **_NEMOTRON,
+        "hybrid_override_pattern": "M*E-M",
+        "mamba_num_heads": 9,
+        "n_groups": 3,
+        "use_bias": True,
+        "mlp_bias": True,
+        "moe_latent_size": 10,
+        "n_group": 3,
+        "topk_group": 2,
+        "routed_scaling_factor": 2.5,
+        # Both limits clamp.
+        "time_step_limit": [0.3, 1.0],
+    },
+    "nemotron-h-plain": {
+        **_NEMOTRON,
+        "layers_block_type": ["mamba", "moe", "attention"],
+        "mamba_num_heads": 4,
+        "n_groups": 1,
+        "conv_kernel": 3,
+        "use_conv_bias": False,
+        "mamba_hidden_act": "gelu",
+        "mlp_hidden_act": "silu",
+        "norm_topk_prob": False,
+        "layer_norm_epsilon": 1e-3,
+    },
 }
 # Its tower is not trained, so it is not among those whose every gradient is compared.
 GEMMA3_WITH_TOWER = {
@@ -267,7 +312,7 @@ GEMMA3_WITH_TOWER = {
 }
 MOE = ["qwen3-moe", "deepseek", "gpt-oss"]
 # The other sides of the later families' options, which only the slow tests train.
-SLOW_CONFIGS = ["ministral", "glm4-moe-plain", "qwen3-next-plain", "phi3-plain", "olmo3-nine-heads"]
+SLOW_CONFIGS = ["ministral", "glm4-moe-plain", "qwen3-next-plain", "phi3-plain", "olmo3-nine-heads", "nemotron-h-plain"]
 
 RECIPE = {
     "data.seq_len": 23,

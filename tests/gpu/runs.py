@@ -33,6 +33,7 @@ FAMILIES = {
 # The same of those that only the slow tests run.
 VARIANTS = {
     **{family: {"flash"} for family in ("qwen2", "mistral", "phi3", "olmo3", "granite", "smollm3", "gemma3")},
+    "nemotron-h": {"flash", "grouped_mm"},
     "mixtral": {"flash", "grouped_mm"},
     "glm4-moe": {"flash", "grouped_mm"},
     "qwen3-next": {"flash", "fla", "grouped_mm"},
@@ -86,7 +87,7 @@ def compare_with_float32(keys, folder, record_property):
 
 
 def _scale(right, name):
-    """The gradient of a delta-net head's rate is one sum over the tokens, which may all but cancel.
+    """The gradient of a delta-net or Mamba head's rate is one sum over the tokens, which may all but cancel.
 
     Its error goes with the size of its terms. Each column of `in_proj_a` sums those, times an input of about 1.
     And it is one draw, where a matrix's is the mean of many, so it gets four standard deviations and not two.
@@ -94,7 +95,8 @@ def _scale(right, name):
     layer, _, leaf = name.rpartition(".")
     if leaf not in ("A_log", "dt_bias"):
         return right[name].norm()
-    if (like := right.get(f"{layer}.in_proj_a.weight")) is None:  # each key head's rows are its b and then its a
+    like = right.get(f"{layer}.in_proj.dt.weight", right.get(f"{layer}.in_proj_a.weight"))
+    if like is None:  # each key head's rows are its b and then its a
         like = right[f"{layer}.in_proj_ba.weight"].unflatten(0, (-1, 2, _VALUE_HEADS_OF_A_KEY))[:, 1].flatten(0, 1)
     return 2 * max(right[name].norm(), like.norm() / like.shape[1] ** 0.5)
 

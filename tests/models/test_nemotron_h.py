@@ -3,100 +3,39 @@
 import functools
 import json
 import math
-import re
+import shutil
 
 import peft
 import pytest
 import torch
-import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests import fixtures
-from tests.fixtures import mesh_keys, opened, with_slow
+from tests.fixtures import CONFIGS, mesh_keys, opened, with_slow
 from tests.models import test_transformers as common
 from tests.run.test_lora import COMPILED as ONE_GRAPH
 from tests.run.test_lora import LORA, loss_in
 from tests.tracing import assert_same, trace
-from truemesh import register_family
 from truemesh.errors import InputError
 from truemesh.layers.lora import Lora, add_adapters
 from truemesh.models.config import read_config
-from truemesh.models.nemotron_h import NEMOTRON_H
-from truemesh.models.registry import PRESETS
 from truemesh.spmd import Mesh
 
-_AWKWARD = {
-    "model_type": "nemotron_h",
-    "vocab_size": fixtures.VOCABULARY,
-    "hidden_size": 24,
-    "intermediate_size": 37,
-    "num_attention_heads": 3,
-    "num_key_value_heads": 1,
-    "head_dim": 8,
-    "max_position_embeddings": 128,
-    "pad_token_id": 3,
-    "mamba_head_dim": 5,
-    "ssm_state_size": 7,
-    "chunk_size": 8,
-    "n_routed_experts": 12,
-    "num_experts_per_tok": 3,
-    "moe_intermediate_size": 13,
-    "moe_shared_expert_intermediate_size": 11,
-}
-CONFIGS = {
-    # Three groups of three heads: tp=2 pads the groups, and cp=2 the heads, unless tp=2 has left it two groups.
-    "nemotron-h": {
-        **_AWKWARD,
-        "hybrid_override_pattern": "M*E-M",
-        "mamba_num_heads": 9,
-        "n_groups": 3,
-        "use_bias": True,
-        "mlp_bias": True,
-        "moe_latent_size": 10,
-        "n_group": 3,
-        "topk_group": 2,
-        "routed_scaling_factor": 2.5,
-        # Both limits clamp.
-        "time_step_limit": [0.3, 1.0],
-    },
-    # The other side of each option.
-    "nemotron-h-plain": {
-        **_AWKWARD,
-        "layers_block_type": ["mamba", "moe", "attention"],
-        "mamba_num_heads": 4,
-        "n_groups": 1,
-        "conv_kernel": 3,
-        "use_conv_bias": False,
-        "mamba_hidden_act": "gelu",
-        "mlp_hidden_act": "silu",
-        "norm_topk_prob": False,
-        "layer_norm_epsilon": 1e-3,
-    },
-}
-FULL, PLAIN = CONFIGS
+FULL, PLAIN = "nemotron-h", "nemotron-h-plain"
 ALL_AXES = "pp=2,dp_shard=2,cp=2,tp=2,ep=4"
 
 
-@pytest.fixture(autouse=True)
-def _family(monkeypatch):
-    register_family(NEMOTRON_H)
-    for name, config in CONFIGS.items():
-        monkeypatch.setitem(fixtures.CONFIGS, name, config)
-    monkeypatch.setattr(common, "as_in_transformers", as_in_transformers)
-
-
-def as_in_transformers(tensors, name, model_type):
-    owner, _, leaf = name.rpartition(".")
-    parts = [tensors[key] for part in ("z", "x", "B", "C", "dt") if (key := f"{owner}.{part}.{leaf}") in tensors]
-    return torch.cat(parts) if parts else tensors[name]
-
-
-@pytest.mark.parametrize("name", [FULL, pytest.param(PLAIN, marks=pytest.mark.slow)])
-def test_three_steps_match_transformers(truemesh, awkward, tmp_path, name):
-    common.compare_three_steps(truemesh, awkward, tmp_path, name)
-    published = load_file(tmp_path / "export/model.safetensors")
-    assert published.keys() == load_file(f"{awkward(name)['model.name']}/model.safetensors").keys()
-    assert all(key.startswith(("backbone.", "lm_head.")) for key in published)
+def test_the_export_has_the_published_tensors_with_the_prediction_heads(truemesh, awkward, tmp_path):
+    base = shutil.copytree(awkward(FULL)["model.name"], tmp_path / "base")
+    heads = {"mtp.layers.0.eh_proj.weight": torch.randn(24, 48), "mtp.layers.1.norm.weight": torch.randn(24)}
+    save_file(published := load_file(base / "model.safetensors") | heads, base / "model.safetensors")
+    assert "backbone.layers.2.mixer.experts.11.up_proj.weight" in published
+    keys = awkward(FULL) | {"model.name": str(base), "train.steps": 1, "train.micro_batch": 8}
+    truemesh("train", "--out", tmp_path / "run", keys=keys)
+    truemesh("export", tmp_path / "run", tmp_path / "export")
+    exported = load_file(tmp_path / "export/model.safetensors")
+    assert exported.keys() == published.keys()
+    torch.testing.assert_close({key: exported[key] for key in heads}, heads, rtol=0, atol=0)
 
 
 @pytest.mark.slow
@@ -196,21 +135,6 @@ def test_check_verify_and_plan(truemesh):
     assert "well typed" in truemesh("check", keys=keys | mesh_keys("pp=4,dp_shard=8,cp=2,tp=8,ep=64")).out
     assert "matches one device" in truemesh("verify", keys=keys | mesh_keys("cp=2,tp=2,ep=4")).out
     assert "dp_shard" in truemesh("plan", "--model.name", "nemotron-h-small", "--devices", 2).out
-
-
-@pytest.mark.parametrize("preset", NEMOTRON_H.presets)
-def test_presets_have_the_parameters_of_transformers(preset):
-    config, shapes = common.shapes_of(preset)
-    with torch.device("meta"):
-        theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**PRESETS[preset]))
-    tensors = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
-    names = {re.sub(r"\.(z|x|B|C|dt)\.", ".", name) for name in shapes}
-    shapes = {name: as_in_transformers(tensors, name, config["model_type"]).shape for name in names}
-    assert shapes == {name: parameter.shape for name, parameter in theirs.named_parameters()}
-
-
-def test_every_key_of_transformers_is_read_or_refused():
-    assert not common.ignored_keys("nemotron_h")
 
 
 @pytest.mark.parametrize("infinity", [math.inf, {"__float__": "Infinity"}])

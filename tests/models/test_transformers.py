@@ -47,7 +47,7 @@ def summed_loss(model, rows, keys=None):
 def as_in_transformers(tensors, name, model_type):
     """Written out here, so that the import's own table is not taken on trust. None if `tensors` lacks it."""
     owner, _, leaf = name.rpartition(".")
-    for parts in ("qkv", ("gate", "up")):
+    for parts in ("qkv", ("gate", "up"), ("z", "x", "B", "C", "dt"), "xBC"):
         if f"{owner}.{parts[0]}.{leaf}" in tensors and not owner.endswith(".mlp"):
             return torch.cat([tensors[f"{owner}.{part}.{leaf}"] for part in parts])
     tensor = tensors.get(name)
@@ -213,7 +213,7 @@ def test_presets_have_the_parameters_of_transformers(preset):
     with torch.device("meta"):
         theirs = fixtures.auto_class(config).from_config(transformers.AutoConfig.for_model(**copy.deepcopy(config)))
     tensors = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
-    names = {re.sub(r"\.([qkv]|(?<=gate_up_proj\.)(gate|up))\.", ".", name) for name in shapes}
+    names = {re.sub(r"\.([qkvzxBC]|dt|(?<=gate_up_proj\.)(gate|up))\.", ".", name) for name in shapes}
     shapes = {name: as_in_transformers(tensors, name, config["model_type"]).shape for name in names}
     assert shapes == {name: tuple(parameter.shape) for name, parameter in theirs.named_parameters()}
 

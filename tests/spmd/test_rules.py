@@ -16,11 +16,13 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 from tests.kernels.test_attention import places_of
 from tests.kernels.test_delta_rule import operands
+from tests.kernels.test_mamba import operands as scan_operands
 from tests.spmd.pieces import OpCall, by_checker, by_rule, calls_made_by, hold_to_numbers, on_the_whole, spread
 from truemesh.kernels.attention import attend
 from truemesh.kernels.columns import add_to_columns_, columns
 from truemesh.kernels.convolution import convolve
 from truemesh.kernels.delta_rule import delta_rule
+from truemesh.kernels.mamba import selective_scan
 from truemesh.kernels.squares import sum_of_squares
 from truemesh.kernels.vocabulary import add_at_, lookup, pick
 from truemesh.spmd import I, P, S
@@ -243,6 +245,7 @@ def test_kernel_signatures_hold():
         *calls_made_by(attend, randn(2, 6, 4, 8), randn(2, 6, 2, 8), randn(2, 6, 2, 8), places, places, 3, randn(4)),
         *calls_made_by(convolve, randn(2, 6, 4), randn(4, 3), places),
         *calls_made_by(delta_rule, *operands(places, 4, 4, dtype=torch.float64), places, "torch"),
+        *calls_made_by(selective_scan, *scan_operands(places, dtype=torch.float64), places, "torch"),
         *calls_made_by(lookup, randn(6, 4), tokens, ids),
         *calls_made_by(pick, randn(4, 6).detach(), torch.tensor([0, 5, -100, 3]), ids),
         *calls_made_by(add_at_, randn(4, 6).detach(), randn(4).detach(), torch.tensor([0, 5, -100, 3]), ids),

@@ -32,8 +32,8 @@ from truemesh.models.custom import is_custom
 from truemesh.models.family import Family
 from truemesh.models.forms import Part, as_it_is
 from truemesh.models.registry import family_of
-from truemesh.models.source import WEIGHTS_INDEX
 from truemesh.models.untrained import RECORD
+from truemesh.models.weight_files import SINGLE_FILE, WEIGHTS_INDEX
 from truemesh.parallel.shard import Piece
 
 DTYPES = ("bfloat16", "float16", "float32", "float64")

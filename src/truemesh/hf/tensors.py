@@ -10,7 +10,6 @@ from torch import Tensor
 
 from truemesh.errors import InputError
 from truemesh.files import read_json_object
-from truemesh.models.weight_files import SINGLE_FILE as SINGLE_FILE
 from truemesh.models.weight_files import Box, Plain, list_tensors
 
 # The sixteen values of a four-bit float (E2M1), by code.

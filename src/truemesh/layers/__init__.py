@@ -9,6 +9,7 @@ from truemesh.layers.embedding import Embedding
 from truemesh.layers.head import Head
 from truemesh.layers.latent_attention import LatentAttention
 from truemesh.layers.linear import ColumnLinear, RowLinear
+from truemesh.layers.mamba import Mamba2
 from truemesh.layers.mlp import GatedMLP
 from truemesh.layers.model import Model, Named
 from truemesh.layers.moe import Experts, MoE
@@ -34,6 +35,7 @@ __all__ = [
     "Head",
     "LatentAttention",
     "Layer",
+    "Mamba2",
     "Metric",
     "MoE",
     "Model",

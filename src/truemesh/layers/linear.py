@@ -19,6 +19,8 @@ class Linear(Layer):
     # 0 without an adapter.
     lora_scale = 0.0
     lora_dropout = 0.0
+    # Set by a family, of a projection that LoRA must leave out.
+    why_no_adapter = ""
 
     def add_adapter(self, rank: int, scale: float, dropout: float = 0.0) -> None:
         """Add `scale * B @ A` to the weight. The factor that has the weight's split dimension is split alike.

@@ -66,7 +66,10 @@ def _projections(model: Model, targets: Sequence[str], in_full: set[nn.Module]) 
     if not projections:
         raise InputError("lora.rank is set, but the model has no ColumnLinear or RowLinear to adapt.")
     _require_matches("lora.targets", targets, projections, "projection")
-    free = {name: layer for name, layer in projections.items() if layer not in in_full}
+    for target in targets:
+        if all(causes := [layer.why_no_adapter for name, layer in projections.items() if _matches([target], name)]):
+            raise InputError(f'lora.targets: "{target}" cannot be adapted, since {causes[0]}. Leave it out.')
+    free = {name: layer for name, layer in projections.items() if layer not in in_full and not layer.why_no_adapter}
     chosen = {name: layer for name, layer in free.items() if (_matches(targets, name) if targets else layer in in_text)}
     for target in targets or ["*"]:
         if in_full and not any(_matches([target], name) for name in chosen):
@@ -102,5 +105,5 @@ def _matches(patterns: Sequence[str], name: str) -> bool:
 def _as_in_transformers(name: str) -> str:
     """Where it has several projections in one module, each is a module here."""
     owner, _, leaf = name.rpartition(".")
-    is_fused = owner.endswith(("qkv", "qkv_proj", "conv1d", "gate_up_proj"))
-    return owner if is_fused and leaf in ("q", "k", "v", "gate", "up") else name
+    is_fused = owner.endswith(("qkv", "qkv_proj", "conv1d", "gate_up_proj", "in_proj"))
+    return owner if is_fused and leaf in ("q", "k", "v", "gate", "up", "z", "x", "B", "C", "dt") else name

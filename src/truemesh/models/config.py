@@ -1,6 +1,5 @@
 """Reading a config.json as transformers does, and refusing what truemesh would compute differently."""
 
-import copy
 import json
 import math
 from typing import Any
@@ -63,11 +62,11 @@ def read_config(raw: Config, origin: str) -> dict[str, Any]:
     # A family that transformers does not know has Llama's keys and defaults, and any of its own.
     is_known = kind in CONFIG_MAPPING
     try:
-        parsed = AutoConfig.for_model(**copy.deepcopy(dict(raw)) | {"model_type": kind if is_known else "llama"})
+        parsed = AutoConfig.for_model(**_parsed(json.dumps(dict(raw))) | {"model_type": kind if is_known else "llama"})
     except Exception as error:  # its validators raise many kinds
         raise InputError(f"{origin} is not a valid {kind} config: {' '.join(str(error).split())}") from None
     known = type(parsed)().to_dict() | dict.fromkeys(["head_dim", "original_max_position_embeddings", *family.assumed])
-    config = json.loads(parsed.to_json_string(use_diff=False)) | {"model_type": kind}
+    config = _parsed(parsed.to_json_string(use_diff=False)) | {"model_type": kind}
     unknown = sorted(key for key in config.keys() - known.keys() - _BOOKKEEPING - _OFF.keys() if config[key])
     if unknown and is_known:
         warn(f"{origin}: neither transformers nor truemesh reads {', '.join(unknown)} for a {kind} model.")
@@ -115,6 +114,11 @@ def _in_both_spellings(config: Config) -> Config:
     return {**config, **older_spelling(config, family)}
 
 
+def _parsed(text: str) -> Any:
+    """transformers writes an infinity as {"__float__": "Infinity"}."""
+    return json.loads(text, object_hook=lambda table: float(table["__float__"]) if "__float__" in table else table)
+
+
 def _without_quantisation(raw: Config, origin: str) -> Config:
     """Weights are dequantised as they are read, so the model that is trained and exported is not quantised."""
     settings = raw.get("quantization_config")
@@ -139,11 +143,11 @@ def _check_sizes(config: Config) -> None:
     require_positive(config, *_SIZES, *config.keys() & {"intermediate_size"})
     if config["num_attention_heads"] % config["num_key_value_heads"]:
         raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
-    if config["head_dim"] % 2:
+    if config["head_dim"] % 2 and "rope_parameters" in config:
         raise ValueError(f"head_dim must be even for rotary embeddings, not {config['head_dim']}")
     if not -config["vocab_size"] <= (config["pad_token_id"] or 0) < config["vocab_size"]:
         raise ValueError(f"pad_token_id {config['pad_token_id']} is outside the vocabulary")
-    if config["hidden_act"] not in ACTIVATIONS:
+    if config.get("hidden_act", "silu") not in ACTIVATIONS:
         raise ValueError(f"hidden_act {config['hidden_act']} is not supported, only {', '.join(ACTIVATIONS)}")
     if not 0 <= config.get("router_aux_loss_coef", 0) < math.inf:
         raise ValueError("router_aux_loss_coef must be zero or more")

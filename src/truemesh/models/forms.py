@@ -89,5 +89,10 @@ def rows_of_fused(name: str, shape: Shape, sizes: Mapping[str, int]) -> list[For
 
 
 def held_in_memory(forms: list[Form], name: str) -> Form:
-    """The form that transformers' modules have, and so peft's: its experts stacked, and under our own name."""
-    return min(forms, key=lambda form: (len({part.key for part in form}), form[0].key != name))
+    """The form that transformers' modules have, and so peft's: its experts stacked, and under our own names."""
+
+    def is_renamed(form: Form) -> bool:
+        """A part of a fused tensor has that tensor's name, with its own before the leaf."""
+        return not name.startswith(form[0].key.rpartition(".")[0] + ".")
+
+    return min(forms, key=lambda form: (len({part.key for part in form}), form[0].key != name, is_renamed(form)))

@@ -18,15 +18,24 @@ from truemesh.layers.norm import RMSNorm
 from truemesh.layers.parameter import Contract, Layer, normal, uniform
 from truemesh.layers.router import Balancing, Router
 from truemesh.layers.ungated import MLP, LatentMoE, UngatedExperts
-from truemesh.models.family import SMALL, TINY, Config, Family, Fit, require_at_most, require_positive, sizes
+from truemesh.models.family import (
+    SMALL,
+    TINY,
+    Config,
+    Family,
+    Fit,
+    drop_published_code,
+    require_at_most,
+    require_positive,
+    sizes,
+)
 from truemesh.models.forms import Form, Part, Shape, as_it_is, renamed, rows_of_fused
+from truemesh.models.untrained import prediction_heads
 from truemesh.spmd import Mesh
 
 _MAMBA_SIZES = ("mamba_num_heads", "mamba_head_dim", "ssm_state_size", "n_groups")
 _EXPERT_SIZES = ("n_routed_experts", "moe_intermediate_size", "moe_shared_expert_intermediate_size")
 _LETTERS = {"linear_attention": "M", "full_attention": "*", "mlp": "-", "moe": "E"}
-# The published folders name their own copy of the model, in whose place transformers runs its built-in one.
-_PUBLISHED_CODE = "modeling_nemotron_h.NemotronHForCausalLM"
 # transformers takes these keys, and computes as if they had these values.
 _WITHOUT_EFFECT = {
     **dict.fromkeys(["attention_bias", "mamba_proj_bias", "residual_in_fp32", "tie_word_embeddings"], False),
@@ -152,8 +161,7 @@ def _forms(name: str, shape: Shape, config: Config) -> list[Form]:
 
 
 def _settle(config: dict[str, Any]) -> None:
-    if (code := config.pop("auto_map", None)) and _PUBLISHED_CODE not in str(code):
-        raise ValueError("auto_map names custom code, which is not supported")
+    drop_published_code(config, "modeling_nemotron_h.NemotronHForCausalLM")
     if ignored := [key for key, value in _WITHOUT_EFFECT.items() if config[key] != value]:
         warn(f"config.json: transformers ignores {', '.join(ignored)} in a nemotron_h model, and so does truemesh.")
     config |= _WITHOUT_EFFECT
@@ -231,11 +239,13 @@ NEMOTRON_H = Family(
     settle=_settle,
     assumed=dict.fromkeys(["auto_map", *_WITHOUT_EFFECT, *_UNREAD], ()),
     shrink=_shrink,
+    untrained=prediction_heads,
     has_routing_bias=True,
     is_in_transformers_4=False,
     presets={
         "nemotron-h-tiny": _preset("M-M*E", TINY, _state_space(8, 32, 32, 2), _sparse(16, 2, 64, 64, 2.5)),
         "nemotron-h-small": _preset("M-M-M*-M-", SMALL, {"intermediate_size": 2048}, _state_space(16, 64, 128, 2)),
+        # Its groups, its routing scale, its dense width and its context are assumed, and not from its config.json.
         "nemotron-3-ultra-550b": _preset(
             "*E".join("ME" * (count - 1) + "M" for count in (4, 3, 4, 4, 3, 4, 4, 3, 4, 4, 3, 4, 4)) + "E",
             sizes(108, 8192, 5120, 64, 2),

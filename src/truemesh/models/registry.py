@@ -13,6 +13,7 @@ from truemesh.models.granite import GRANITE
 from truemesh.models.llama import LLAMA
 from truemesh.models.mistral import MINISTRAL, MISTRAL
 from truemesh.models.mixtral import MIXTRAL
+from truemesh.models.nemotron_h import NEMOTRON_H
 from truemesh.models.olmo3 import OLMO3
 from truemesh.models.phi3 import PHI3
 from truemesh.models.qwen2 import QWEN2
@@ -55,5 +56,6 @@ def register_installed_families() -> None:
 for _own in (
     *(LLAMA, QWEN2, QWEN3, QWEN3_MOE, QWEN3_NEXT, QWEN3_5, QWEN3_5_MOE, QWEN3_5_TEXT, QWEN3_5_MOE_TEXT),
     *(DEEPSEEK_V3, GEMMA3, GEMMA3_TEXT, GLM4_MOE, GPT_OSS, GRANITE, MISTRAL, MINISTRAL, MIXTRAL, OLMO3, PHI3, SMOLLM3),
+    NEMOTRON_H,
 ):
     register_family(_own)

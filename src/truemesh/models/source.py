@@ -28,7 +28,6 @@ from truemesh.models.folders import SMALL_FILES, find_folder
 from truemesh.models.registry import FAMILIES, PRESETS, register_installed_families
 from truemesh.models.tokens import GENERATION_CONFIG, generation_files, other_tokenizer, with_new_tokens
 from truemesh.models.untrained import RECORD, record_of
-from truemesh.models.weight_files import WEIGHTS_INDEX as WEIGHTS_INDEX
 from truemesh.models.weight_files import fetch_weights, has_head_of_its_own
 from truemesh.spmd import Mesh
 

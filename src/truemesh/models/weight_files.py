@@ -82,7 +82,7 @@ def list_tensors(folder: Path, report: Callable[[str], None] = warn) -> dict[str
 
 def is_by_token(key: str) -> bool:
     """Whether it is the embedding or the head, which have a row for each token."""
-    return key.endswith((_EMBEDDING, _HEAD))
+    return f".{key}".endswith((_EMBEDDING, ".embeddings.weight", _HEAD))
 
 
 def has_head_of_its_own(folder: Path) -> bool:

@@ -15,7 +15,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import truemesh.kernels.attention
 import truemesh.kernels.delta_rule
 import truemesh.kernels.grouped
-import truemesh.kernels.joint  # noqa: F401  (these register the ops)
+import truemesh.kernels.joint
+import truemesh.kernels.mamba  # noqa: F401  (these register the ops)
 from truemesh._torch import SUMMING_COLLECTIVES, mark_varying
 from truemesh.batch import Batch
 from truemesh.layers.head import Head
@@ -37,6 +38,7 @@ _KEPT = [
     torch.ops.truemesh.delta_rule.default,
     torch.ops.truemesh.grouped_linear.default,
     torch.ops.truemesh.joint_linear.default,
+    torch.ops.truemesh.selective_scan.default,
     torch.ops.truemesh.summed_part.default,
     *SUMMING_COLLECTIVES,
 ]

@@ -135,7 +135,8 @@ class TrainTable(Table):
         "not once a micro-batch. Default: if a step has several, and that takes under a quarter of the memory.",
     )
     kernels: Literal["auto", "torch", "reference"] = _key(
-        "auto", "For the delta rule: the fastest that is installed, PyTorch's in chunks, or one token at a time."
+        "auto",
+        "For the delta rule and Mamba-2: the fastest that is installed, PyTorch's in chunks, or one token at a time.",
     )
     validate_every: int | None = _key(
         None, "Steps between validations. There is also one at each end of the run. Default: checkpoint.every.", ge=0

@@ -148,13 +148,14 @@ def fused_rms_norm(x, shape, weight, eps):
     """Unlike a CPU's, it keeps no float32 copy of its input."""
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     scale = (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
-    return (wide * scale * weight).to(x.dtype).contiguous(), scale
+    return (wide * scale * (1 if weight is None else weight)).to(x.dtype).contiguous(), scale
 
 
 def fused_rms_norm_backward(grad, x, shape, scale, weight, wanted):
-    normalised, weighted = x * scale, grad.to(scale.dtype) * weight
+    normalised, weighted = x * scale, grad.to(scale.dtype) * (1 if weight is None else weight)
     dx = scale * (weighted - normalised * (weighted * normalised).mean(-1, keepdim=True))
-    return dx.to(x.dtype).contiguous(), (grad * normalised).sum_to_size(weight.shape).to(weight.dtype)
+    dweight = None if weight is None else (grad * normalised).sum_to_size(weight.shape).to(weight.dtype)
+    return dx.to(x.dtype).contiguous(), dweight
 
 
 def chunk_gated_delta_rule(q, k, v, g, beta, *, scale, cu_seqlens, chunk_indices=None, chunk_size=64, **_):

@@ -38,6 +38,9 @@ def show_overview(
             for names in partition(model, len(settings.mesh.stage_ranks), settings.data.seq_len)
         )
         note(f"Stages {settings.mesh.schedule}: {' | '.join(stages)}")
+    if source.lora and any(target == "*" for target in source.lora.targets or ["*"]):
+        for cause in {getattr(layer, "why_no_adapter", "") for layer in model.modules()} - {""}:
+            note(f"LoRA   leaves out some projections: {cause}")
     family = FAMILIES.get(source.config["model_type"])
     if settings.moe.bias_rate and model.routers and family and not family.has_routing_bias:
         warn(f"moe.bias_rate is on, but {family.architecture} has no routing bias: transformers will route without it.")
