@@ -83,7 +83,7 @@ PUBLISHED = {
         "model_type": "gemma3_text",
         "attn_logit_softcapping": None,
         "cache_implementation": "hybrid",
-        "rope_local_base_freq": 10000,
+        "rope_local_base_freq": 20000,
         "rope_scaling": None,
         "rope_theta": 1000000,
         "sliding_window_pattern": 6,

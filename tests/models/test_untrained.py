@@ -90,6 +90,19 @@ def test_a_quantised_head_is_dequantised(truemesh, awkward, tmp_path):
     assert f"{key}_scale_inv" not in exported(tmp_path / "export")
 
 
+@pytest.mark.slow
+def test_a_heads_own_embedding_is_said_to_lack_new_tokens(truemesh, tmp_path):
+    source = fixtures.save_model(tmp_path / "source", fixtures.CONFIGS["glm4-moe"] | {"vocab_size": 257})
+    write_files(source, byte_tokenizer_files(False))
+    head = {"model.layers.2.enorm.weight": torch.ones(24), "model.layers.2.embed_tokens.weight": torch.randn(257, 24)}
+    base = variant(source, tmp_path / "base", tensors_of(source) | head)
+    rows = fixtures.write_jsonl(tmp_path / "rows.jsonl", [{"text": "some text"}])
+    keys = {"model.name": str(base), "model.new_tokens": ["<new>"], "data.train": str(rows), "train.steps": 1}
+    truemesh("train", "--out", tmp_path / "run", keys=keys | {"train.batch": 1})
+    assert "no rows for the new tokens" in truemesh("export", tmp_path / "run", tmp_path / "export").err
+    assert_has(tmp_path / "export", head)
+
+
 @pytest.fixture(scope="module")
 def gemma(tmp_path_factory):
     return fixtures.save_model(tmp_path_factory.mktemp("gemma"), fixtures.GEMMA3_WITH_TOWER)

@@ -8,11 +8,11 @@ from truemesh.console import warn
 from truemesh.errors import InputError
 from truemesh.hf.tensors import Stored, stored_tensors
 from truemesh.models.custom import is_custom
-from truemesh.models.family import Config, Family, has_tower
+from truemesh.models.family import Config, Family, has_tower, text_of
 from truemesh.models.folders import find_folder
 from truemesh.models.registry import family_of
 from truemesh.models.untrained import RECORD, digest_of
-from truemesh.models.weight_files import fetch_weights, list_tensors
+from truemesh.models.weight_files import fetch_weights, is_by_token, list_tensors
 
 
 def untrained_tensors(config: Config, files: Mapping[str, bytes]) -> dict[str, Stored]:
@@ -34,7 +34,10 @@ def untrained_tensors(config: Config, files: Mapping[str, bytes]) -> dict[str, S
             raise InputError(f"{error} The export takes {what} from there. {advice}") from None
         warn(f"{error} So the export lacks {what}. {advice}")
         return {}
-    return {key: stored[key] for key in family.untrained(stored.keys())}
+    found, rows = {key: stored[key] for key in family.untrained(stored.keys())}, text_of(config)["vocab_size"]
+    if stale := [key for key, tensor in found.items() if is_by_token(key) and tensor.shape[0] < rows]:
+        warn(f"{stale[0]} is copied as it was, so it has no rows for the new tokens.")
+    return found
 
 
 def _folder(record: Mapping[str, str | None], family: Family) -> Path:
