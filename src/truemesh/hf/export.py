@@ -23,7 +23,7 @@ from truemesh.files import commit, staging_path, write_files
 from truemesh.hf.adapter import adapter_files
 from truemesh.hf.adapter_reading import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from truemesh.hf.markers import ending_at_a_turn
-from truemesh.hf.tensors import SINGLE_FILE, Plain, Stored
+from truemesh.hf.tensors import Plain, Stored
 from truemesh.hf.untrained import untrained_tensors
 from truemesh.hf.whole_weights import WholeWeights
 from truemesh.kernels.precision import sum_dtype
