@@ -162,9 +162,7 @@ def build_parser() -> Parser:
     sub.add_argument("--shard-gb", type=float, default=5.0, metavar="X", help="The size of a weights file. Default: 5.")
     sub.add_argument("--overwrite", action="store_true", help="Replace the model in DEST, and keep its other files.")
     sub.add_argument("--adapter", action="store_true", help="Write a LoRA run's adapters for peft, and not merged.")
-    sub.add_argument(
-        "--model", metavar="NAME", help="The moved model that has its frozen or untrained weights."
-    )
+    sub.add_argument("--model", metavar="NAME", help="The moved model that has its frozen or untrained weights.")
 
     sub = add_command("generate", commands.generate, "continue a prompt", _GENERATE, "RUN [PROMPT] [options]")
     sub.add_argument(
