@@ -16,7 +16,6 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 from tests.kernels.test_attention import places_of
 from tests.kernels.test_delta_rule import operands
-from tests.kernels.test_mamba import operands as scan_operands
 from tests.spmd.pieces import OpCall, by_checker, by_rule, calls_made_by, hold_to_numbers, on_the_whole, spread
 from truemesh.kernels.attention import attend
 from truemesh.kernels.columns import add_to_columns_, columns
@@ -241,11 +240,12 @@ def test_the_fused_rms_norm_splits_tokens_and_not_features():
 def test_kernel_signatures_hold():
     torch.manual_seed(0)
     places, tokens, ids = places_of([[1, 5], [4, 2]]), torch.tensor([[0, 5], [3, 3]]), torch.arange(6)
+    scanned = randn(2, 6, 2, 2, 4), -randn(2, 6, 2, 2).abs(), randn(2, 6, 2, 4), randn(2, 6, 2, 4)
     calls = [
         *calls_made_by(attend, randn(2, 6, 4, 8), randn(2, 6, 2, 8), randn(2, 6, 2, 8), places, places, 3, randn(4)),
         *calls_made_by(convolve, randn(2, 6, 4), randn(4, 3), places),
         *calls_made_by(delta_rule, *operands(places, 4, 4, dtype=torch.float64), places, "torch"),
-        *calls_made_by(selective_scan, *scan_operands(places, dtype=torch.float64), places, "torch"),
+        *calls_made_by(selective_scan, *scanned, places, "torch"),
         *calls_made_by(lookup, randn(6, 4), tokens, ids),
         *calls_made_by(pick, randn(4, 6).detach(), torch.tensor([0, 5, -100, 3]), ids),
         *calls_made_by(add_at_, randn(4, 6).detach(), randn(4).detach(), torch.tensor([0, 5, -100, 3]), ids),
