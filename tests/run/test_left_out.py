@@ -101,3 +101,15 @@ def test_eval_warns_if_the_held_out_documents_may_be_others_than_the_runs(trueme
     assert "now held out" not in truemesh("eval", keys=keys).err
     write_jsonl(path, [{"text": str(n)} for n in range(19)])
     assert "now held out" in truemesh("eval", keys=keys).err
+
+
+def test_generate_asks_with_the_template_arguments_that_the_run_was_trained_with(truemesh, tmp_path):
+    template = (
+        "{{ raise_exception('no style') if style != 'brief' }}{% for m in messages %}{{ m.content }}<eos>{% endfor %}"
+    )
+    write_files(tmp_path / "tokenizer", tokenizer_files(template))
+    data = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "Q", "completion": "A"}])
+    keys = {"model.name": "llama-tiny", "model.tokenizer": str(tmp_path / "tokenizer"), "data.train": str(data)}
+    keys |= {"data.seq_len": 16, "train.steps": 1, "train.batch": 1, "out": str(tmp_path / "run")}
+    truemesh("train", "--data.chat-template-kwargs", '{ style = "brief" }', keys=keys)
+    assert "tokens" in json.loads(truemesh("generate", tmp_path / "run", "Q", "--max-tokens", 1, "--json").out)

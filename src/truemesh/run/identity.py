@@ -40,6 +40,8 @@ def of_setup(setup: Setup) -> dict[str, Any]:
         "data": {},
         "files": {},
         "chats": False,
+        # For `generate`, which must ask as the run did.
+        "chat_template_kwargs": setup.settings.data.chat_template_kwargs,
         "frozen": source.build(Mesh()).matching(source.freeze) if source.freeze else [],
         "warmup": setup.settings.optim.warmup,
     }
