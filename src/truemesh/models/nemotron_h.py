@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from truemesh.batch import Batch
 from truemesh.console import warn
-from truemesh.layers.attention import Attention
 from truemesh.layers.embedding import Embedding
 from truemesh.layers.head import Head
 from truemesh.layers.linear import WholeLinear
@@ -18,6 +17,7 @@ from truemesh.layers.norm import RMSNorm
 from truemesh.layers.parameter import Contract, Layer, normal, uniform
 from truemesh.layers.router import Balancing, Router
 from truemesh.layers.ungated import MLP, LatentMoE, UngatedExperts
+from truemesh.models.decoder import attention
 from truemesh.models.family import (
     SMALL,
     TINY,
@@ -103,15 +103,7 @@ def _mamba(config: Config, mesh: Mesh) -> nn.Module:
 
 
 def _attention(config: Config, mesh: Mesh) -> nn.Module:
-    return Attention(
-        mesh,
-        config["hidden_size"],
-        heads=config["num_attention_heads"],
-        kv_heads=config["num_key_value_heads"],
-        head_dim=config["head_dim"],
-        rope=None,
-        init=normal(config["initializer_range"]),
-    )
+    return attention(config, mesh, rotary=False)
 
 
 def _mlp(config: Config, mesh: Mesh, size: str = "intermediate_size") -> nn.Module:
