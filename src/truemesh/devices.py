@@ -61,10 +61,33 @@ def use_device(device: torch.device) -> None:
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Within this, random numbers come from `seed`. After it, they go on as if none had been drawn."""
     with torch.random.fork_rng([device] if is_gpu(device) else [], device_type=GPU_TYPE):
-        torch.default_generator.manual_seed(seed)
-        if is_gpu(device):
-            _gpus().manual_seed(seed)
+        reseed(seed, device)
         yield
+
+
+def reseed(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)
+    if is_gpu(device):
+        _gpus().manual_seed(seed)
+
+
+@contextmanager
+def deterministic() -> Iterator[None]:
+    """Within this, a GPU's kernels add in a fixed order, and an op that cannot do so raises."""
+    # cuBLAS reads it at its first call.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    settings: Any = torch.utils.deterministic
+    was_on, only_warned = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    filled, settings.fill_uninitialized_memory = settings.fill_uninitialized_memory, False
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
+        settings.fill_uninitialized_memory = filled
 
 
 def collective_backend(device_type: str) -> str:

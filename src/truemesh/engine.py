@@ -25,10 +25,13 @@ from truemesh.optim.adamw import AdamW
 from truemesh.optim.balance import balance
 from truemesh.optim.muon import Muon
 from truemesh.optim.options import OptimOptions
+from truemesh.optim.repeatable import RepeatableAdamW, RepeatableMuon
 from truemesh.parallel.blocks import wrap_units
+from truemesh.parallel.exact import exact_norm, exact_total
 from truemesh.parallel.metrics import Metrics
 from truemesh.parallel.options import Options
 from truemesh.parallel.pipeline import Pipeline
+from truemesh.parallel.repeatable import RowSeeds, repeatable_kernels
 from truemesh.parallel.stage import Stage
 from truemesh.spmd import I, Mesh, P, redistribute
 
@@ -70,15 +73,17 @@ class RankEngine:
         self.has_logits, model.picking = model.has_logits(), model.units_that_can_pick()
         for router in routers:
             router.aux_weight = optim.balancing.aux_loss / len(routers) if optim else 0.0
-        self.metrics = Metrics(model, mesh)
+        self.metrics = Metrics(model, mesh, is_exact=options.reproducible)
+        self.row_seeds = RowSeeds(model, mesh.device) if options.reproducible else None
         wrap_units(model, options, mesh.device.type, self.metrics)
         declared = model.declared()  # of the whole model, from which the pipeline takes other ranks' stages away
         self.pipeline = make_pipeline(model, mesh, options)
         self.shards = self.pipeline.shards
+        muon, adamw = (RepeatableMuon, RepeatableAdamW) if options.reproducible else (Muon, AdamW)
         self.optimizer = optim and (
-            Muon(self.shards, declared, optim, mesh, options.dtype)
+            muon(self.shards, declared, optim, mesh, options.dtype)
             if optim.kind == "muon"
-            else AdamW(self.shards, declared, optim)
+            else adamw(self.shards, declared, optim)
         )
         self.state = State(model, mesh, self.shards, self.optimizer)
         self.steps_done = 0
@@ -94,7 +99,7 @@ class RankEngine:
         targets, tokens, rows = self._count(batches)
 
         def forward(stage: Stage, index: int, x: Any) -> Any:
-            with self._seeded(index, stage.index) if loss else nullcontext():
+            with self._seeded(index, stage.index) if loss or self.row_seeds else nullcontext():
                 y = stage.forward(batches[index], x)
             self.metrics.count_forward()
             if not stage.is_last:
@@ -114,6 +119,7 @@ class RankEngine:
                     term = forward(stage, index, None)
                     if term.requires_grad:  # not if only a vision tower is trained, and there is no image
                         term.backward()
+                    stage.weights.graph.finish_micro_batch()
                     terms.append(term.detach())
         gradients.sum_over_tp(self.shards.values(), self.mesh)
         gradients.add(self.shards, earlier)
@@ -127,11 +133,12 @@ class RankEngine:
         """
         assert self.optim and self.optimizer
         totals = Totals(*(torch.stack(values).sum() for values in zip(*self.pending, strict=True)))
-        norm = gradients.global_norm(self.shards.values(), self.mesh)
-        is_sound = (totals.loss + norm).isfinite() & (totals.targets > 0)
-        excess = gradients.excess(norm, self.optim.clip) if self.optim.clip else None
-        self.steps_done += 1
-        self.optimizer.step(self.optim.schedule.scale(self.steps_done), is_sound, excess)
+        with self._repeatably():
+            norm = (exact_norm if self.options.reproducible else gradients.global_norm)(self.shards.values(), self.mesh)
+            is_sound = (totals.loss + norm).isfinite() & (totals.targets > 0)
+            excess = gradients.excess(norm, self.optim.clip) if self.optim.clip else None
+            self.steps_done += 1
+            self.optimizer.step(self.optim.schedule.scale(self.steps_done), is_sound, excess)
         gradients.take(self.shards)
         self.pending = []
         metrics, counts = self.metrics.finish_step(totals.tokens, totals.rows)
@@ -224,11 +231,16 @@ class RankEngine:
 
     def _sum(self, terms: list[Tensor], dtype: torch.dtype) -> Tensor:
         """Over all ranks. Only the last stage has terms."""
+        if self.options.reproducible:
+            return exact_total(terms, self.mesh)[0].to(dtype)
         own = torch.stack(terms).sum(dtype=dtype) if terms else torch.zeros((), dtype=dtype, device=self.mesh.device)
         return redistribute(redistribute(own, self.mesh.pp, P, I), self.mesh.dp_cp, P, I)
 
     def _seeded(self, *place: int) -> Any:
         """Each rank draws its own numbers, and a resumed run draws the same again."""
+        if self.row_seeds and place:
+            row = place[0] * self.mesh.dp.size + self.mesh.dp.rank
+            return self.row_seeds.of_row(hash((self.seed, self.steps_done + 1, len(self.pending), row)))
         seed = hash((self.seed, self.steps_done + 1, self.mesh.rank, *place)) + len(self.pending)
         return devices.seeded(seed, self.mesh.device)
 
@@ -236,12 +248,16 @@ class RankEngine:
     def _running(self, for_backward: bool) -> Iterator[None]:
         self.metrics.of_forward.clear()
         with (
+            self._repeatably(),
             fastest_matmul(self.mesh.device, self.options.dtype),
             cpp.allowed() if self.options.builds_kernels else nullcontext(),
             _torch.compiler_settings(source_digest()) if self.options.compile != "none" else nullcontext(),
             self.pipeline.gathered(for_backward),
         ):
             yield
+
+    def _repeatably(self) -> Any:
+        return repeatable_kernels(self.mesh.device) if self.options.reproducible else nullcontext()
 
     def _eagerly(self) -> Any:
         """Compiling it all again without gradients would cost a training run more than it saves."""

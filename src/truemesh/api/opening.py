@@ -14,6 +14,7 @@ from truemesh.run.folder import RunFolder
 from truemesh.run.layout import check_machine
 from truemesh.run.recipe import Recipe
 from truemesh.run.reports.overview import show_unadapted, tell_of_muon
+from truemesh.run.reproducible import tell_of_bits
 from truemesh.run.resolving import resolve_any_batch
 from truemesh.run.setup import Setup, find_weights
 
@@ -46,6 +47,7 @@ def open_model(recipe: Recipe) -> Opened:
     note(f"Model  {source.name}, from {setup.whose_weights}")
     show_unadapted(source, model)
     tell_of_muon(settings, source, model)
+    tell_of_bits(settings, checkpoint and checkpoint.identity)
     setup = replace(setup, settings=fit_to_memory(recipe, *setup.as_held(model)))
     files = checkpoint.model_files() if checkpoint else source.files
     return Opened(setup, own, files, has_plain_head(model), damaged)

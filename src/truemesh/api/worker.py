@@ -1,5 +1,6 @@
 """The ranks' side of an Engine's calls."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -91,13 +92,13 @@ class Worker:
         with self._all_or_nothing():
             self.engine.forward_backward(call.batches, loss)
             given = [answer for answer in answers if answer]
-            own = all(answers), any(each.of_rows for each in given), sum(each.loss for each in given)
+            own = all(answers), any(each.of_rows for each in given), [each.loss for each in given]
             has_answered, has_gradient, terms = zip(*gather_objects(own), strict=True)
             if not all(has_answered):
                 raise LossFailed
             if not any(has_gradient):
                 raise LossFailed("No row's loss has a gradient with respect to its log-probabilities.")
-        return sum(terms)
+        return math.fsum(itertools.chain(*terms))
 
     def step(self) -> dict[str, Any]:
         line = take_step(self.engine)

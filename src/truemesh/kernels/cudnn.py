@@ -3,6 +3,7 @@
 torch has an op for packed documents too, but that builds cuDNN's graph again in every call.
 """
 
+import torch
 from torch import Tensor
 
 from truemesh import _torch
@@ -15,6 +16,8 @@ WIDEST_HEAD, _TILE = 128, 128
 
 def suits(mask: Mask) -> bool:
     """Whether each row is one document, under a plain causal mask."""
+    if torch.are_deterministic_algorithms_enabled():  # which only the flash kernel's backward heeds
+        return False
     rows, tokens = mask.keys.shape
     is_plain = mask.causal and mask.window is None and mask.queries == mask.keys
     return is_plain and tokens % _TILE == 0 and len(documents(mask.keys).starts) == rows

@@ -12,7 +12,7 @@ from truemesh.kernels.grouped import grouped_bias
 from truemesh.layers.parameter import Contract, Initialiser, Layer, constant
 from truemesh.layers.picking import for_routed_experts, of_picks, picked, spread
 from truemesh.layers.router import Router, ScaledRouter
-from truemesh.layers.stacked import StackedExperts
+from truemesh.layers.stacked import StackedExperts, on_routed_rows
 from truemesh.spmd import I, Mesh, P, R, S, combine, dispatch, plan_route, redistribute
 from truemesh.spmd.mesh import TOKENS
 from truemesh.spmd.routing import dispatch_during
@@ -56,12 +56,15 @@ class Experts(StackedExperts):
         if self.has_bias:
             h = h + grouped_bias(torch.ones_like(gates), self.gate_up_proj_bias.flatten(1), sizes)
         # Gated here and not after the down projection, whose wider output the backward then does not need.
-        y = self.product("down_proj", self.gating(*h.unflatten(1, (2, -1)).unbind(1)) * gates, sizes)
+        y = self.product("down_proj", self.row_by_row(self._gated, h.unflatten(1, (2, -1)), gates), sizes)
         if self.has_bias:
             # As a term of the sum, so that it is added once and not by each rank.
             bias = redistribute(self.down_proj_bias, self.mesh.expert_tp, I, P)
             y = y + grouped_bias(gates, bias, sizes)
         return y
+
+    def _gated(self, h: Tensor, gates: Tensor) -> Tensor:
+        return self.gating(*h.unbind(1)) * gates
 
 
 def through_experts(
@@ -84,7 +87,7 @@ def through_experts(
     route = plan_route(choices, router.experts, mesh.ep)
     row_gates = dispatch(gates.unsqueeze(-1), route)
     rows, beside = (dispatch(tokens, route), None) if meanwhile is None else dispatch_during(meanwhile, tokens, route)
-    rows = experts(rows, row_gates, route.sizes)
+    rows = on_routed_rows(experts, rows, row_gates, route)
     y = redistribute(spread(combine(rows, route), wanted), mesh.expert_tp, P, S(TOKENS))
     return redistribute(y, mesh.tp, S(TOKENS), mesh.stream), beside
 

@@ -1,14 +1,20 @@
 """Projections with a matrix for each expert, and their LoRA adapters."""
 
+from collections.abc import Callable
+
+import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from truemesh.kernels.grouped import grouped_linear
 from truemesh.layers.parameter import Declaration, Layer, constant, uniform
 from truemesh.spmd import Mesh, P, R, S, redistribute
+from truemesh.spmd.routing import Route, by_sender
 
 # After a stack's name, that of its adapter.
 ADAPTER = "_adapter"
+# A multiple of every CPU's vector. What is left over at a tensor's end is rounded otherwise.
+_VECTOR = 64
 
 
 class StackedExperts(Layer):
@@ -16,6 +22,17 @@ class StackedExperts(Layer):
 
     # In the order in which transformers registers them, which is how peft nests their adapters.
     stacks: tuple[str, ...]
+    # In a reproducible run each rank's rows go through apart, and the weight engine is told here whose are next.
+    announce_sender: Callable[[int], None] | None = None
+
+    def row_by_row(self, work: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        """In a reproducible run, a row's result must not depend on how many rows ep has left beside it."""
+        if self.announce_sender is None or torch.compiler.is_compiling():
+            return work(*tensors)
+        rows = len(tensors[0])
+        if rows >= _VECTOR and tensors[0].shape[-1] % _VECTOR == 0:
+            return work(*tensors)
+        return work(*(F.pad(each, (0, 0) * (each.ndim - 1) + (0, -rows % _VECTOR)) for each in tensors))[:rows]
 
     def product(self, stack: str, x: Tensor, sizes: Tensor) -> Tensor:
         """Each row times its expert's matrix: [rows, all outputs]."""
@@ -28,6 +45,18 @@ class StackedExperts(Layer):
 
     def is_frozen(self) -> bool:
         return not any(parameter.requires_grad for parameter in self.parameters(recurse=False))
+
+
+def on_routed_rows(experts: nn.Module, rows: Tensor, gates: Tensor, route: Route) -> Tensor:
+    announce = getattr(experts, "announce_sender", None)
+    if announce is None or route.axis.size == 1:
+        return experts(rows, gates, route.sizes)
+
+    def of_sender(sender: int, *own: Tensor) -> Tensor:
+        announce(sender)
+        return experts(*own)
+
+    return by_sender(of_sender, route, rows, gates)
 
 
 class StackAdapter(Layer):

@@ -9,7 +9,7 @@ from truemesh.layers.moe import MoE
 from truemesh.layers.parameter import Contract, Initialiser, Layer
 from truemesh.layers.picking import for_routed_experts, of_picks, picked, spread
 from truemesh.layers.router import Router
-from truemesh.layers.stacked import StackedExperts
+from truemesh.layers.stacked import StackedExperts, on_routed_rows
 from truemesh.spmd import Mesh, P, R, S, combine, dispatch, plan_route, redistribute
 from truemesh.spmd.mesh import TOKENS
 from truemesh.spmd.routing import dispatch_during
@@ -46,7 +46,11 @@ class UngatedExperts(StackedExperts):
         self.declare("down_proj", (experts, width, hidden), init, S(2), per_expert=True, matrix=True)
 
     def forward(self, rows: Tensor, gates: Tensor, sizes: Tensor) -> Tensor:
-        return self.product("down_proj", self.activation(self.product("up_proj", rows, sizes)) * gates, sizes)
+        h = self.row_by_row(self._gated, self.product("up_proj", rows, sizes), gates)
+        return self.product("down_proj", h, sizes)
+
+    def _gated(self, h: Tensor, gates: Tensor) -> Tensor:
+        return self.activation(h) * gates
 
 
 class LatentMoE(MoE):
@@ -76,7 +80,7 @@ class LatentMoE(MoE):
         route = plan_route(choices, self.count, mesh.ep)
         row_gates = dispatch(gates.unsqueeze(-1), route)
         rows, of_shared = dispatch_during(lambda: self._shared(x, batch), latent, route)
-        y = spread(combine(self.experts(rows, row_gates, route.sizes), route), wanted)
+        y = spread(combine(on_routed_rows(self.experts, rows, row_gates, route), route), wanted)
         y = redistribute(y, mesh.expert_tp, P, S(TOKENS))
         return self.fc2_latent_proj(redistribute(y, mesh.tp, S(TOKENS), mesh.stream)) + of_shared
 

@@ -1,6 +1,7 @@
 """AdamW on each rank's shards."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,12 +40,13 @@ class AdamW:
             grads, excess = {name: grad.div_(excess) for name, grad in grads.items()}, None
         for group in dict.fromkeys(self.groups[name] for name in grads):
             names = [name for name in grads if self.groups[name] == group]
-            adamw(
-                [self.shards[name].tensor for name in names],
-                [grads[name].contiguous() for name in names],
-                [self.exp_avg[name] for name in names],
-                [self.exp_avg_sq[name] for name in names],
-                [],
+            self.update(
+                [
+                    [self.shards[name].tensor for name in names],
+                    [grads[name].contiguous() for name in names],
+                    [self.exp_avg[name] for name in names],
+                    [self.exp_avg_sq[name] for name in names],
+                ],
                 [self.updates[name] for name in names],
                 fused=True,
                 grad_scale=None if excess is None else excess.float(),
@@ -57,3 +59,8 @@ class AdamW:
                 eps=self.eps,
                 maximize=False,
             )
+
+    def update(self, tensors: list[list[Tensor]], updates: list[Tensor], **settings: Any) -> None:
+        """`tensors` are the weights, their gradients and the two moments."""
+        weights, grads, exp_avg, exp_avg_sq = tensors
+        adamw(weights, grads, exp_avg, exp_avg_sq, [], updates, **settings)

@@ -24,6 +24,8 @@ class Muon:
     The momentum is sharded as the weights are. Each matrix is whole only for a moment, and on one rank of the job.
     """
 
+    adamw_class = AdamW
+
     def __init__(
         self,
         shards: dict[str, Shard],
@@ -35,7 +37,8 @@ class Muon:
         self.mesh, self.dtype = mesh, dtype
         trained = {name: shard for name, shard in shards.items() if shard.parameter.requires_grad}
         self.shards = {name: shard for name, shard in trained.items() if shard.declaration.rows_of_parts}
-        self.adamw = AdamW({name: trained[name] for name in trained if name not in self.shards}, declared, options)
+        others = {name: trained[name] for name in trained if name not in self.shards}
+        self.adamw = self.adamw_class(others, declared, options)
         self.groups = {name: options.group_of(declared[name]) for name in self.shards}
         self.momentum = {name: torch.zeros_like(shard.tensor) for name, shard in self.shards.items()}
         self.sharded_state = {**self.adamw.sharded_state, "momentum": self.momentum}
@@ -54,13 +57,19 @@ class Muon:
         for name, grad in updates.items():
             if excess is not None:
                 grad.div_(excess)
-            self.momentum[name].lerp_(grad.masked_fill_(is_unsound, 0), taken_in)
-            grad.lerp_(self.momentum[name], _MOMENTUM)  # Nesterov's
+            self.lerp_(self.momentum[name], grad.masked_fill_(is_unsound, 0), taken_in)
+            self.lerp_(grad, self.momentum[name], _MOMENTUM)  # Nesterov's
         self._orthogonalise(updates)
         decays = {group: 1 - applied * (group.lr * lr_scale * group.weight_decay) for group in self.groups.values()}
         for name, update in updates.items():
             group = self.groups[name]
-            self.shards[name].tensor.mul_(decays[group]).addcmul_(update, applied, value=-group.lr * lr_scale)
+            self.add_update_(self.shards[name].tensor.mul_(decays[group]), update, applied, group.lr * lr_scale)
+
+    def lerp_(self, start: Tensor, end: Tensor, weight: Tensor | float) -> None:
+        start.lerp_(end, weight)
+
+    def add_update_(self, weight: Tensor, update: Tensor, applied: Tensor, lr: float) -> None:
+        weight.addcmul_(update, applied, value=-lr)
 
     def _orthogonalise(self, updates: dict[str, Tensor]) -> None:
         if checker := self.mesh.tp.checker:

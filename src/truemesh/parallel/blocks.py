@@ -53,16 +53,22 @@ def wrap_units(model: Model, options: Options, device_type: str, metrics: Metric
     for layer in model.modules():
         if isinstance(layer, Layer):
             layer.kernels = options.kernels
+        if isinstance(layer, Linear) and options.reproducible:  # as under selective recomputation
+            layer.adds_in_place = False
     recomputed = recomputed_blocks(model, options)
     compiled = {*compiled_units(model, "blocks", device_type)} if options.compile == "blocks" else set()
+    if options.reproducible:  # a graph for any number of patches or picks is tuned to the first that a rank meets
+        compiled = {unit for unit in compiled if not (reads_images(unit) or isinstance(unit, Head))}
     for unit in dict.fromkeys(model.units.values()):
         forward = returning_reports(unit.forward) if has_reports(unit) else unit.forward
-        if unit in recomputed:
+        if unit in recomputed and not (options.reproducible and unit in compiled):
             forward = _recomputed(forward, unit, recomputed[unit])
         if unit in compiled:  # equal blocks share one graph
             eager, forward = forward, _compiled(forward, unit, options.compiler)
             forward = partial(_for_any_picks, forward, None if isinstance(unit, Head) else eager)
             forward = partial(_for_any_patches, forward) if reads_images(unit) else forward
+            if unit in recomputed and options.reproducible:  # around the graph, which so has the same kernels
+                forward = partial(checkpoint, forward, use_reentrant=False)
         unit.forward = metrics.taking_reports(forward, unit) if has_reports(unit) else forward
 
 

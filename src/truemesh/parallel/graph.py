@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -201,13 +201,12 @@ class GraphWeights:
             cut = Cut.of(entry.declaration, mesh)
             shard = nn.Parameter(torch.zeros(cut.shape, dtype=like.dtype, device=mesh.device), like.requires_grad)
             entry.hold(shard)
-            if mesh.dp_replicate.size == cut.axis.size == 1 and options.dtype == shard.dtype:
-                continue
-            self.gathered[name] = weight = Gathered(entry, shard, mesh, options)
+            self.gathered |= self.uses_of(name, entry, shard, mesh, options)
+        for weight in self.gathered.values():
             in_a_block = any(layer in in_blocks for layer, _ in weight.holders)
             if any(layer in recomputed for layer, _ in weight.holders):  # which gathers it again anyway
                 weight.frees = False
-            elif len(entry.holders) > 1 and not in_a_block:
+            elif len(weight.holders) > 1 and not in_a_block:
                 weight.frees = False
                 self.tied.append(weight)
             for layer, attribute in weight.holders:
@@ -218,6 +217,14 @@ class GraphWeights:
             layer.gathered, layer.__class__ = own, _gathering_class(base, tuple(own))
         self.frees = any(weight.frees for weight in self._every())
         self.bundles = _bundles(self.gathered.values())
+
+    def uses_of(
+        self, name: str, entry: Declared, shard: nn.Parameter, mesh: Mesh, options: Options
+    ) -> Mapping[str, Gathered]:
+        """One for all the layers that hold the parameter, or none if they can use the shard as it is."""
+        if mesh.dp_replicate.size == Cut.of(entry.declaration, mesh).axis.size == 1 and options.dtype == shard.dtype:
+            return {}
+        return {name: Gathered(entry, shard, mesh, options)}
 
     def forward(self, model: Model, batch: Batch, x: Any) -> Any:
         for weight in self.tied:
@@ -244,6 +251,9 @@ class GraphWeights:
         """After `gather`, and until `release`."""
         for weight in self._every():
             weight.whole = weight.weight().detach()
+
+    def finish_micro_batch(self) -> None:
+        """After its backward. Autograd has added up the gradients already."""
 
     def reduce_gradients(self) -> None:
         for plan, bundle in self.bundles:

@@ -15,6 +15,7 @@ from truemesh.errors import InputError
 from truemesh.layers.model import AUX_TERM, Model, Named
 from truemesh.layers.reporting import Metric, MtpLoss
 from truemesh.layers.router import AUX_LOSS, Router
+from truemesh.parallel.exact import exact_sums
 from truemesh.spmd import I, Mesh, P, redistribute
 from truemesh.spmd.collectives import overall_maximum
 
@@ -34,8 +35,8 @@ def returning_reports(forward: Callable[..., Any]) -> Callable[..., tuple[Any, R
 class Metrics:
     """Made from the whole model, so that every pipeline stage knows all the names."""
 
-    def __init__(self, model: Model, mesh: Mesh) -> None:
-        self.mesh, self.routers = mesh, model.routers
+    def __init__(self, model: Model, mesh: Mesh, is_exact: bool = False) -> None:
+        self.mesh, self.routers, self.is_exact = mesh, model.routers, is_exact
         declared = [layer for layer in model.modules() if isinstance(layer, Metric)]
         # How many layers each mean is over.
         self.means = Counter(layer.name for layer in declared if layer.reduce == "mean")
@@ -49,6 +50,7 @@ class Metrics:
         self.divisors: dict[str, Tensor] = {}
         self.of_forward: list[tuple[dict[str, Router], Reports]] = []
         # This rank's so far in the step, by name. A router's counts are under the router.
+        # If it `is_exact`, a sum is kept as its terms.
         self.totals: dict[str | Router, Tensor] = {}
 
     def divide_by(self, tokens: Tensor, rows: Tensor, targets_ahead: Sequence[Tensor]) -> None:
@@ -77,20 +79,28 @@ class Metrics:
             for combine, values in ((torch.add, reports.sums), (torch.maximum, reports.maxima)):
                 for name, value in values.items():
                     key, value = routers.get(name, name), value.double()
-                    self.totals[key] = combine(self.totals[key], value) if key in self.totals else value
+                    if self.is_exact and combine is torch.add and name not in routers:  # counts are exact anyway
+                        self.totals[key] = torch.cat([self.totals.get(key, value.new_empty(0)), value.flatten()])
+                    else:
+                        self.totals[key] = combine(self.totals[key], value) if key in self.totals else value
         self.of_forward.clear()
 
     def finish_step(self, tokens: Tensor, rows: Tensor) -> tuple[dict[str, Tensor], list[Tensor]]:
         """Over all ranks: the metrics, and how many tokens each router gave each expert."""
         totals, self.totals, mesh = self.totals, {}, self.mesh
         names = [*self.means, *(self.mtp.losses + self.mtp.counts if self.mtp else ())]
+        summed: dict[Any, Tensor] = {}
+        if self.is_exact and names:
+            nothing = torch.zeros(0, dtype=torch.float64, device=mesh.device)
+            sums = exact_sums([totals.get(name, nothing) for name in names], (mesh.dp_cp, mesh.pp))
+            summed, names = dict(zip(names, sums.split(1), strict=True)), []
         sizes: dict[Any, int] = dict.fromkeys(names, 1) | {router: router.experts for router in self.routers}
-        summed, metrics = {}, {}
+        metrics = {}
         if sizes:
             joined = self._joined(totals, sizes, absent=0)
             for axis in (mesh.tp, mesh.dp_cp, mesh.pp):
                 joined = redistribute(joined, axis, P, I)
-            summed = dict(zip(sizes, joined.split(list(sizes.values())), strict=True))
+            summed |= dict(zip(sizes, joined.split(list(sizes.values())), strict=True))
         for name, layers in self.means.items():
             metrics[name] = summed[name][0] / (layers * (rows if name == AUX_LOSS else tokens))
         if self.mtp:

@@ -38,6 +38,8 @@ class Options(NamedTuple):
     block_modes: BlockModes = ()
     # What a rank may use, if that is less than it has.
     memory_gib: float | None = None
+    # The same bits on any mesh. Each micro-batch must then be one row, dealt to the data ranks in turn.
+    reproducible: bool = False
 
     @property
     def builds_kernels(self) -> bool:

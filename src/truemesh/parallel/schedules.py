@@ -27,7 +27,8 @@ def splits_backward(model: Model, options: Options) -> bool:
     """Whether the schedules that can do so may put off the weights' gradients, to fill their bubbles."""
     # A recomputed or compiled block would run all of its backward in each half of a split one.
     # torch cannot split it at all where a weight is used twice, as it may be in a user's model.
-    is_plain = not options.recomputes and options.compile == "none"
+    # And it runs no hooks, by which a reproducible run takes each row's gradients.
+    is_plain = not options.recomputes and options.compile == "none" and not options.reproducible
     return is_plain and model.uses_weights_once and _torch.can_split_backward()
 
 
@@ -98,6 +99,11 @@ class _TorchStage(pipelining.PipelineStage):
         return y + message[:0].sum().to(y.dtype) if is_cut_off else y
 
     def backward_maybe_with_nosync(self, backward_type: str, bwd_kwargs: dict, last_backward: bool = False) -> Any:
+        result = self._backward(backward_type, bwd_kwargs, last_backward)
+        self.stage.weights.graph.finish_micro_batch()
+        return result
+
+    def _backward(self, backward_type: str, bwd_kwargs: dict, last_backward: bool) -> Any:
         if backward_type != "input" or self.schedule.splits_backward:
             return super().backward_maybe_with_nosync(backward_type, bwd_kwargs, last_backward)
         # For a split backward torch wraps the loss in a tuple, in which a whole one would silently pass it over.

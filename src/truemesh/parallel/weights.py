@@ -12,6 +12,7 @@ from truemesh.kernels.precision import sum_dtype
 from truemesh.layers.model import Model
 from truemesh.parallel.graph import GraphWeights
 from truemesh.parallel.options import Options
+from truemesh.parallel.ordered import OrderedWeights
 from truemesh.parallel.packed import PackedShard
 from truemesh.parallel.shard import Shard, uses_fsdp2
 from truemesh.spmd import Mesh
@@ -28,7 +29,8 @@ class Weights:
             empty = torch.empty(like.shape, dtype=options.master_dtype(like.requires_grad), device="meta")
             entry.hold(nn.Parameter(empty, like.requires_grad))
         by_fsdp2 = [name for name, entry in declared.items() if uses_fsdp2(entry.declaration, mesh, options.weights)]
-        self.graph = GraphWeights(model, mesh, options, [name for name in declared if name not in by_fsdp2])
+        graph = OrderedWeights if options.reproducible else GraphWeights
+        self.graph = graph(model, mesh, options, [name for name in declared if name not in by_fsdp2])
         if by_fsdp2:
             self.give_to_fsdp2(by_fsdp2)
         for name, buffer in buffers.items():

@@ -12,13 +12,15 @@ from truemesh.spmd import Mesh
 
 # A micro-batch is at least so many tokens long.
 SHORTEST = 16
+# Of a row's length. A GPU's libraries plan anew for each shape.
+LENGTH_MULTIPLE = 64
 # Longer rows would cost a CPU memory, and gain it no speed.
 _CPU_ROW = 768
 
 
 def has_steady_shapes(settings: Settings) -> bool:
-    """Each new shape costs a compilation, or a new schedule."""
-    return settings.train.compile != "none" or settings.mesh.pp > 1
+    """Each new shape costs a compilation, or a new schedule. A reproducible run has a pipeline's on every mesh."""
+    return settings.train.compile != "none" or settings.mesh.pp > 1 or settings.train.reproducible
 
 
 def picking_of_any_rows(settings: Settings) -> Picking:
@@ -34,7 +36,7 @@ def row_room(settings: Settings) -> int:
 def rows_of_examples(lengths: np.ndarray, settings: Settings, mesh: Mesh) -> np.ndarray:
     """The row of each. The experts' balancing loss sees the rows, so with it they are the same on every mesh."""
     wanted = mesh.dp.size * (settings.train.micro_batch * mesh.pp.size if has_steady_shapes(settings) else 1)
-    return even_rows(lengths, row_room(settings), 1 if settings.moe.aux_loss else wanted)
+    return even_rows(lengths, row_room(settings), 1 if settings.moe.aux_loss or settings.train.reproducible else wanted)
 
 
 def fewest_micro_batches(rows: int, size: int, settings: Settings) -> int:
@@ -50,7 +52,10 @@ def dealt(row_of: np.ndarray, lengths: np.ndarray, settings: Settings, mesh: Mes
     own_rows, size = math.ceil(len(rows) / mesh.dp.size), settings.train.micro_batch
     longest = int(np.bincount(row_of, lengths, minlength=1).max())
     length, own = max(SHORTEST, longest), rows[mesh.dp.rank :: mesh.dp.size]
-    if is_steady := has_steady_shapes(settings):
+    is_steady = has_steady_shapes(settings)
+    if settings.train.reproducible and settings.train.compile == "none":
+        length += -length % LENGTH_MULTIPLE
+    elif is_steady:
         length = 1 << (length - 1).bit_length()
     else:
         size = math.ceil(own_rows / math.ceil(own_rows / size))

@@ -49,7 +49,9 @@ def of_each_source(rows: Rows, measure: Callable[[Rows], dict[str, Any]]) -> dic
 
 
 def _micro_batches(job: Job, rows: Rows, mesh: Mesh, poll: Callable[[], object]) -> Iterator[list[Batch]]:
-    indices, batch = range(len(rows)), job.settings.train.micro_batch * mesh.dp.size
+    indices, train = range(len(rows)), job.settings.train
+    # The rows that are taken together decide each other's padding.
+    batch = train.batch if train.reproducible else train.micro_batch * mesh.dp.size
     for start in counting(indices[::batch], "Evaluating", shown=mesh.rank == 0):
         if start // batch % _MICRO_BATCHES_BETWEEN_POLLS == 0:
             poll()

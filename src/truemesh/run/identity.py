@@ -11,6 +11,7 @@ from truemesh.hf.pretrained import Pretrained
 from truemesh.layers.lora import Lora
 from truemesh.models.config import defining_keys
 from truemesh.models.source import ModelSource
+from truemesh.run.reproducible import conditions
 from truemesh.run.settings import Settings
 from truemesh.run.setup import Setup
 from truemesh.spmd import Mesh
@@ -46,6 +47,7 @@ def of_setup(setup: Setup) -> dict[str, Any]:
         "warmup": setup.settings.optim.warmup,
         **({"mxfp4": True} if setup.keeps_mxfp4 else {}),
         "optimizer": setup.settings.optim.kind,
+        **({"reproducible": conditions(setup.settings)} if setup.settings.train.reproducible else {}),
     }
 
 

@@ -28,8 +28,9 @@ from truemesh.run.folder import read_lines
 from truemesh.run.layout import check_machine
 from truemesh.run.recipe import Recipe
 from truemesh.run.recipe_file import recipe_toml
-from truemesh.run.repacking import as_given, repacked
+from truemesh.run.repacking import as_given, in_turn, repacked
 from truemesh.run.reports.overview import show_overview
+from truemesh.run.reproducible import tell_of_bits
 from truemesh.run.resolving import default_warmup, resolve
 from truemesh.run.settings import Settings
 from truemesh.run.setup import Setup, find_weights
@@ -109,9 +110,12 @@ class Job(Setup):
         """Of these rows, and of as many empty ones as make `batch`."""
         lengths = [*map(rows.lengths, indices), *[list[int]()] * (batch - len(indices))]
         form, depths = rows.image_format(indices), self.source.mtp_depths
-        if self.takes_shortcuts and self.may_repack:
-            # The balancing loss is a mean over rows, and more images in a micro-batch would take more memory.
-            own = repacked(lengths, self.settings, mesh, keeps_rows=bool(self.settings.moe.aux_loss or form))
+        # The balancing loss is a mean over rows, and more images in a micro-batch would take more memory.
+        may_trim, keeps_rows = self.takes_shortcuts and self.may_repack, bool(self.settings.moe.aux_loss or form)
+        if self.settings.train.reproducible:
+            own = in_turn(lengths, self.settings, mesh, may_trim, keeps_rows)
+        elif may_trim:
+            own = repacked(lengths, self.settings, mesh, keeps_rows)
         else:
             own = as_given(lengths, self.settings, mesh)
         read = functools.cache(lambda at: rows[indices[at]])
@@ -165,6 +169,7 @@ def prepare_training(
         )
     as_held, model = job.as_held(model)
     show_overview(settings, source, model, job.rows, job.validation, job.pretrained is not None)
+    tell_of_bits(settings, checkpoint and checkpoint.identity)
     if fit and done < steps:
         job = replace(job, settings=fit(recipe, as_held, model))
     warn_of_left_out(part.corpus for rows in (job.rows, job.validation) if rows for part in rows.parts)

@@ -46,6 +46,8 @@ def check_mesh(recipe: Recipe, config: Config) -> None:
             f"mesh.tp is {mesh.tp}, but the model has only {heads} attention heads to split. "
             f"This would work: {_flags_for(recipe, mesh.ranks, tp)}."
         )
+    if recipe.train.reproducible:  # empty rows fill the last micro-batch
+        return
     if batch % mesh.data_ranks:
         smaller = divisors(batch, at_most=mesh.data_ranks)[-1] * mesh.ranks // mesh.data_ranks
         raise InputError(
@@ -111,6 +113,8 @@ def _flags_for(recipe: Recipe, ranks: int, tp: int) -> str:
 
 def batch_for(recipe: Recipe, data_ranks: int) -> int:
     """The recipe's batch, rounded up to one that divides between the data ranks and suits the pipeline."""
+    if recipe.train.reproducible:
+        return recipe.train.batch
     unit = data_ranks * (recipe.train.micro_batch or 1)
     counts = itertools.count(-(-recipe.train.batch // unit))
     return next(count for count in counts if recipe.mesh.takes(count)) * unit

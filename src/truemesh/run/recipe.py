@@ -4,6 +4,7 @@ A default of None is worked out from the model or the machine before the run sta
 that `--help` and mistakes in a recipe are answered at once.
 """
 
+import itertools
 import math
 from typing import Annotated, Any, Literal, Self
 
@@ -165,6 +166,11 @@ class TrainTable(Table):
     timeout: float = _key(120.0, "Under torchrun: seconds after which a rank that gives no sign of life is lost.", ge=5)
     longest_wait: float = _key(1800.0, "Seconds that a rank waits for the others in a collective.", ge=1, le=1e6)
     profile: list[Annotated[int, Field(ge=1)]] = _key([], "Steps of which to write a profiler trace, into OUT/traces.")
+    reproducible: bool = _key(
+        False,
+        "Give the same bits whatever dp_shard, dp_replicate, pp, ep, the schedule and recomputation are. "
+        'It selects micro_batch = 1 and weights = "graph", and the batch need not divide between the ranks.',
+    )
     seed: int = _key(0, "Decides the initial weights and the order of the data.", ge=0, lt=1 << 63)
 
     @model_validator(mode="after")
@@ -253,6 +259,10 @@ class MeshTable(Table):
         if self.pp > 1 and self.schedule == "interleaved":
             return count % max(1, count // self.pp) == 0
         return self.pp == 1 or count >= self.pp * {"1f1b": 1, "dualpipe": 2}.get(self.schedule, 0)
+
+    def turns_for(self, rows: int) -> int:
+        """The fewest micro-batches of one row in which the data ranks can run so many rows."""
+        return next(count for count in itertools.count(max(1, -(-rows // self.data_ranks))) if self.takes(count))
 
     def micro_batch_for(self, batch: int, at_most: int) -> int | None:
         """The largest that this mesh can run."""

@@ -12,14 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from truemesh.data.packing import even_rows
-from truemesh.run.dealing import SHORTEST, fewest_micro_batches, has_steady_shapes, row_room
+from truemesh.run.dealing import LENGTH_MULTIPLE, SHORTEST, fewest_micro_batches, has_steady_shapes, row_room
 from truemesh.run.settings import Settings
 from truemesh.spmd import Mesh
 
 # Rows that are fuller than this are not worth packing again.
 _FULL = 0.98
-# Of a row's length. A GPU's libraries plan anew for each shape.
-_GPU_MULTIPLE = 64
 # A document: the number of its row among the step's, and its own in that row.
 Origin = tuple[int, int]
 
@@ -51,11 +49,27 @@ def repacked(lengths: Sequence[Sequence[int]], settings: Settings, mesh: Mesh, k
     return [MicroBatch(group, _length_of(group, lengths, settings)) for group in groups]
 
 
+def in_turn(
+    lengths: Sequence[Sequence[int]], settings: Settings, mesh: Mesh, may_trim: bool, keeps_rows: bool
+) -> list[MicroBatch]:
+    """For a reproducible run: rows that no mesh changes, each a micro-batch, dealt to the data ranks in turn."""
+    rows, seq_len = [row for row in _origins(lengths) if row], settings.data.seq_len
+    is_compiled, length = settings.train.compile != "none", seq_len
+    if may_trim and not (keeps_rows or settings.data.pack):
+        sizes = np.fromiter(itertools.chain(*lengths), np.int64)
+        rows = _rows_of(even_rows(sizes, seq_len if is_compiled else row_room(settings), 1), rows)
+    if may_trim and not is_compiled:  # one length for the whole step, as a pipeline needs
+        longest = max([SHORTEST, *(sum(lengths[at][number] for at, number in row) for row in rows)])
+        length = min(longest + -longest % LENGTH_MULTIPLE, seq_len)
+    rows += [[]] * (settings.mesh.turns_for(len(rows)) * mesh.dp.size - len(rows))
+    return [MicroBatch([row], length) for row in rows[mesh.dp.rank :: mesh.dp.size]]
+
+
 def _length_of(rows: list[list[Origin]], lengths: Sequence[Sequence[int]], settings: Settings) -> int:
     if has_steady_shapes(settings):
         return settings.data.seq_len
     longest = max(SHORTEST, *(sum(lengths[at][number] for at, number in row) for row in rows))
-    multiple = 1 if settings.train.device == "cpu" else _GPU_MULTIPLE
+    multiple = 1 if settings.train.device == "cpu" else LENGTH_MULTIPLE
     return min(longest + -longest % multiple, settings.data.seq_len)
 
 
@@ -83,6 +97,11 @@ def _packed_again(
     row_of = even_rows(sizes, row_room(settings) if may_be_short else seq_len, mesh.dp.size)
     if _rows_of_a_rank(int(row_of.max(initial=0)) + 1, settings, mesh) > now:
         return rows
+    return _rows_of(row_of, rows)
+
+
+def _rows_of(row_of: np.ndarray, rows: list[list[Origin]]) -> list[list[Origin]]:
+    """The documents of `rows`, each in the row that `row_of` names."""
     packed: dict[int, list[Origin]] = {}
     for origin, row in zip(itertools.chain(*rows), row_of.tolist(), strict=True):
         packed.setdefault(row, []).append(origin)

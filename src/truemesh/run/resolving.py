@@ -25,6 +25,7 @@ from truemesh.run.folder import RunFolder
 from truemesh.run.layout import batch_for, check_ep, check_mesh, check_pipeline
 from truemesh.run.lora import resolve_lora
 from truemesh.run.recipe import MoeTable, Recipe, TrainTable
+from truemesh.run.reproducible import check_covered, select_keys
 from truemesh.run.settings import Settings
 from truemesh.run.tasks.finding import check_tables, task_class
 from truemesh.spmd import Mesh
@@ -45,6 +46,8 @@ def resolve(recipe: Recipe, resumes: bool = True) -> tuple[Settings, ModelSource
     _check_patterns(recipe, model)
     settings = _with_defaults(recipe, source.config, model)
     check_pipeline(settings, model)
+    if settings.train.reproducible:
+        check_covered(settings, model)
     if recipe.train.hold_weights is None:
         memory = devices.allowed_memory(settings.train.device, settings.mesh.ranks, settings.train.memory_gib)
         settings = settings.changed("train", hold_weights=holds_by_default(settings, model, memory))
@@ -75,6 +78,8 @@ def default_warmup(steps: int) -> int:
 
 
 def default_micro_batch(recipe: Recipe, seq_len: int) -> int:
+    if recipe.train.reproducible:
+        return 1
     if recipe.train.device == "cpu" and hasattr(task_class(recipe), "shape"):  # see row_room
         return 1
     return recipe.mesh.default_micro_batch(recipe.train.batch, seq_len)
@@ -88,6 +93,8 @@ def can_hold(settings: Settings) -> bool:
 
 def holds_by_default(settings: Settings, model: Model, memory: float) -> bool:
     """If that saves work, and a rank's gathered weights and their gradients take under a quarter of its memory."""
+    if settings.train.reproducible and settings.train.compile != "none":  # or the graphs would follow the mesh
+        return True
     if not can_hold(settings) or settings.micro_batches == 1:
         return False
     mesh, dtype = Mesh(**settings.mesh.layout), settings.options.dtype
@@ -122,6 +129,8 @@ def _with_defaults(recipe: Recipe, config: Config, model: Model) -> Settings:
         warn(f"data.seq_len is {data.seq_len}, above the model's max_position_embeddings of {limit}.")
     train.device = train.device or devices.default_device_type()
     train.dtype = train.dtype or devices.fastest_dtype(train.device)
+    if train.reproducible:
+        select_keys(recipe)
     is_ours = not is_custom(config) and not is_fallback(config)  # other code need not compile
     train.compile = train.compile or ("blocks" if is_ours and _compiles_by_default(train) else "none")
     train.micro_batch = train.micro_batch or default_micro_batch(recipe, data.seq_len)

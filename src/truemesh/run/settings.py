@@ -61,6 +61,8 @@ class Settings(Recipe):
     @property
     def micro_batches(self) -> int:
         """Of a data rank in a step."""
+        if self.train.reproducible:
+            return self.mesh.turns_for(self.train.batch)
         return self.train.batch // self.mesh.data_ranks // self.train.micro_batch
 
     @property
@@ -84,6 +86,7 @@ class Settings(Recipe):
             accumulates=self.micro_batches > 1,
             frozen_dtype=getattr(torch, base) if base and base != "nf4" else None,
             holds_packed=holds,
+            reproducible=train.reproducible,
         )
 
     @property

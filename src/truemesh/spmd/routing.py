@@ -61,6 +61,18 @@ def combine(rows: Tensor, route: Route) -> Tensor:
     return _Combine.apply(rows, route)
 
 
+def by_sender(work: Callable[..., Tensor], route: Route, *dispatched: Tensor) -> Tensor:
+    """`work(sender, *rows, sizes)` on each rank's rows apart. Returns the results in the order of `dispatched`."""
+    experts = torch.arange(len(route.sizes), device=route.sizes.device)
+    chosen = experts.repeat_interleave(route.sizes, output_size=sum(route.received))
+    apart = (each.index_select(0, route.orders[3]).split(route.received) for each in (chosen, *dispatched))
+    results = [
+        work(sender, *rows, (own[:, None] == experts).sum(0))
+        for sender, (own, *rows) in enumerate(zip(*apart, strict=True))
+    ]
+    return torch.cat(results).index_select(0, route.orders[2])
+
+
 class _Dispatch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, route: Route) -> Tensor:

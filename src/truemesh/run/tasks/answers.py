@@ -21,6 +21,7 @@ from truemesh.layers.sharing import why_no_sharing
 from truemesh.models.fallback.model import has_plain_head
 from truemesh.models.family import is_fallback
 from truemesh.models.source import ModelSource
+from truemesh.parallel.exact import exact_total
 from truemesh.run.evaluation import of_each_source
 from truemesh.run.job import Job
 from truemesh.run.reports.progress import counting
@@ -197,5 +198,7 @@ def _counts(examples: Sequence[Example]) -> dict[int, int]:
 def _total(terms: list[Tensor], size: int, engine: RankEngine) -> Tensor:
     """Over all ranks. Only the last stage has terms."""
     mesh, dtype = engine.mesh, sum_dtype(engine.options.dtype)
+    if engine.options.reproducible:
+        return exact_total(terms, mesh, size).to(dtype)
     own = torch.stack(terms).sum(0) if terms else torch.zeros(size, dtype=dtype, device=mesh.device)
     return redistribute(redistribute(engine.pipeline.as_a_term(own), mesh.pp, P, I), mesh.dp_cp, P, I)

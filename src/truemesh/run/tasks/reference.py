@@ -42,6 +42,9 @@ class Reference:
 
     def sums(self, examples: Sequence[Example]) -> list[np.ndarray]:
         """Of each answer, for examples of the run's data. Each is computed once."""
+        if self.job.settings.train.reproducible and is_base(self.job):
+            # A resumed run has forgotten them, and would pack other examples together.
+            return [np.array([each.sum(dtype=np.float64) for each in own]) for own in self.logprobs(examples)]
         if new := list({each.origin: each for each in examples if np.isnan(self._of(each)[0])}.values()):
             for example, answers in zip(new, self.logprobs(new), strict=True):
                 self._of(example)[:] = [answer.sum(dtype=np.float64) for answer in answers]

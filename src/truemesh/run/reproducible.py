@@ -1,0 +1,117 @@
+"""What `train.reproducible` selects and refuses, and what must stay the same beside the recipe."""
+
+import platform
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from truemesh import devices
+from truemesh.console import note, warn
+from truemesh.errors import InputError
+from truemesh.layers.model import Model
+from truemesh.models.fallback.model import FallbackModel
+from truemesh.parallel.repeatable import fixed_threads
+from truemesh.run.recipe import TASKS, MeshTable, Recipe
+from truemesh.run.settings import Settings
+
+_WHY_NOT = {
+    "tp": "it splits the sums inside a row's matmuls between ranks",
+    "cp": "it splits the sum over a row's tokens between ranks",
+}
+
+
+def select_keys(recipe: Recipe) -> None:
+    """In place, once the device is known and before the other defaults."""
+    train = recipe.train
+    train.micro_batch, train.weights, train.compile = 1, "graph", train.compile or "none"
+    if train.compile != "none" and train.hold_weights is None:
+        train.hold_weights = True
+    if train.device != "cpu" and train.kernels == "auto":  # fla chooses its kernels by timing them, on each rank
+        train.kernels = "torch"
+
+
+def why_no_mesh(settings: Settings, mesh: MeshTable, model: Model) -> str:
+    """Empty if the bits are the same on this mesh."""
+    for axis, reason in _WHY_NOT.items():
+        if (size := getattr(mesh, axis)) > 1:
+            ranks = mesh.dp_shard * mesh.tp * mesh.cp
+            flags = " ".join(f"--mesh.{each} 1" for each in _WHY_NOT if getattr(mesh, each) > 1)
+            return f"mesh.{axis} = {size}, since {reason}. This would work: {flags} --mesh.dp-shard {ranks}."
+    if mesh.pp > 1 and (shared := [name for name, entry in model.declared().items() if len(entry.holders) > 2]):
+        return (
+            f"mesh.pp with {shared[0]}, which three layers or more share: the stages would decide the order of its "
+            "sums. This would work: --mesh.pp 1."
+        )
+    if mesh.ep == 1:
+        return ""
+    if not model.has_only_known_layers():
+        return "mesh.ep with layers of your own, whose experts would mix the ranks' rows. This would work: --mesh.ep 1."
+    if settings.train.compile != "none":
+        return "mesh.ep with train.compile, which would make other kernels for it. Leave one of them out."
+    if settings.train.device == "cpu" and fixed_threads() > 1:
+        return "mesh.ep on several threads, which share the experts' rows by their number. Set OMP_NUM_THREADS=1."
+    return ""
+
+
+def check_covered(settings: Settings, model: Model) -> None:
+    if reason := why_no_mesh(settings, settings.mesh, model) or _why_not(settings, model):
+        raise InputError(f"train.reproducible does not cover {reason}")
+
+
+def _why_not(settings: Settings, model: Model) -> str:
+    train = settings.train
+    if settings.task == "grpo":
+        return 'the task "grpo", whose sampler runs as many sequences together as the mesh has room for.'
+    if settings.task not in TASKS:
+        return f"the task {settings.task}, since a task of your own may batch or sum by the mesh."
+    if isinstance(model, FallbackModel):
+        return "a model that runs as transformers wrote it, whose forward passes follow the other ranks' documents."
+    if train.compile == "full":
+        return 'train.compile = "full", whose graph follows the mesh. This would work: --train.compile blocks.'
+    if train.compile != "none" and train.recompute in ("selective", "auto"):
+        return (
+            f'train.compile with train.recompute = "{train.recompute}", which would change what the compiler fuses. '
+            "This would work: --train.recompute full."
+        )
+    if train.compile != "none" and not train.hold_weights:
+        return (
+            "train.compile without train.hold_weights, since the gathers would be part of the graph. "
+            "This would work: --train.hold-weights true."
+        )
+    return ""
+
+
+def conditions(settings: Settings) -> dict[str, Any]:
+    """What the bits depend on, of all that a resume may change. A checkpoint keeps it."""
+    train = settings.train
+    if train.device == "cpu":
+        hardware = {"the device": f"{platform.machine()} with {torch.backends.cpu.get_cpu_capability()}"}
+        hardware["the number of threads"] = str(fixed_threads())
+    else:
+        hardware = {"the device": devices.gpu_name(devices.current_device(train.device))}
+    keys = {f"train.{key}": getattr(train, key) for key in ("dtype", "compile", "compiler", "kernels")}
+    return hardware | {"torch": str(torch.__version__)} | keys
+
+
+def tell_of_bits(settings: Settings, resumed: Mapping[str, Any] | None) -> None:
+    """`resumed` is the identity of the checkpoint that the run goes on from."""
+    train, then = settings.train, resumed and resumed.get("reproducible")
+    if not train.reproducible:
+        if then:
+            warn("The run had train.reproducible until now. From here on, its bits depend on the mesh.")
+        return
+    threads = f", on {fixed_threads()} thread{'s' * (fixed_threads() > 1)} a rank" * (train.device == "cpu")
+    note(f'Bits   the same on any mesh: one row a micro-batch, with weights = "graph"{threads}')
+    if settings.mesh.ep > 1 and train.device != "cpu":
+        warn(
+            "With mesh.ep, the bits are the same only if the GPU's grouped matmul gives an expert the same whatever "
+            "the other groups are, which torch does not promise. Compare a few steps with mesh.ep = 1."
+        )
+    if resumed and not then:
+        warn("The run did not have train.reproducible until now. It has the same bits only from this checkpoint on.")
+    now = conditions(settings) if then else {}
+    if changes := [
+        f"{key} was {was} and is now {now[key]}" for key, was in (then or {}).items() if now.get(key, was) != was
+    ]:
+        warn(f"The bits will not be those of a run that had not stopped: {'; '.join(changes)}.")
