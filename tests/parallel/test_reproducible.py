@@ -2,8 +2,7 @@
 
 import pytest
 
-from tests.fixtures import mesh_keys
-from tests.parallel.bits import KEYS, assert_same_bits, bits_of, differences
+from tests.parallel.bits import KEYS, assert_same_bits
 
 DENSE, MOE, HYBRID = "llama", "deepseek", "qwen3.5"
 LAYOUTS = [

@@ -17,7 +17,7 @@ from truemesh.parallel.options import RECOMPUTE_MODES, Options
 from truemesh.parallel.packed import packed_shape
 from truemesh.parallel.shard import Cut, uses_fsdp2
 from truemesh.parallel.stage_ranks import ranks_of_stages
-from truemesh.spmd import I, Mesh, R
+from truemesh.spmd import Axis, I, Mesh, R
 
 # The places along the last dimension of `Holdings.counts`. A stage's copy of a tied weight is trained, and not updated.
 ALL, TRAINED, UPDATED = range(3)
@@ -135,6 +135,20 @@ class Holdings:
 
     def master_bytes(self, is_trained: bool) -> int:
         return self.options.master_dtype(is_trained).itemsize
+
+    def is_sent(self, kind: str, axis: Axis) -> bool:
+        """Of a collective in a trace. A reproducible run sends `row_gradients` in place of the gradients' sums."""
+        return not (self.options.reproducible and (kind == "reduce-scatter" or axis.name == "dp_replicate"))
+
+    def row_gradients(self) -> np.ndarray:
+        """For each unit, what a reproducible run puts into an all-to-all over the data ranks for each row, in bytes."""
+        mesh = self.mesh
+        if not self.options.reproducible or mesh.dp.size == 1:
+            return np.zeros(len(self.counts))
+        # Those of experts go only to the ranks that have the same ones.
+        peers = mesh.dp.size // np.array([1, mesh.ep.size])
+        shares = (1 - 1 / peers) / (1 - 1 / mesh.dp.size)
+        return self.shards(TRAINED) @ shares * mesh.shard.size * self.narrow
 
     def fsdp2_groups(self) -> np.ndarray:
         """The numbers of the units that FSDP2 gathers one by one."""

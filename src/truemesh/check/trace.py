@@ -127,6 +127,8 @@ def _trace(settings: Settings, source: ModelSource, rank: int, case: Case, each_
     # FSDP2's flat buffers are opaque, so the checker reads the engine whose gathers are ordinary ops.
     holds = settings.options.holds_weights or settings.train.weights == "fsdp2"
     options = settings.options._replace(weights="graph", compile="none", holds_weights=holds)
+    # So are those of a reproducible run, whose sums have the types of the plain ones.
+    options = options._replace(reproducible=False)
     all_stages = partial(AllStages, units=[[name for name in names if name in model.units] for names in stages])
     batch = sample_batch(settings, source, mesh, case, targets=0.5 if case is Case.FEW_TARGETS else 1.0)
     task = task_class(settings)(settings)

@@ -61,8 +61,11 @@ def of_busiest_rank(
             each._replace(times=each.times * count)
             for count, of_kind in zip(kinds.tolist(), traced, strict=True)
             for each in (of_kind if count else ())
+            if holdings.is_sent(each.kind, each.axis)
         ]
-        of_a_micro_batch = [*of_units, *_of_fsdp2_in_a_micro_batch(holdings), between]
+        in_order = int(holdings.row_gradients()[np.isin(holdings.stage_of, own)].sum())
+        of_row = Transfer("all-to-all", holdings.mesh.dp, in_order, 1, "a row's gradients, to be added in order")
+        of_a_micro_batch = [*of_units, *_of_fsdp2_in_a_micro_batch(holdings), of_row, between]
         of_the_step = [
             *(each._replace(times=each.times * micro_batches) for each in of_a_micro_batch),
             *once_a_step(holdings, own),
@@ -108,8 +111,12 @@ def _of_weights(holdings: Holdings, counts: list[list[list[int]]]) -> Iterator[t
         weights, grads = (sum(each[which] for each in by_type) for which in (ALL, TRAINED))
         if mesh.pp.size > 1 if is_fsdp2 else options.once_a_step(over_replicas=False):
             yield "all-gather", axis, weights * holdings.narrow, "weights, for the whole step"
-            yield "reduce-scatter", axis, grads * holdings.wide * axis.size, "gradients of the whole step"
-        if is_fsdp2 or options.once_a_step(over_replicas=True):
+            if not options.reproducible:
+                yield "reduce-scatter", axis, grads * holdings.wide * axis.size, "gradients of the whole step"
+        if options.reproducible:
+            part = share(grads, mesh.dp_replicate.size) * holdings.wide
+            yield "all-gather", mesh.dp_replicate, part, "gradients of the whole step"
+        elif is_fsdp2 or options.once_a_step(over_replicas=True):
             yield "all-reduce", mesh.dp_replicate, grads * holdings.wide, "gradients of the whole step"
 
 

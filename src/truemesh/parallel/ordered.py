@@ -32,6 +32,10 @@ from truemesh.spmd.mesh import group_of
 BUCKET_ELEMENTS = {"cpu": 1 << 20, "gpu": 1 << 26}
 
 
+def bucket_elements(device_type: str) -> int:
+    return BUCKET_ELEMENTS["cpu" if device_type == "cpu" else "gpu"]
+
+
 class _OnlyGathers(GatherPlan):
     def reduce(self, grad: Tensor) -> Tensor:
         return grad
@@ -145,7 +149,7 @@ class OrderedWeights(GraphWeights):
         weights = [each for each in self.gathered.values() if isinstance(each, RowGathered)]
         # In the order of the backward.
         trained = [weight for weight in reversed(weights) if weight.shard.requires_grad]
-        limit = BUCKET_ELEMENTS["cpu" if mesh.device.type == "cpu" else "gpu"]
+        limit = bucket_elements(mesh.device.type)
         self.buckets = [_Bucket(group, mesh, options.dtype) for group in _grouped(trained, limit)]
         for bucket in self.buckets:
             for place, (weight, _) in enumerate(bucket.places):

@@ -13,6 +13,7 @@ from truemesh.plan.estimate import Estimate, Estimator, Layout
 from truemesh.plan.hardware import BUDGET_SHARE
 from truemesh.plan.local import unmeasured
 from truemesh.run.layout import divisors
+from truemesh.run.reproducible import is_pinned_by_compiler
 from truemesh.run.settings import Settings
 
 _IN_WORDS = {"full": "in full", "selective": "selectively", "none": "not at all"}
@@ -66,7 +67,7 @@ def shortage(need: Need) -> str:
 
 def _ways_to_fit(estimator: Estimator, own: Estimate) -> Iterator[str]:
     """Flags, each with an estimate that fits. They are put together only if none is enough alone."""
-    layout, rows = own.layout, estimator.settings.train.batch // own.layout.mesh.data_ranks
+    layout, rows = own.layout, estimator.settings.micro_batches * own.layout.micro_batch
     smaller = [size for size in divisors(rows, layout.micro_batch) if layout.mesh.takes(rows // size)]
 
     def largest_that_fits(start: Layout) -> Layout | None:
@@ -75,9 +76,10 @@ def _ways_to_fit(estimator: Estimator, own: Estimate) -> Iterator[str]:
             return None
         return next(each for each in reversed(tried) if estimator.estimate(each).fits)
 
-    auto = layout._replace(recompute="auto")
+    is_pinned = is_pinned_by_compiler(estimator.settings)
+    auto = layout._replace(recompute="full" if is_pinned else "auto")
     found = [each for each in (largest_that_fits(layout), auto) if each and estimator.estimate(each).fits]
-    for start in (auto, auto._replace(hold_weights=False)):
+    for start in (auto, auto._replace(hold_weights=is_pinned)):
         found = found or [each for each in [largest_that_fits(start)] if each]
     for each in found:
         changed = {key: new for (key, new), old in zip(each._asdict().items(), layout, strict=True) if new != old}

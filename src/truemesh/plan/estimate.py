@@ -153,6 +153,7 @@ class Estimator:
         """In training, as [pipeline rank, PARTS]."""
         self._estimates += 1
         beside, count = self.others.beside_training(settings, shape), shape.micro_batches
+        beside = beside + np.outer(memory.buckets_of(holdings, self.hardware.device), GRADIENTS)
         if self.has_many_calls:  # of any size, each with the earlier ones' gradients set aside
             earlier = holdings.shards(TRAINED).sum(1) * holdings.wide
             beside, count = beside + np.outer(memory.by_stage(holdings, earlier), GRADIENTS), max(2, count)

@@ -6,6 +6,7 @@ import numpy as np
 
 from truemesh import _torch
 from truemesh.check.holdings import ALL, TRAINED, UPDATED, Holdings
+from truemesh.parallel.ordered import bucket_elements
 from truemesh.plan import orders
 from truemesh.plan.profile import (
     ACTIVATIONS,
@@ -21,6 +22,8 @@ from truemesh.plan.profile import (
 
 # This step's, and the next's, which are sent ahead.
 _STEPS_OF_BATCHES = 2
+# Two are in flight at most, each as it is sent and as it arrives.
+_BUCKETS = 4
 
 
 def state_of(holdings: Holdings, kept_whole: bool = False) -> np.ndarray:
@@ -43,8 +46,21 @@ def state_of(holdings: Holdings, kept_whole: bool = False) -> np.ndarray:
 
 def gradients_of(holdings: Holdings) -> np.ndarray:
     """For each unit, the bytes in which the micro-batches' gradients add up."""
-    is_whole = np.where(holdings.by_fsdp2, holdings.mesh.pp.size > 1, holdings.options.holds_weights)
+    options = holdings.options
+    is_whole = np.where(
+        holdings.by_fsdp2, holdings.mesh.pp.size > 1, options.holds_weights and not options.reproducible
+    )
     return holdings.shards(TRAINED) @ np.where(is_whole, holdings.ranks, 1) * holdings.wide
+
+
+def buckets_of(holdings: Holdings, device: str) -> np.ndarray:
+    """For each stage, the bytes of a reproducible run's gradients that are on their way."""
+    mesh = holdings.mesh
+    if not holdings.options.reproducible or mesh.dp.size == 1:
+        return np.zeros(len(holdings.stage_ranks))
+    whole = holdings.shards(TRAINED).sum(1) * mesh.shard.size
+    bucket = np.minimum(by_stage(holdings, whole), max(bucket_elements(device), whole.max()))
+    return _BUCKETS * bucket * holdings.narrow
 
 
 def peak_without_a_pipeline(holdings: Holdings, profile: Profile, micro_batches: int) -> np.ndarray:

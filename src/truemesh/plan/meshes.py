@@ -10,6 +10,7 @@ from truemesh.layers.model import Model, reads_images
 from truemesh.models.family import Config
 from truemesh.run.layout import divisors, why_no_pipeline
 from truemesh.run.recipe import MeshTable
+from truemesh.run.reproducible import why_no_mesh
 from truemesh.run.settings import Settings
 
 SCHEDULES = get_args(MeshTable.model_fields["schedule"].annotation)
@@ -29,7 +30,7 @@ class Meshes:
     def __init__(
         self, settings: Settings, models: Sequence[tuple[Config, Model]], devices: int, pins: Mapping[str, Any]
     ) -> None:
-        self.settings, self.devices, self.pins = settings, devices, pins
+        self.settings, self.devices, self.pins, self.model = settings, devices, pins, models[0][1]
         model, has_pipeline = models[0][1], not any(why_no_pipeline(each) for _, each in models)
         self.most_stages = len(model.units) - sum(map(reads_images, model.units.values())) if has_pipeline else 1
         self.divisors = divisors(devices, at_most=devices)
@@ -46,19 +47,24 @@ class Meshes:
 
     def of(self, split: Split) -> Iterator[list[MeshTable]]:
         """For each choice of sizes, a mesh with each schedule that it can run."""
-        rest = self.devices // split.tp // split.cp
+        rest, train = self.devices // split.tp // split.cp, self.settings.train
         for pp, dp_shard in itertools.product(self._sizes("pp", rest), self._sizes("dp_shard", rest)[::-1]):
             dp_replicate, left = divmod(rest, pp * dp_shard)
             if left or dp_replicate != self.pins.get("mesh.dp_replicate", dp_replicate):
                 continue
-            if self.settings.train.batch % (rest // pp) or dp_shard * split.cp * split.tp % split.ep:
+            if (train.batch % (rest // pp) and not train.reproducible) or dp_shard * split.cp * split.tp % split.ep:
                 continue
             sizes = {"pp": pp, "dp_replicate": dp_replicate, "dp_shard": dp_shard, **split._asdict()}
-            if scheduled := self._scheduled(self.settings.mesh.model_copy(update=sizes)):
+            mesh = self.settings.mesh.model_copy(update=sizes)
+            if train.reproducible and why_no_mesh(self.settings, mesh, self.model):
+                continue
+            if scheduled := self._scheduled(mesh):
                 yield scheduled
 
     def micro_batches(self, mesh: MeshTable) -> list[int]:
         """Ascending."""
+        if self.settings.train.reproducible:
+            return [1]
         rows = self.settings.train.batch // mesh.data_ranks
         sizes = [self.pins["train.micro_batch"]] if "train.micro_batch" in self.pins else divisors(rows, at_most=rows)
         return [size for size in sizes if rows % size == 0 and mesh.takes(rows // size)]

@@ -11,6 +11,7 @@ from truemesh.plan.estimate import Estimate, Layout
 from truemesh.plan.meshes import SCHEDULES, Meshes, Split
 from truemesh.plan.question import Question
 from truemesh.run.recipe import MeshTable
+from truemesh.run.reproducible import COMPILED_MODES, is_pinned_by_compiler, why_no_mesh
 from truemesh.run.resolving import can_hold, default_micro_batch
 
 # In traced ops: under a minute on a laptop. Up to so many devices, twice that usually reaches every mesh.
@@ -39,6 +40,8 @@ class Search:
         models = [(text_of(each.source.config), each.model) for each in traced]
         self.meshes = Meshes(self.estimator.settings, models, question.devices, self.pins)
         self.recomputes = [self.pins["train.recompute"]] if "train.recompute" in self.pins else RECOMPUTE_MODES
+        if is_pinned_by_compiler(self.estimator.settings):
+            self.recomputes = [mode for mode in self.recomputes if mode in COMPILED_MODES] or ["full"]
         self.failures: dict[str, Exception] = {}
 
     def ranked(self, on_progress: Callable[[float], None]) -> Found:
@@ -151,6 +154,8 @@ class Search:
         return estimates
 
     def _holds(self, mesh: MeshTable) -> list[bool]:
+        if is_pinned_by_compiler(self.estimator.settings):
+            return [True]
         if "train.hold_weights" in self.pins:
             return [self.pins["train.hold_weights"]]
         return [False, True] if can_hold(self.estimator.settings.model_copy(update={"mesh": mesh})) else [False]
@@ -158,7 +163,11 @@ class Search:
     def _as_in_recipe(self, mesh: MeshTable) -> Layout | None:
         given, settings = self.question.recipe.train, self.estimator.settings.model_copy(update={"mesh": mesh})
         size = given.micro_batch or default_micro_batch(settings, settings.data.seq_len)
-        if settings.train.batch % mesh.data_ranks or size not in self.meshes.micro_batches(mesh):
+        if settings.train.reproducible:
+            size = 1
+            if why_no_mesh(settings, mesh, self.estimator.model):
+                return None
+        elif settings.train.batch % mesh.data_ranks or size not in self.meshes.micro_batches(mesh):
             return None
         if mesh.pp == 1:  # its schedule is of no account
             mesh = mesh.model_copy(update={"schedule": self.pins.get("mesh.schedule", SCHEDULES[0])})
@@ -173,6 +182,10 @@ class Search:
         problem = f"No mesh of {question.devices} devices runs this model with train.batch = {batch}{pins}."
         if self.pins.get("mesh.ep", 1) > 1 and not self.estimator.model.expert_multiple:
             return f"{problem} The model has no experts: leave --mesh.ep out."
+        if self.estimator.settings.train.reproducible:
+            sizes = {key.removeprefix("mesh."): size for key, size in self.pins.items() if key.startswith("mesh.")}
+            if reason := why_no_mesh(self.estimator.settings, MeshTable(**sizes), self.estimator.model):
+                return f"train.reproducible does not cover {reason}"
         unit = question.devices * self.pins.get("train.micro_batch", 1)
         for larger in (-(-batch // unit) * unit, -(-batch // unit) * unit * 2):
             if Search(question.changed("train", batch=larger)).meshes.splits:

@@ -102,8 +102,12 @@ def unit_seconds(holdings: Holdings, profile: Profile, links: Links) -> np.ndarr
     for kind, calls in enumerate(profile.calls):
         for call, times in calls.items():
             axis = getattr(holdings.mesh, call.axis)
-            seconds[int(call.in_backward), kind] += times * links.seconds(call.kind, axis, call.size)
-    return seconds[:, holdings.inventory.kind_numbers]
+            if holdings.is_sent(call.kind, axis):
+                seconds[int(call.in_backward), kind] += times * links.seconds(call.kind, axis, call.size)
+    seconds = seconds[:, holdings.inventory.kind_numbers]
+    if (sizes := holdings.row_gradients()).any():
+        seconds[1] += [links.seconds("all-to-all", holdings.mesh.dp, size) for size in sizes.tolist()]
+    return seconds
 
 
 def _by_unit(holdings: Holdings, links: Links, kind: str, sizes: np.ndarray) -> np.ndarray:

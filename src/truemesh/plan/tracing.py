@@ -74,7 +74,9 @@ class Tracer:
             _watch_units(model, tape)
             on_tape = partial(_OnTape, tape, read_tape)
             optim = settings.optim_options if self.trains else None
-            engine = RankEngine(model, mesh, options._replace(compile="none"), optim, make_pipeline=on_tape)
+            # A reproducible run's sums are worked out from the parameters' sizes.
+            plain = options._replace(compile="none", reproducible=False)
+            engine = RankEngine(model, mesh, plain, optim, make_pipeline=on_tape)
             fake = batch.map(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype))
             if not shape.targets:
                 fake = fake._replace(instead_of_loss=lambda head, x: x)

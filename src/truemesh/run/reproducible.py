@@ -15,6 +15,8 @@ from truemesh.parallel.repeatable import fixed_threads
 from truemesh.run.recipe import TASKS, MeshTable, Recipe
 from truemesh.run.settings import Settings
 
+# Those that leave a compiled block's graph as it is.
+COMPILED_MODES = ("none", "full")
 _WHY_NOT = {
     "tp": "it splits the sums inside a row's matmuls between ranks",
     "cp": "it splits the sum over a row's tokens between ranks",
@@ -29,6 +31,11 @@ def select_keys(recipe: Recipe) -> None:
         train.hold_weights = True
     if train.device != "cpu" and train.kernels == "auto":  # fla chooses its kernels by timing them, on each rank
         train.kernels = "torch"
+
+
+def is_pinned_by_compiler(settings: Settings) -> bool:
+    """Whether the weights must be held, and recomputation be one of COMPILED_MODES, for all graphs to be alike."""
+    return settings.train.reproducible and settings.train.compile != "none"
 
 
 def why_no_mesh(settings: Settings, mesh: MeshTable, model: Model) -> str:
@@ -69,7 +76,7 @@ def _why_not(settings: Settings, model: Model) -> str:
         return "a model that runs as transformers wrote it, whose forward passes follow the other ranks' documents."
     if train.compile == "full":
         return 'train.compile = "full", whose graph follows the mesh. This would work: --train.compile blocks.'
-    if train.compile != "none" and train.recompute in ("selective", "auto"):
+    if train.compile != "none" and train.recompute not in COMPILED_MODES:
         return (
             f'train.compile with train.recompute = "{train.recompute}", which would change what the compiler fuses. '
             "This would work: --train.recompute full."

@@ -25,7 +25,7 @@ from truemesh.run.folder import RunFolder
 from truemesh.run.layout import batch_for, check_ep, check_mesh, check_pipeline
 from truemesh.run.lora import resolve_lora
 from truemesh.run.recipe import MoeTable, Recipe, TrainTable
-from truemesh.run.reproducible import check_covered, select_keys
+from truemesh.run.reproducible import check_covered, is_pinned_by_compiler, select_keys
 from truemesh.run.settings import Settings
 from truemesh.run.tasks.finding import check_tables, task_class
 from truemesh.spmd import Mesh
@@ -93,7 +93,7 @@ def can_hold(settings: Settings) -> bool:
 
 def holds_by_default(settings: Settings, model: Model, memory: float) -> bool:
     """If that saves work, and a rank's gathered weights and their gradients take under a quarter of its memory."""
-    if settings.train.reproducible and settings.train.compile != "none":  # or the graphs would follow the mesh
+    if is_pinned_by_compiler(settings):
         return True
     if not can_hold(settings) or settings.micro_batches == 1:
         return False
