@@ -58,6 +58,7 @@ benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/sampling.py
 	$(BIN)/python benchmarks/post_training.py
 	$(BIN)/python benchmarks/muon.py
+	$(BIN)/python benchmarks/reproducible.py
 
 # In the environment at hand, since a machine with a GPU has its own torch and may be offline.
 gpu:

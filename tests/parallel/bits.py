@@ -36,10 +36,12 @@ def differences(got, expected):
 
 
 def assert_same_bits(keys, layouts):
+    """Returns those of one device."""
     expected, *others = bits_of([keys, *(keys | mesh_keys(layout) for layout in layouts)])
     assert all(expected[f"{step}/grad_norm"] > 0 for step in range(1, keys["train.steps"] + 1))
     wrong = {layout: differences(got, expected)[:3] for layout, got in zip(layouts, others, strict=True)}
     assert not any(wrong.values()), {layout: names for layout, names in wrong.items() if names}
+    return expected
 
 
 def _run_all(jobs, last):

@@ -23,9 +23,19 @@ def has_steady_shapes(settings: Settings) -> bool:
     return settings.train.compile != "none" or settings.mesh.pp > 1 or settings.train.reproducible
 
 
+def picks_freely(settings: Settings) -> bool:
+    """Whether each micro-batch may have picks or not, whatever the others have. A compiled graph is for one of the two.
+
+    And adapters are read in another order with picks, so ranks that gather them at each use must all do alike.
+    """
+    train, mesh = settings.train, settings.mesh
+    gathers_each_use = train.weights == "graph" and not train.hold_weights and mesh.ranks > mesh.tp * mesh.pp
+    return train.compile == "none" and not (settings.lora.rank and (gathers_each_use or train.reproducible))
+
+
 def picking_of_any_rows(settings: Settings) -> Picking:
-    """A compiled graph either takes picks or does not, and later rows may have few targets."""
-    return "if few" if settings.train.compile == "none" else "always"
+    """Later rows may have few targets."""
+    return "if few" if picks_freely(settings) else "always"
 
 
 def row_room(settings: Settings) -> int:

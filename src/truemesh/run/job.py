@@ -24,6 +24,7 @@ from truemesh.models.source import ModelSource
 from truemesh.run import identity
 from truemesh.run.corrected_data import TARGET_RULES, with_corrected_data
 from truemesh.run.data import check_sources, training_corpora, training_rows, validation_rows, warn_of_left_out
+from truemesh.run.dealing import picks_freely
 from truemesh.run.folder import read_lines
 from truemesh.run.layout import check_machine
 from truemesh.run.recipe import Recipe
@@ -73,9 +74,9 @@ class Job(Setup):
     def picking(self) -> Picking:
         if not self.takes_shortcuts:
             return "never"
-        if self.settings.train.compile == "none":
+        if picks_freely(self.settings):
             return "if few"
-        # One choice for the whole run, so that nothing is compiled twice.
+        # One choice for the whole run and all ranks.
         shares = [part.corpus.targets / part.corpus.tokens for part in self.rows.parts]
         return "always" if np.average(shares, weights=self.rows.shares) <= FEW_TARGETS else "never"
 
