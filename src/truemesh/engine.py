@@ -31,7 +31,7 @@ from truemesh.parallel.exact import exact_norm, exact_total
 from truemesh.parallel.metrics import Metrics
 from truemesh.parallel.options import Options
 from truemesh.parallel.pipeline import Pipeline
-from truemesh.parallel.repeatable import RowSeeds, repeatable_kernels
+from truemesh.parallel.repeatable import UnitSeeds, repeatable_kernels
 from truemesh.parallel.stage import Stage
 from truemesh.spmd import I, Mesh, P, redistribute
 
@@ -74,7 +74,7 @@ class RankEngine:
         for router in routers:
             router.aux_weight = optim.balancing.aux_loss / len(routers) if optim else 0.0
         self.metrics = Metrics(model, mesh, is_exact=options.reproducible)
-        self.row_seeds = RowSeeds(model, mesh.device) if options.reproducible else None
+        self.unit_seeds = UnitSeeds(model, mesh.device) if options.reproducible else None
         wrap_units(model, options, mesh.device.type, self.metrics)
         declared = model.declared()  # of the whole model, from which the pipeline takes other ranks' stages away
         self.pipeline = make_pipeline(model, mesh, options)
@@ -99,7 +99,7 @@ class RankEngine:
         targets, tokens, rows = self._count(batches)
 
         def forward(stage: Stage, index: int, x: Any) -> Any:
-            with self._seeded(index, stage.index) if loss or self.row_seeds else nullcontext():
+            with self._seeded(index, stage.index) if loss or self.unit_seeds else nullcontext():
                 y = stage.forward(batches[index], x)
             self.metrics.count_forward()
             if not stage.is_last:
@@ -238,9 +238,9 @@ class RankEngine:
 
     def _seeded(self, *place: int) -> Any:
         """Each rank draws its own numbers, and a resumed run draws the same again."""
-        if self.row_seeds and place:
-            row = place[0] * self.mesh.dp.size + self.mesh.dp.rank
-            return self.row_seeds.of_row(hash((self.seed, self.steps_done + 1, len(self.pending), row)))
+        if self.unit_seeds and place:
+            number = place[0] * self.mesh.dp.size + self.mesh.dp.rank
+            return self.unit_seeds.of_micro_batch(hash((self.seed, self.steps_done + 1, len(self.pending), number)))
         seed = hash((self.seed, self.steps_done + 1, self.mesh.rank, *place)) + len(self.pending)
         return devices.seeded(seed, self.mesh.device)
 

@@ -15,8 +15,8 @@ from truemesh.run.job import prepare_training
 from truemesh.run.loop import run_steps
 from truemesh.run.recipe_file import read_recipe
 
-# No number of data ranks but 1 divides the batch.
-KEYS = {"train.reproducible": True, "train.batch": 7, "train.dtype": "float32", "train.steps": 10}
+# Seven micro-batches of two rows, which no mesh shares evenly.
+KEYS = {"train.reproducible": True, "train.batch": 14, "train.dtype": "float32", "train.steps": 10}
 
 
 def bits_of(runs, last=None):

@@ -8,6 +8,7 @@ import torch
 from tests import fixtures
 from tests.api.engines import assert_close, engine_on, exercise
 from tests.fixtures import mesh_keys
+from tests.models.test_fallback import keys_of  # noqa: F401
 from tests.models.test_mtp import with_mtp  # noqa: F401
 from tests.parallel.bits import KEYS, assert_same_bits, bits_of, differences
 from tests.tasks import runs as tasks
@@ -98,7 +99,7 @@ def test_ten_steps_on_every_layout_and_across_resumes(awkward, tmp_path, model, 
     ],
 )
 def test_it_is_the_plain_run_but_for_rounding(awkward, model, layout):
-    keys = awkward(model) | {"train.batch": 7} | mesh_keys(layout)
+    keys = awkward(model) | {"train.batch": 14} | mesh_keys(layout)
     plain = {key: value for key, value in keys.items() if not key.startswith("mesh.")}
     assert_same(trace(keys | {"train.reproducible": True, "train.check": True}), trace(plain), 1e-9)
 
@@ -109,7 +110,7 @@ def test_it_is_the_plain_run_but_for_rounding(awkward, model, layout):
     [
         ("gemma4-mixed", {"train.dtype": "bfloat16"}),
         ("nemotron-h", {}),
-        ("qwen3-vl-moe-vision", {"data.pack": False, "data.shuffle": False, "train.batch": 8}),
+        ("qwen3-vl-moe-vision", {"data.pack": False, "data.shuffle": False, "train.batch": 4}),
         ("qwen3", {"data.pack": False, "data.seq_len": 64, "moe.aux_loss": 0.0, "data.hold_out": 0.2}),
         ("qwen3-next", {"optim.kind": "muon"}),
         ("gpt-oss", {"optim.kind": "muon", "train.dtype": "bfloat16"}),
@@ -125,6 +126,13 @@ def test_other_models_and_options(awkward, model, others):
 @pytest.mark.slow
 def test_multi_token_prediction(with_mtp):  # noqa: F811
     assert "3/mtp_loss" in assert_same_bits(with_mtp("glm4-moe") | SHORT, FEW_LAYOUTS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "dtype"), [("gpt2", "float32"), ("lfm2", "bfloat16"), ("olmoe", "float32")])
+def test_models_without_a_family(keys_of, kind, dtype):  # noqa: F811
+    keys = keys_of(kind) | SHORT | {"train.dtype": dtype}
+    assert_same_bits(keys, ["dp_shard=3,train.recompute=full"])
 
 
 @pytest.mark.slow
@@ -158,13 +166,15 @@ def test_tasks(awkward, tmp_path, case, others):
 
 
 @pytest.mark.slow
-def test_an_engine(awkward):
+def test_an_engine(awkward, capfd):
     seen = []
     for layout in ("", *FEW_LAYOUTS):
         with engine_on(awkward(DENSE)["model.name"], layout, **KEYS) as engine:
             seen.append(exercise(engine))
+            assert len(engine.sample([[5, 6]], n=2, max_tokens=3)[0]) == 2
     for each in seen[1:]:
         assert_close(each, seen[0], tolerance=0)
+    assert "does not cover sampling" in capfd.readouterr().err
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from truemesh.data.documents import Document
 from truemesh.data.images import ImageFormat
 from truemesh.errors import SharedRunError
 from truemesh.kernels.precision import sum_dtype
+from truemesh.kernels.trials import report_slow_path
 from truemesh.launch.ranks import Rank
 from truemesh.parallel.ranks import gather_objects
 from truemesh.parallel.shard import Piece
@@ -40,6 +41,10 @@ class Worker:
 
     def sample(self, prompts: Sequence[Document], n: int, sampling: Sampling) -> list[list[Sample]] | None:
         """Every rank has them all, and one for each caller is enough."""
+        if self.engine.options.reproducible:
+            report_slow_path(
+                "train.reproducible does not cover sampling: rounding may draw other tokens on another mesh."
+            )
         groups = sample(self.engine, prompts, n, sampling, self.form)
         return groups if self.rank.speaks else None
 

@@ -137,11 +137,11 @@ class Holdings:
         return self.options.master_dtype(is_trained).itemsize
 
     def is_sent(self, kind: str, axis: Axis) -> bool:
-        """Of a collective in a trace. A reproducible run sends `row_gradients` in place of the gradients' sums."""
+        """Of a collective in a trace. A reproducible run sends `ordered_gradients` in place of the gradients' sums."""
         return not (self.options.reproducible and (kind == "reduce-scatter" or axis.name == "dp_replicate"))
 
-    def row_gradients(self) -> np.ndarray:
-        """For each unit, what a reproducible run puts into an all-to-all over the data ranks for each row, in bytes."""
+    def ordered_gradients(self) -> np.ndarray:
+        """For each unit, the bytes of a reproducible run's all-to-all over the data ranks in each micro-batch."""
         mesh = self.mesh
         if not self.options.reproducible or mesh.dp.size == 1:
             return np.zeros(len(self.counts))

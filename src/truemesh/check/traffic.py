@@ -63,9 +63,9 @@ def of_busiest_rank(
             for each in (of_kind if count else ())
             if holdings.is_sent(each.kind, each.axis)
         ]
-        in_order = int(holdings.row_gradients()[np.isin(holdings.stage_of, own)].sum())
-        of_row = Transfer("all-to-all", holdings.mesh.dp, in_order, 1, "a row's gradients, to be added in order")
-        of_a_micro_batch = [*of_units, *_of_fsdp2_in_a_micro_batch(holdings), of_row, between]
+        in_order = int(holdings.ordered_gradients()[np.isin(holdings.stage_of, own)].sum())
+        of_grads = Transfer("all-to-all", holdings.mesh.dp, in_order, 1, "gradients, to be added in order")
+        of_a_micro_batch = [*of_units, *_of_fsdp2_in_a_micro_batch(holdings), of_grads, between]
         of_the_step = [
             *(each._replace(times=each.times * micro_batches) for each in of_a_micro_batch),
             *once_a_step(holdings, own),

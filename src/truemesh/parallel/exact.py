@@ -33,7 +33,7 @@ def exact_sums(terms: Sequence[Tensor], axes: Sequence[Axis]) -> Tensor:
 
 
 def exact_total(terms: Sequence[Tensor], mesh: Mesh, size: int = 1) -> Tensor:
-    """Of the rows' terms, each of `size` elements. Only the last stage has any."""
+    """Of the micro-batches' terms, each of `size` elements. Only the last stage has any."""
     nothing = torch.zeros(size, dtype=torch.float64, device=mesh.device)
     columns = torch.stack([nothing, *(term.double().view(size) for term in terms)]).unbind(1)
     return exact_sums(columns, (mesh.dp_cp, mesh.pp))

@@ -38,7 +38,7 @@ class Options(NamedTuple):
     block_modes: BlockModes = ()
     # What a rank may use, if that is less than it has.
     memory_gib: float | None = None
-    # The same bits on any mesh. Each micro-batch must then be one row, dealt to the data ranks in turn.
+    # The same bits on any mesh. The data ranks must then take turns at micro-batches that no mesh changes.
     reproducible: bool = False
 
     @property

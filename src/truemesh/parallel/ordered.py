@@ -1,8 +1,8 @@
-"""The `graph` engine of a reproducible run, which adds the rows' gradients in the order of the rows.
+"""The `graph` engine of a reproducible run, which adds the micro-batches' gradients in one order on every mesh.
 
-A micro-batch is one row, and data rank r of N has rows r, N + r, 2N + r and so on. In place of a reduce-scatter, each
-rank sends a part of its row's gradient to every data rank, which adds the N that it gets to its sum one after another.
-So every element is ((row 0 + row 1) + row 2) + ..., as on one device.
+Data rank r of N has the micro-batches r, N + r, 2N + r and so on. In place of a reduce-scatter, each rank sends a part
+of its gradient to every data rank, which adds the N that it gets to its sum one after another. So every element is
+((g0 + g1) + g2) + ..., as on one device.
 """
 
 import functools
@@ -41,15 +41,15 @@ class _OnlyGathers(GatherPlan):
         return grad
 
 
-class RowGathered(Gathered):
-    """One layer's use of a parameter. Each row's gradient lands whole in a sink, which has no memory."""
+class GatheredUse(Gathered):
+    """One layer's use of a parameter. Each micro-batch's gradient lands whole in a sink, which has no memory."""
 
     def __init__(self, entry: Declared, shard: nn.Parameter, mesh: Mesh, options: Options) -> None:
         super().__init__(entry, shard, mesh, options)
         self.cut, way = Cut.of(entry.declaration, mesh), self.whole_way._replace(replicas=NOBODY)
         self.once = way if options.holds_weights else GatherPlan(NOBODY, NOBODY, 0, len(shard), len(shard), shard.dtype)
         self.each_time = None if options.holds_weights else _OnlyGathers(*way)
-        # An expert works for a row of each rank of ep.
+        # An expert works for a micro-batch of each rank of ep.
         senders = mesh.ep.size if entry.declaration.per_expert else 1
         like = shard.new_zeros((), dtype=options.dtype).expand(entry.declaration.local_shape(mesh))
         self.sinks = [nn.Parameter(like, shard.requires_grad) for _ in range(senders)]
@@ -59,14 +59,14 @@ class RowGathered(Gathered):
 class _Place(NamedTuple):
     """Of a weight's part in a bucket."""
 
-    weight: RowGathered
+    weight: GatheredUse
     span: slice
 
 
 class _Bucket:
     """Weights whose gradients travel together. A data rank sums one part of each: its replica's share of its shard."""
 
-    def __init__(self, weights: list[RowGathered], mesh: Mesh, dtype: torch.dtype) -> None:
+    def __init__(self, weights: list[GatheredUse], mesh: Mesh, dtype: torch.dtype) -> None:
         self.mesh, self.dtype, self.senders = mesh, dtype, len(weights[0].sinks)
         self.places: list[_Place] = []
         self.size = 0
@@ -83,7 +83,7 @@ class _Bucket:
         # [dp_replicate, the ranks of the cut, senders, size], and the places and senders that it has so far.
         self.outgoing: Tensor | None = None
         self.landed: set[tuple[int, int]] = set()
-        # The places that any row has had a gradient for.
+        # The places that any micro-batch has had a gradient for.
         self.used: set[int] = set()
 
     @property
@@ -93,7 +93,7 @@ class _Bucket:
     def land(self, place: int, sender: int, grad: Tensor) -> None:
         if (place, sender) in self.landed:
             raise RunError(
-                "train.reproducible needs one backward for each row, and a weight has had two. "
+                "train.reproducible needs one backward for each micro-batch, and a weight has had two. "
                 "Give torch.utils.checkpoint use_reentrant=False."
             )
         self.landed.add((place, sender))
@@ -107,7 +107,7 @@ class _Bucket:
         self.outgoing[:, :, sender, span].copy_(_parts(grad, weight.cut, self.mesh.dp_replicate.size))
 
     def send(self) -> Tensor | None:
-        """Returns the rows' terms, for `add`. They may still be on their way."""
+        """Returns the ranks' terms, for `add`. They may still be on their way."""
         outgoing, self.outgoing, landed, self.landed = self.outgoing, None, self.landed, set()
         if outgoing is None:
             return None
@@ -146,7 +146,7 @@ class OrderedWeights(GraphWeights):
         # Or a compiled block would be another graph when it is recomputed.
         for packed in self.packed.values():
             packed.frees = self.frees = True
-        weights = [each for each in self.gathered.values() if isinstance(each, RowGathered)]
+        weights = [each for each in self.gathered.values() if isinstance(each, GatheredUse)]
         # In the order of the backward.
         trained = [weight for weight in reversed(weights) if weight.shard.requires_grad]
         limit = bucket_elements(mesh.device.type)
@@ -165,7 +165,7 @@ class OrderedWeights(GraphWeights):
         self, name: str, entry: Declared, shard: nn.Parameter, mesh: Mesh, options: Options
     ) -> dict[str, Gathered]:
         return {
-            holder[0]: RowGathered(entry._replace(holders=[holder]), shard, mesh, options) for holder in entry.holders
+            holder[0]: GatheredUse(entry._replace(holders=[holder]), shard, mesh, options) for holder in entry.holders
         }
 
     def finish_micro_batch(self) -> None:
@@ -203,15 +203,15 @@ class OrderedWeights(GraphWeights):
             _Bucket.add(*self.in_flight.popleft())
 
 
-def _use_sinks(weights: list[RowGathered], sender: int) -> None:
+def _use_sinks(weights: list[GatheredUse], sender: int) -> None:
     for weight in weights:
         weight.sink = weight.sinks[sender]
 
 
-def _grouped(weights: Iterable[RowGathered], limit: int) -> list[list[RowGathered]]:
+def _grouped(weights: Iterable[GatheredUse], limit: int) -> list[list[GatheredUse]]:
     """Those that go to the same ranks, in the order of each group's last."""
-    groups: list[list[RowGathered]] = []
-    filling: dict[int, list[RowGathered]] = {}
+    groups: list[list[GatheredUse]] = []
+    filling: dict[int, list[GatheredUse]] = {}
     for weight in weights:
         group = [*filling.pop(len(weight.sinks), []), weight]
         if sum(each.sink.numel() * len(each.sinks) for each in group) < limit:

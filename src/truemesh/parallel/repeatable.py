@@ -1,4 +1,4 @@
-"""What makes a row's forward and backward give the same bits on any rank of any mesh."""
+"""What makes a micro-batch's forward and backward give the same bits on any rank of any mesh."""
 
 import os
 from collections import Counter
@@ -48,11 +48,12 @@ def _keeps_denormals(elements: int) -> bool:
     return bool((torch.full([elements], 1e-30, dtype=torch.float32) * 1e-10).view(torch.int32).any())
 
 
-class RowSeeds:
-    """Seeds each unit's forward by its row and its place in the whole model, which no mesh changes."""
+class UnitSeeds:
+    """Seeds each unit's forward by its micro-batch and its place in the whole model, which no mesh changes."""
 
     def __init__(self, model: Model, device: torch.device) -> None:
-        self.device, self.seed = device, 0
+        self.device = device
+        self.seed: int | None = None
         self.places = {unit: place for place, unit in enumerate(model.units.values())}
         # One module may be several units.
         self.calls = Counter[nn.Module]()
@@ -60,12 +61,17 @@ class RowSeeds:
             unit.register_forward_pre_hook(self._seed_unit)
 
     @contextmanager
-    def of_row(self, seed: int) -> Iterator[None]:
+    def of_micro_batch(self, seed: int) -> Iterator[None]:
         self.seed = seed
         self.calls.clear()
-        with devices.seeded(seed, self.device):
-            yield
+        try:
+            with devices.seeded(seed, self.device):
+                yield
+        finally:
+            self.seed = None
 
     def _seed_unit(self, unit: nn.Module, args: Any) -> None:
+        if self.seed is None:  # as in sampling
+            return
         self.calls[unit] += 1
         devices.reseed(hash((self.seed, self.places[unit], self.calls[unit])), self.device)

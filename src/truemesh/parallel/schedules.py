@@ -27,7 +27,7 @@ def splits_backward(model: Model, options: Options) -> bool:
     """Whether the schedules that can do so may put off the weights' gradients, to fill their bubbles."""
     # A recomputed or compiled block would run all of its backward in each half of a split one.
     # torch cannot split it at all where a weight is used twice, as it may be in a user's model.
-    # And it runs no hooks, by which a reproducible run takes each row's gradients.
+    # And it runs no hooks, by which a reproducible run takes each micro-batch's gradients.
     is_plain = not options.recomputes and options.compile == "none" and not options.reproducible
     return is_plain and model.uses_weights_once and _torch.can_split_backward()
 

@@ -69,6 +69,7 @@ def _ways_to_fit(estimator: Estimator, own: Estimate) -> Iterator[str]:
     """Flags, each with an estimate that fits. They are put together only if none is enough alone."""
     layout, rows = own.layout, estimator.settings.micro_batches * own.layout.micro_batch
     smaller = [size for size in divisors(rows, layout.micro_batch) if layout.mesh.takes(rows // size)]
+    smaller = [layout.micro_batch] if estimator.settings.train.reproducible else smaller
 
     def largest_that_fits(start: Layout) -> Layout | None:
         tried = [start._replace(micro_batch=size) for size in smaller]

@@ -64,7 +64,7 @@ class Meshes:
     def micro_batches(self, mesh: MeshTable) -> list[int]:
         """Ascending."""
         if self.settings.train.reproducible:
-            return [1]
+            return [self.settings.train.micro_batch]
         rows = self.settings.train.batch // mesh.data_ranks
         sizes = [self.pins["train.micro_batch"]] if "train.micro_batch" in self.pins else divisors(rows, at_most=rows)
         return [size for size in sizes if rows % size == 0 and mesh.takes(rows // size)]

@@ -164,7 +164,7 @@ class Search:
         given, settings = self.question.recipe.train, self.estimator.settings.model_copy(update={"mesh": mesh})
         size = given.micro_batch or default_micro_batch(settings, settings.data.seq_len)
         if settings.train.reproducible:
-            size = 1
+            size = settings.train.micro_batch
             if why_no_mesh(settings, mesh, self.estimator.model):
                 return None
         elif settings.train.batch % mesh.data_ranks or size not in self.meshes.micro_batches(mesh):

@@ -105,7 +105,7 @@ def unit_seconds(holdings: Holdings, profile: Profile, links: Links) -> np.ndarr
             if holdings.is_sent(call.kind, axis):
                 seconds[int(call.in_backward), kind] += times * links.seconds(call.kind, axis, call.size)
     seconds = seconds[:, holdings.inventory.kind_numbers]
-    if (sizes := holdings.row_gradients()).any():
+    if (sizes := holdings.ordered_gradients()).any():
         seconds[1] += [links.seconds("all-to-all", holdings.mesh.dp, size) for size in sizes.tolist()]
     return seconds
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import TypeVar
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from truemesh.batch import Picking
 from truemesh.data.packing import even_rows
 from truemesh.run.settings import Settings
 from truemesh.spmd import Mesh
+
+T = TypeVar("T")
 
 # A micro-batch is at least so many tokens long.
 SHORTEST = 16
@@ -54,6 +57,20 @@ def fewest_micro_batches(rows: int, size: int, settings: Settings) -> int:
     return next(count for count in itertools.count(math.ceil(rows / size)) if settings.mesh.takes(count))
 
 
+def in_turns(rows: list[list[T]], settings: Settings, mesh: Mesh) -> list[list[list[T]]]:
+    """This rank's of a reproducible run's micro-batches, which no mesh changes. The data ranks take them in turn."""
+    size = max(1, min(settings.train.micro_batch, len(rows)))
+    count = settings.mesh.turns_for(math.ceil(len(rows) / size)) * mesh.dp.size
+    filled = rows + [[]] * (count * size - len(rows))
+    return [filled[number * size :][:size] for number in range(mesh.dp.rank, count, mesh.dp.size)]
+
+
+def padded_length(longest: int, settings: Settings) -> int:
+    """Of all the rows of a reproducible step that is not compiled. A pipeline needs them to have one length."""
+    length = max(SHORTEST, longest + -longest % LENGTH_MULTIPLE)
+    return min(length, settings.data.seq_len) if longest <= settings.data.seq_len else length
+
+
 def dealt(row_of: np.ndarray, lengths: np.ndarray, settings: Settings, mesh: Mesh) -> tuple[list[list[list[int]]], int]:
     """For each of this rank's micro-batches, the numbers of the pieces in each of its rows. Also the rows' length."""
     rows: list[list[int]] = [[] for _ in range(row_of.max(initial=0) + 1)]
@@ -62,10 +79,7 @@ def dealt(row_of: np.ndarray, lengths: np.ndarray, settings: Settings, mesh: Mes
     own_rows, size = math.ceil(len(rows) / mesh.dp.size), settings.train.micro_batch
     longest = int(np.bincount(row_of, lengths, minlength=1).max())
     length, own = max(SHORTEST, longest), rows[mesh.dp.rank :: mesh.dp.size]
-    is_steady = has_steady_shapes(settings)
-    if settings.train.reproducible and settings.train.compile == "none":
-        length += -length % LENGTH_MULTIPLE
-    elif is_steady:
+    if is_steady := has_steady_shapes(settings):
         length = 1 << (length - 1).bit_length()
     else:
         size = math.ceil(own_rows / math.ceil(own_rows / size))
@@ -73,4 +87,7 @@ def dealt(row_of: np.ndarray, lengths: np.ndarray, settings: Settings, mesh: Mes
     own += [[]] * ((count * size if is_steady else own_rows) - len(own))
     if longest <= settings.data.seq_len:
         length = min(length, settings.data.seq_len)
+    if settings.train.reproducible:
+        is_compiled = settings.train.compile != "none"
+        return in_turns(rows, settings, mesh), length if is_compiled else padded_length(longest, settings)
     return [own[at : at + size] for at in range(0, len(own), size)], length

@@ -49,8 +49,9 @@ def fit_recipe(recipe: Recipe, model: FallbackModel, config: Config) -> None:
         )
     elif any("expert" in name for name, _ in model.named_parameters()):
         warn(f"Nothing balances the experts of {kind}: it has no auxiliary loss, and its routing bias stays as it is.")
+    gathers_each_use = mesh.ranks > 1 and not train.reproducible  # which holds the weights
     for key, refused, used, cause in (
-        ("weights", ("graph",) * (mesh.ranks > 1), "fsdp2", "its code may read a weight more often on one rank"),
+        ("weights", ("graph",) * gathers_each_use, "fsdp2", "its code may read a weight more often on one rank"),
         ("compile", ("blocks", "full"), "none", "its code need not be one graph"),
         (
             "recompute",

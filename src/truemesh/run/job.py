@@ -29,7 +29,7 @@ from truemesh.run.folder import read_lines
 from truemesh.run.layout import check_machine
 from truemesh.run.recipe import Recipe
 from truemesh.run.recipe_file import recipe_toml
-from truemesh.run.repacking import as_given, in_turn, repacked
+from truemesh.run.repacking import as_given, for_any_mesh, repacked
 from truemesh.run.reports.overview import show_overview
 from truemesh.run.reproducible import tell_of_bits
 from truemesh.run.resolving import default_warmup, resolve
@@ -114,7 +114,7 @@ class Job(Setup):
         # The balancing loss is a mean over rows, and more images in a micro-batch would take more memory.
         may_trim, keeps_rows = self.takes_shortcuts and self.may_repack, bool(self.settings.moe.aux_loss or form)
         if self.settings.train.reproducible:
-            own = in_turn(lengths, self.settings, mesh, may_trim, keeps_rows)
+            own = for_any_mesh(lengths, self.settings, mesh, may_trim, keeps_rows)
         elif may_trim:
             own = repacked(lengths, self.settings, mesh, keeps_rows)
         else:

@@ -169,7 +169,7 @@ class TrainTable(Table):
     reproducible: bool = _key(
         False,
         "Give the same bits whatever dp_shard, dp_replicate, pp, ep, the schedule and recomputation are. "
-        'It selects micro_batch = 1 and weights = "graph", and the batch need not divide between the ranks.',
+        'It chooses train.micro_batch and selects weights = "graph". The batch need not divide between the ranks.',
     )
     seed: int = _key(0, "Decides the initial weights and the order of the data.", ge=0, lt=1 << 63)
 
@@ -260,9 +260,11 @@ class MeshTable(Table):
             return count % max(1, count // self.pp) == 0
         return self.pp == 1 or count >= self.pp * {"1f1b": 1, "dualpipe": 2}.get(self.schedule, 0)
 
-    def turns_for(self, rows: int) -> int:
-        """The fewest micro-batches of one row in which the data ranks can run so many rows."""
-        return next(count for count in itertools.count(max(1, -(-rows // self.data_ranks))) if self.takes(count))
+    def turns_for(self, micro_batches: int) -> int:
+        """How many each data rank runs, with empty ones, if they share so many."""
+        return next(
+            count for count in itertools.count(max(1, -(-micro_batches // self.data_ranks))) if self.takes(count)
+        )
 
     def micro_batch_for(self, batch: int, at_most: int) -> int | None:
         """The largest that this mesh can run."""

@@ -12,7 +12,15 @@ from typing import NamedTuple
 import numpy as np
 
 from truemesh.data.packing import even_rows
-from truemesh.run.dealing import LENGTH_MULTIPLE, SHORTEST, fewest_micro_batches, has_steady_shapes, row_room
+from truemesh.run.dealing import (
+    LENGTH_MULTIPLE,
+    SHORTEST,
+    fewest_micro_batches,
+    has_steady_shapes,
+    in_turns,
+    padded_length,
+    row_room,
+)
 from truemesh.run.settings import Settings
 from truemesh.spmd import Mesh
 
@@ -49,20 +57,19 @@ def repacked(lengths: Sequence[Sequence[int]], settings: Settings, mesh: Mesh, k
     return [MicroBatch(group, _length_of(group, lengths, settings)) for group in groups]
 
 
-def in_turn(
+def for_any_mesh(
     lengths: Sequence[Sequence[int]], settings: Settings, mesh: Mesh, may_trim: bool, keeps_rows: bool
 ) -> list[MicroBatch]:
-    """For a reproducible run: rows that no mesh changes, each a micro-batch, dealt to the data ranks in turn."""
-    rows, seq_len = [row for row in _origins(lengths) if row], settings.data.seq_len
-    is_compiled, length = settings.train.compile != "none", seq_len
+    """For a reproducible run. The mesh decides only which rank runs a micro-batch."""
+    rows, length = [row for row in _origins(lengths) if row], settings.data.seq_len
+    is_compiled = settings.train.compile != "none"
     if may_trim and not (keeps_rows or settings.data.pack):
         sizes = np.fromiter(itertools.chain(*lengths), np.int64)
-        rows = _rows_of(even_rows(sizes, seq_len if is_compiled else row_room(settings), 1), rows)
-    if may_trim and not is_compiled:  # one length for the whole step, as a pipeline needs
-        longest = max([SHORTEST, *(sum(lengths[at][number] for at, number in row) for row in rows)])
-        length = min(longest + -longest % LENGTH_MULTIPLE, seq_len)
-    rows += [[]] * (settings.mesh.turns_for(len(rows)) * mesh.dp.size - len(rows))
-    return [MicroBatch([row], length) for row in rows[mesh.dp.rank :: mesh.dp.size]]
+        rows = _rows_of(even_rows(sizes, length if is_compiled else row_room(settings), 1), rows)
+    if may_trim and not is_compiled:
+        longest = max((sum(lengths[at][number] for at, number in row) for row in rows), default=0)
+        length = padded_length(longest, settings)
+    return [MicroBatch(each, length) for each in in_turns(rows, settings, mesh)]
 
 
 def _length_of(rows: list[list[Origin]], lengths: Sequence[Sequence[int]], settings: Settings) -> int:

@@ -1,5 +1,6 @@
 """What `train.reproducible` selects and refuses, and what must stay the same beside the recipe."""
 
+import math
 import platform
 from collections.abc import Mapping
 from typing import Any
@@ -12,23 +13,35 @@ from truemesh.errors import InputError
 from truemesh.layers.model import Model
 from truemesh.models.fallback.model import FallbackModel
 from truemesh.parallel.repeatable import fixed_threads
+from truemesh.run.layout import divisors
 from truemesh.run.recipe import TASKS, MeshTable, Recipe
 from truemesh.run.settings import Settings
 
 # Those that leave a compiled block's graph as it is.
 COMPILED_MODES = ("none", "full")
+# In tokens: about what a micro-batch costs beside its own, and a size at which that no longer matters.
+_OVERHEAD, _ENOUGH_TOKENS = 128, 1024
+_FEW_RANKS = 4
 _WHY_NOT = {
     "tp": "it splits the sums inside a row's matmuls between ranks",
     "cp": "it splits the sum over a row's tokens between ranks",
 }
 
 
+def fixed_micro_batch(batch: int, seq_len: int) -> int:
+    """The bits depend on it, so the mesh has no say. Short rows go together, as suits the worst of a few data ranks."""
+
+    def slowdown(size: int, ranks: int) -> float:
+        return math.ceil(batch / size / ranks) * (_OVERHEAD + size * seq_len) / (_OVERHEAD + batch * seq_len / ranks)
+
+    sizes = divisors(batch, at_most=min(_ENOUGH_TOKENS // seq_len, batch // _FEW_RANKS))
+    return min(sizes, key=lambda size: max(slowdown(size, ranks + 1) for ranks in range(_FEW_RANKS)))
+
+
 def select_keys(recipe: Recipe) -> None:
     """In place, once the device is known and before the other defaults."""
     train = recipe.train
-    train.micro_batch, train.weights, train.compile = 1, "graph", train.compile or "none"
-    if train.compile != "none" and train.hold_weights is None:
-        train.hold_weights = True
+    train.micro_batch, train.weights, train.compile = None, "graph", train.compile or "none"
     if train.device != "cpu" and train.kernels == "auto":  # fla chooses its kernels by timing them, on each rank
         train.kernels = "torch"
 
@@ -36,6 +49,10 @@ def select_keys(recipe: Recipe) -> None:
 def is_pinned_by_compiler(settings: Settings) -> bool:
     """Whether the weights must be held, and recomputation be one of COMPILED_MODES, for all graphs to be alike."""
     return settings.train.reproducible and settings.train.compile != "none"
+
+
+def must_hold(settings: Settings, model: Model) -> bool:
+    return is_pinned_by_compiler(settings) or (settings.train.reproducible and isinstance(model, FallbackModel))
 
 
 def why_no_mesh(settings: Settings, mesh: MeshTable, model: Model) -> str:
@@ -72,8 +89,6 @@ def _why_not(settings: Settings, model: Model) -> str:
         return 'the task "grpo", whose sampler runs as many sequences together as the mesh has room for.'
     if settings.task not in TASKS:
         return f"the task {settings.task}, since a task of your own may batch or sum by the mesh."
-    if isinstance(model, FallbackModel):
-        return "a model that runs as transformers wrote it, whose forward passes follow the other ranks' documents."
     if train.compile == "full":
         return 'train.compile = "full", whose graph follows the mesh. This would work: --train.compile blocks.'
     if train.compile != "none" and train.recompute not in COMPILED_MODES:
@@ -81,11 +96,13 @@ def _why_not(settings: Settings, model: Model) -> str:
             f'train.compile with train.recompute = "{train.recompute}", which would change what the compiler fuses. '
             "This would work: --train.recompute full."
         )
-    if train.compile != "none" and not train.hold_weights:
-        return (
-            "train.compile without train.hold_weights, since the gathers would be part of the graph. "
-            "This would work: --train.hold-weights true."
+    if must_hold(settings, model) and not train.hold_weights:
+        cause = (
+            "a compiled graph would have the gathers in it"
+            if train.compile != "none"
+            else "transformers' code may gather more often on one rank"
         )
+        return f"train.hold_weights = false here, since {cause}. This would work: --train.hold-weights true."
     return ""
 
 
@@ -97,7 +114,7 @@ def conditions(settings: Settings) -> dict[str, Any]:
         hardware["the number of threads"] = str(fixed_threads())
     else:
         hardware = {"the device": devices.gpu_name(devices.current_device(train.device))}
-    keys = {f"train.{key}": getattr(train, key) for key in ("dtype", "compile", "compiler", "kernels")}
+    keys = {f"train.{key}": getattr(train, key) for key in ("dtype", "micro_batch", "compile", "compiler", "kernels")}
     return hardware | {"torch": str(torch.__version__)} | keys
 
 
@@ -109,7 +126,10 @@ def tell_of_bits(settings: Settings, resumed: Mapping[str, Any] | None) -> None:
             warn("The run had train.reproducible until now. From here on, its bits depend on the mesh.")
         return
     threads = f", on {fixed_threads()} thread{'s' * (fixed_threads() > 1)} a rank" * (train.device == "cpu")
-    note(f'Bits   the same on any mesh: one row a micro-batch, with weights = "graph"{threads}')
+    note(f'Bits   the same on any mesh, with micro_batch = {train.micro_batch} and weights = "graph"{threads}')
+    run = settings.micro_batches * settings.mesh.data_ranks
+    if idle := run - train.batch // train.micro_batch:
+        note(f"Bits   {idle:,} of a step's {run:,} micro-batches are empty, to fill the mesh")
     if settings.mesh.ep > 1 and train.device != "cpu":
         warn(
             "With mesh.ep, the bits are the same only if the GPU's grouped matmul gives an expert the same whatever "

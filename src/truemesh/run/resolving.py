@@ -25,7 +25,7 @@ from truemesh.run.folder import RunFolder
 from truemesh.run.layout import batch_for, check_ep, check_mesh, check_pipeline
 from truemesh.run.lora import resolve_lora
 from truemesh.run.recipe import MoeTable, Recipe, TrainTable
-from truemesh.run.reproducible import check_covered, is_pinned_by_compiler, select_keys
+from truemesh.run.reproducible import check_covered, fixed_micro_batch, must_hold, select_keys
 from truemesh.run.settings import Settings
 from truemesh.run.tasks.finding import check_tables, task_class
 from truemesh.spmd import Mesh
@@ -46,11 +46,11 @@ def resolve(recipe: Recipe, resumes: bool = True) -> tuple[Settings, ModelSource
     _check_patterns(recipe, model)
     settings = _with_defaults(recipe, source.config, model)
     check_pipeline(settings, model)
-    if settings.train.reproducible:
-        check_covered(settings, model)
     if recipe.train.hold_weights is None:
         memory = devices.allowed_memory(settings.train.device, settings.mesh.ranks, settings.train.memory_gib)
         settings = settings.changed("train", hold_weights=holds_by_default(settings, model, memory))
+    if settings.train.reproducible:
+        check_covered(settings, model)
     if settings.train.recompute == "auto":  # until the planner has chosen
         settings = settings.changed("train", block_modes=modes_in_turn(model))
     return settings, source, model
@@ -78,8 +78,8 @@ def default_warmup(steps: int) -> int:
 
 
 def default_micro_batch(recipe: Recipe, seq_len: int) -> int:
-    if recipe.train.reproducible:
-        return 1
+    if recipe.train.reproducible:  # examples share rows already
+        return 1 if hasattr(task_class(recipe), "shape") else fixed_micro_batch(recipe.train.batch, seq_len)
     if recipe.train.device == "cpu" and hasattr(task_class(recipe), "shape"):  # see row_room
         return 1
     return recipe.mesh.default_micro_batch(recipe.train.batch, seq_len)
@@ -93,7 +93,7 @@ def can_hold(settings: Settings) -> bool:
 
 def holds_by_default(settings: Settings, model: Model, memory: float) -> bool:
     """If that saves work, and a rank's gathered weights and their gradients take under a quarter of its memory."""
-    if is_pinned_by_compiler(settings):
+    if must_hold(settings, model):
         return True
     if not can_hold(settings) or settings.micro_batches == 1:
         return False

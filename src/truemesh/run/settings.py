@@ -62,7 +62,7 @@ class Settings(Recipe):
     def micro_batches(self) -> int:
         """Of a data rank in a step."""
         if self.train.reproducible:
-            return self.mesh.turns_for(self.train.batch)
+            return self.mesh.turns_for(self.train.batch // self.train.micro_batch)
         return self.train.batch // self.mesh.data_ranks // self.train.micro_batch
 
     @property
