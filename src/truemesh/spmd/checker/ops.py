@@ -34,6 +34,10 @@ class OpTyper:
         self._reduced: dict[int | None, list[Type]] = {}
         self._decomposing: list[Any] = []
 
+    @property
+    def is_decomposing(self) -> bool:
+        return bool(self._decomposing)
+
     def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         site = self.locator.last if self._decomposing else self.locator.here()
         arguments, written = _torch.bind_arguments(op, args, kwargs)
@@ -56,14 +60,14 @@ class OpTyper:
             shown = dict(itertools.islice(((name, found[0]) for name, found in readings.items()), 6))
             if len(readings) > 6:  # a list op: show the operands that stand out
                 shown = dict([(name, found[0]) for name, found in readings.items() if found[0].partial][:3]) or shown
-            raise report(_name_of(op), refusal, site, shown, self.sizes) from None
+            raise report(name_of(op), refusal, site, shown, self.sizes) from None
         numbers = [value for value in arguments.values() if _is_numbers(value)]
         if op is torch.ops.aten.lift_fresh.default:
             numbers = _torch.literal_values(args[0]) or []
             if len(set(numbers)) == 1:
                 self._store.set(result, [Type.constant(result.shape, zero=numbers[0] == 0)])
         if site.frames and not self._decomposing:
-            self.numbers[site.frames[0], _name_of(op)].append(repr(numbers))
+            self.numbers[site.frames[0], name_of(op)].append(repr(numbers))
         return result
 
     def _type_outputs(
@@ -77,16 +81,16 @@ class OpTyper:
         written: list[Tensor],
     ) -> None:
         if op.namespace in _torch.COLLECTIVE_NAMESPACES:
-            raise no_rule(": only redistribute and the other collectives of truemesh.spmd are typed")
+            raise no_rule(": in a layer, only the collectives of truemesh.spmd are typed")
         if not outputs:
             return
         if not all(isinstance(size, int) for output in outputs for size in output.shape):
             raise no_rule(" for a result whose size depends on the values")
-        name = _name_of(op).removeprefix("aten.").removesuffix("_")
+        name = name_of(op).removeprefix("aten.").removesuffix("_")
         call = Call(name, {}, [tuple(t.shape) for t in outputs], frozenset(self.sizes), self.locator.in_backward)
         try:
             if rule := find_rule(op) or _strided_rule(name, args, outputs):
-                results = self._by_rule(rule, call, arguments, readings)
+                results = self.by_rule(rule, call, arguments, readings)
             else:
                 _refuse_local_mean(arguments, readings)
                 results = self._by_decomposition(op, args, kwargs, readings, outputs)
@@ -105,13 +109,13 @@ class OpTyper:
             results = [narrowed or results[0]]
         operands = [found[0] for found in readings.values()]
         for output, found in zip(outputs, results, strict=True):
-            found = [self._annotated(reading, operands) for reading in found]
+            found = [self.annotated(reading, operands) for reading in found]
             if any(output is tensor for tensor in written) and torch.Tag.inplace_view not in op.tags:
                 self._store.write(output, found, call)
             else:
                 self._store.set(output, found)
 
-    def _by_rule(self, rule: Rule, call: Call, arguments: dict[str, Any], readings: Readings) -> list[list[Type]]:
+    def by_rule(self, rule: Rule, call: Call, arguments: dict[str, Any], readings: Readings) -> list[list[Type]]:
         def attempt(choice: tuple[Type, ...]) -> list[list[Type]]:
             chosen = iter(choice)
             args = {name: _typed(value, chosen) for name, value in arguments.items()}
@@ -125,7 +129,7 @@ class OpTyper:
     ) -> list[list[Type]]:
         decomposition = find_decomposition(op)
         if decomposition is None or op in self._decomposing or not readings:
-            raise no_rule(f" for {_name_of(op)}, which it is made of" if self._decomposing else "")
+            raise no_rule(f" for {name_of(op)}, which it is made of" if self._decomposing else "")
         self._decomposing.append(op)
         try:
             with self._mode:
@@ -147,7 +151,7 @@ class OpTyper:
             for part, output in zip(tensors, outputs, strict=True)
         ]
 
-    def _annotated(self, result: Type, operands: list[Type]) -> Type:
+    def annotated(self, result: Type, operands: list[Type]) -> Type:
         """With what follows from the operands alone, whatever the rule."""
         is_placed = bool(result.split or result.partial)
         if result.fresh and not is_placed:
@@ -195,7 +199,7 @@ def _refuse_reading_values(readings: Readings) -> None:
             )
 
 
-def _name_of(op: Any) -> str:
+def name_of(op: Any) -> str:
     return _torch.schema_of(op).name.replace("::", ".")
 
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import linecache
 import sys
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from types import FrameType
@@ -85,19 +86,24 @@ class Locator:
         while frame is not None and frame.f_code.co_name != _torch.AUTOGRAD_ENGINE_FRAME:
             code = frame.f_code
             recomputing = recomputing or code.co_name == _torch.RECOMPUTATION_FRAME
-            if not _is_plumbing(code.co_filename):
+            if not is_plumbing(code.co_filename):
                 frames.append(Frame(code.co_filename, frame.f_lineno, code.co_qualname))
             if code.co_name == "forward" and isinstance(owner := frame.f_locals.get("self"), nn.Module):
                 name, kind = self.module_names.get(owner), type(owner).__name__
                 module = module or (f"{name} ({kind})" if name else kind)
                 if name or not self.module_names:  # the root only loops over its units
                     shown = max(len(frames), 1)
-            elif code.co_name == "forward" and not _is_plumbing(code.co_filename):
+            elif code.co_name == "forward" and not is_plumbing(code.co_filename):
                 shown = len(frames) + 1  # an autograd function: its caller too
             frame = frame.f_back
         return tuple(frames[: min(shown, _SHOWN_FRAMES)]), module, recomputing
 
 
 @functools.cache
-def _is_plumbing(file: str) -> bool:
-    return file.startswith(_PLUMBING) or file == contextlib.__file__
+def is_plumbing(file: str) -> bool:
+    return file.startswith(_PLUMBING) or is_decorator(file)
+
+
+def is_decorator(file: str) -> bool:
+    """Of those that torch wraps its functions in."""
+    return file in (contextlib.__file__, warnings.__file__) or file.endswith("/typing_extensions.py")

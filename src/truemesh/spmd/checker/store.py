@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor
 
@@ -15,6 +16,18 @@ from truemesh.spmd.checker.tensor_type import Type
 # More true readings of a tensor than this are dropped, the least familiar first.
 _READINGS = 8
 _COMBINATIONS = 32
+
+
+class Note:
+    """Marks a tensor that is on its way to a type, such as a maximum that is still to be taken over the ranks."""
+
+    def refusal(self) -> Refusal | None:
+        """For an op that does not know this note. None if the type is true without it."""
+        raise NotImplementedError
+
+    def elsewhere(self) -> "Note | None":
+        """What holds of a view that has other elements, or the same in another order."""
+        return self
 
 
 @dataclass(eq=False)
@@ -35,6 +48,18 @@ class Store:
         return id(tensor) in self._entries
 
     def readings(self, tensor: Tensor) -> list[Type]:
+        found = self.with_notes(tensor)
+        if found[0].note is None:
+            return found
+        if refusal := found[0].note.refusal():
+            raise refusal
+        return [replace(reading, note=None) for reading in found]
+
+    def note_of(self, tensor: Tensor) -> Any:
+        entry = self._entries.get(id(tensor))
+        return entry.readings[0].note if entry and entry.readings else None
+
+    def with_notes(self, tensor: Tensor) -> list[Type]:
         """A tensor from outside the checked code is taken to be the same on every rank."""
         if not self.knows(tensor):
             self.set(tensor, [Type.replicated(tensor.shape)])
@@ -71,9 +96,11 @@ class Store:
             return
         covers_all = tensor.numel() * tensor.element_size() == tensor.untyped_storage().nbytes()
         for alias in self._sharing(tensor):
-            if alias.tensor is tensor or _apart(tensor, alias.tensor):
+            if alias.tensor is tensor or apart(tensor, alias.tensor):
                 continue
             seen = [each for reading in readings for each in seen_through(reading, tensor, alias.tensor)]
+            if readings[0].note and not _same_order(tensor, alias.tensor):
+                seen = [replace(each, note=each.note.elsewhere()) for each in seen]
             if not covers_all and not _same_elements(tensor, alias.tensor):
                 pairs = itertools.product(alias.readings, seen)
                 seen = survivors(lambda pair: _merged(call, *pair), pairs, required=False)
@@ -127,16 +154,21 @@ def seen_through(reading: Type, tensor: Tensor, view: Tensor) -> list[Type]:
 
 
 def _merged(call: Call, old: Type, written: Type) -> Type:
-    return replace(
-        elementwise(call, [old, written], old.shape, [(0, 1)]), origin=written.origin, fresh=old.fresh and written.fresh
-    )
+    merged = elementwise(call, [old, written], old.shape, [(0, 1)])
+    note = written.note or (old.note and old.note.elsewhere())
+    return replace(merged, note=note, origin=written.origin, fresh=old.fresh and written.fresh)
+
+
+def _same_order(first: Tensor, second: Tensor) -> bool:
+    alike = (first.shape, first.stride()) == (second.shape, second.stride())
+    return _same_elements(first, second) and (alike or (first.is_contiguous() and second.is_contiguous()))
 
 
 def _same_elements(first: Tensor, second: Tensor) -> bool:
     return _extent(first) == _extent(second) and first.numel() == second.numel()
 
 
-def _apart(first: Tensor, second: Tensor) -> bool:
+def apart(first: Tensor, second: Tensor) -> bool:
     (first_start, first_stop), (second_start, second_stop) = _extent(first), _extent(second)
     return first_stop <= second_start or second_stop <= first_start
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -23,6 +24,8 @@ class Type:
     varies: Atoms = frozenset()
     # Also a valid P on any atom: zeros, or a sum along a constant dimension that may stand for a split one.
     any_sum: bool = False
+    # A `store.Note`, where the rest is not the whole truth. Rules never see one.
+    note: Any = None
 
     # The checker fills in the rest; rules neither read nor set it, except for the dtype.
     dtype: torch.dtype = field(default=torch.float32, compare=False)
