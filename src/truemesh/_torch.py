@@ -577,6 +577,18 @@ def watching_dtensors(around: Callable[..., Any], on_read: Callable[[Any, Tensor
         yield
 
 
+def gathering_with_a_plain_backward() -> Any:
+    """Without NCCL, `torch.distributed.nn`'s all_gather spells out its backward's reduce-scatter in other ops."""
+    from torch.distributed.nn.functional import _AllGather
+
+    def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor]:
+        own = grads[0].new_empty(grads[0].shape)
+        torch.distributed.reduce_scatter(own, list(grads), group=ctx.group)
+        return None, own
+
+    return replacing(_AllGather, "backward", staticmethod(backward))
+
+
 def placements_of_gradient(from_local_ctx: Any) -> tuple[Any, Sequence[Any]]:
     """The device mesh and the placements that the backward of `DTensor.from_local` brings a gradient to."""
     from torch.distributed.tensor import Replicate

@@ -19,7 +19,7 @@ class _FollowedAxis(Axis):
 
     def __getattribute__(self, name: str) -> Any:
         if name == "rank":
-            return self.checker.rank_on(self.atoms)
+            return self.checker.watch.rank_on(self.atoms)
         return super().__getattribute__(name)
 
 
@@ -40,7 +40,7 @@ class CheckedMesh(Mesh):
 
     @property
     def rank(self) -> int:
-        return self._checker.rank_on(self._world.sizes) if self._checker else 0
+        return self._checker.watch.rank_on(self._world.sizes) if self._checker else 0
 
     @rank.setter
     def rank(self, rank: int) -> None:

@@ -118,7 +118,8 @@ def kind_of(op: Any) -> str | None:
 def details_of(op: Op, world: World) -> list[Any]:
     """What all ranks must agree on, though each names its group in its own way."""
     group, reduction = _group_of(op), op["reduce_op"]
-    return [group and world.atoms_of(group), reduction is not None and _torch.reduction_given_to_op(reduction)]
+    inputs = [tensor for each in buffers_of(op.call.args, None)[0] for tensor in _tensors(each)]
+    return [*inputs, group and world.atoms_of(group), reduction is not None and _torch.reduction_given_to_op(reduction)]
 
 
 def _group_of(op: Op) -> Any:
@@ -206,7 +207,10 @@ class Collective:
             raise unchecked(
                 f"gathers the terms of a pending sum over {listed(self.atoms)}", "Sum them with all_reduce."
             )
-        return self._received(*self._joined(readings), x.shape, out)
+        results = self._received(*self._joined(readings), x.shape, out)
+        # Where the list holds the input itself, that is still this rank's slice.
+        pairs = zip(_tensors(out), results, strict=True)
+        return [noted(readings, replace(r[0].note, is_own=True)) if t is x else r for t, r in pairs]
 
     def _reduce_scatter(self, x: Buffer, out: Tensor) -> list[list[Type]]:
         if (how := _torch.reduction_given_to_op(self.op["reduce_op"])) not in ("sum", "premul_sum", "avg"):

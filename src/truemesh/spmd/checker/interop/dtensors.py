@@ -15,7 +15,7 @@ from torch import Tensor
 from truemesh import _torch
 from truemesh.spmd.checker.algebra import Call
 from truemesh.spmd.checker.errors import Refusal
-from truemesh.spmd.checker.interop.notes import moved, noted, unchecked
+from truemesh.spmd.checker.interop.notes import Differs, moved, noted, unchecked
 from truemesh.spmd.checker.interop.world import World
 from truemesh.spmd.checker.ops import OpTyper
 from truemesh.spmd.checker.store import Note, Store
@@ -73,7 +73,7 @@ class DTensors:
             if kind == "Shard" and left[placement.dim] % mesh.size(index) == 0:
                 left[placement.dim] //= mesh.size(index)
                 sharding = S(placement.dim % len(left))
-            elif kind == "Replicate" or (kind == "Partial" and placement.reduce_op == "sum"):
+            elif kind == "Replicate" or (kind == "Partial" and placement.reduce_op in ("sum", "avg")):
                 sharding = I if kind == "Replicate" else P  # type: ignore[assignment]
             found += [(sizes, sharding)] if sizes else []
         return found
@@ -134,7 +134,10 @@ class DTensors:
         backward = self._typer.locator.in_backward
         if not backward and (not self._store.knows(x) or self._store.with_notes(x)[0].fresh):
             may_differ = {a for sizes, sharding in layout if sharding is not I or is_broadcast for a in sizes}
-            if note is None or getattr(note, "atoms", {None}) <= may_differ:
+            if note is None and self._store.knows(x):  # random numbers that are declared to be the same
+                same = {atom for sizes, sharding in layout if sharding is I for atom in sizes}
+                self._store.set(x, [replace(t, varies=t.varies - same) for t in self._store.readings(x)])
+            if note is None or (isinstance(note, Differs) and note.atoms <= may_differ):
                 return [Type.replicated(dtensor.shape)]
         readings = self._store.readings(x)
         try:

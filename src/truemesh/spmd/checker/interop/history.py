@@ -37,13 +37,21 @@ class History:
                 and outputs[0].is_floating_point() == x.is_floating_point()
             ):
                 self._set("values", outputs[0], self.values_of(x))
+                self._set("counts", outputs[0], self._get("counts", x))
             if outputs[0].shape == x.shape:
-                for kind in ("part", "stack", "counts"):
+                for kind in ("part", "stack"):
                     self._set(kind, outputs[0], self._get(kind, x))
         elif op.name in ("split", "split_with_sizes") and len(set(op.call.shapes)) == 1 and not op.note(x):
             cut = Cut(op.plain(x), op["dim"] % x.ndim, len(outputs))
             for index, part in enumerate(outputs):
                 self._set("part", part, (cut, index))
+        elif op.name == "slice" and op["step"] == 1 and isinstance(op["start"], int) and not op.note(x):
+            dim = op["dim"] % x.ndim
+            length, start = op.shape[dim], op["start"] % max(1, x.shape[dim])
+            if length and not start % length and not x.shape[dim] % length:
+                kind = f"cut of {dim} into {length}"
+                self._set(kind, x, self._get(kind, x) or Cut(op.plain(x), dim, x.shape[dim] // length))
+                self._set("part", outputs[0], (self._get(kind, x), start // length))
         elif op.name in ("cat", "stack") and op["dim"] == 0:
             self._set("stack", outputs[0], self.cut_into(op["tensors"]))
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from truemesh.spmd.checker.dims import reshapes
 from truemesh.spmd.checker.errors import Refusal
@@ -62,12 +62,14 @@ class Stacked(Note):
 class Piece(Note):
     of: Gathered
     index: int
+    is_own: bool = field(default=False, compare=False)
 
-    def refusal(self) -> Refusal:
-        return unchecked(f"reads the slice that was gathered from rank {self.index}, by itself", _FIX)
+    def refusal(self) -> Refusal | None:
+        problem = f"reads the slice that was gathered from rank {self.index}, by itself"
+        return None if self.is_own else unchecked(problem, _FIX)
 
-    def elsewhere(self) -> Note:
-        return _PART
+    def elsewhere(self) -> Note | None:
+        return None if self.is_own else _PART
 
 
 def rearranged(op: Op) -> Results:
@@ -75,7 +77,7 @@ def rearranged(op: Op) -> Results:
         return _joined(op)
     note = op.note(op["self"])
     if isinstance(note, Piece):
-        keeps = op.name in KEEP_ORDER and op.shape == op["self"].shape
+        keeps = op.name in KEEP_ORDER and not note.is_own and op.shape == op["self"].shape
         return [note.of.piece(note.index, op.shape)] if keeps else None
     if not isinstance(note, Stacked):
         return None
@@ -98,9 +100,11 @@ def rearranged(op: Op) -> Results:
 
 def _joined(op: Op) -> Results:
     notes = [op.note(tensor) for tensor in op["tensors"]]
-    if not isinstance(notes[0], Piece):
+    if not all(isinstance(note, Piece) for note in notes):
         return None
     of = notes[0].of
+    if all(note.is_own for note in notes):
+        return None
     if notes != [Piece(of, index) for index in range(of.ranks)]:
         raise Refusal("joins gathered slices in another order than that of the ranks, or not all of them", _FIX)
     return [of.laid(of.order(op["dim"] % len(op.shape)), op.shape)]

@@ -55,6 +55,11 @@ class RankNumber:
 
     __deepcopy__ = __copy__
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "node" or not hasattr(self.node.kind, name):
+            raise AttributeError(name)
+        return getattr(_settle(self.node.value), name)
+
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
 

@@ -104,6 +104,7 @@ def installed(
         for owner in (torch, Tensor):
             for name in ("chunk", "split", "tensor_split"):
                 stack.enter_context(_torch.replacing(owner, name, cutting(getattr(owner, name))))
+        stack.enter_context(_torch.gathering_with_a_plain_backward())
         stack.enter_context(_torch.replacing(torch, "manual_seed", seeding))
         stack.enter_context(_torch.replacing(torch, "tensor", literal))
         yield

@@ -6,6 +6,7 @@ from typing import Any
 
 from truemesh import _torch
 from truemesh.spmd.checker.dims import tidy
+from truemesh.spmd.checker.interop.history import History
 from truemesh.spmd.checker.interop.notes import Differs, Op, Results, listed, moved, noted, unchecked
 from truemesh.spmd.checker.interop.tables import Table, combine, slices_at, value_at
 from truemesh.spmd.checker.tensor_type import Type
@@ -15,9 +16,15 @@ from truemesh.spmd.types import I, P, S
 _VALUES = ("other", "fill_value", "value", "s", "exponent", "alpha", "mean", "std", "from", "to", "self")
 
 
-def own_slice(op: Op) -> Results:
-    if op.name == "arange":
-        return _counted_from_own_start(op)
+def own_slice(op: Op, history: History) -> Results:
+    if op.name == "arange" and op["step"] in (None, 1) and op["start"] is not None:
+        return (
+            _counted_from(op["start"], op.shape)
+            if combine(operator.sub, op["end"], op["start"]) == op.shape[0]
+            else None
+        )
+    if op.name == "add" and op["alpha"] == 1 and len(op.operands) == 1 and history.counts_from_zero(op["self"]):
+        return _counted_from(op["other"], op.shape)
     if op.name not in ("slice", "select", "slice_backward", "select_backward"):
         return None
     backward, selects = op.name.endswith("backward"), op.name.startswith("select")
@@ -34,6 +41,8 @@ def own_slice(op: Op) -> Results:
     if backward:
         readings = [_with_own_dimension(each, dim, len(sizes)) for each in readings] if selects else readings
         return [moved(readings, sizes, S(dim), P, True)]
+    if readings[0].fresh:  # a random weight that is cut up is a stand-in
+        readings = [replace(each, varies=frozenset()) for each in readings]
     readings = moved(readings, sizes, I, S(dim), op.call.backward)
     if selects and len(shape) - 1 == dim:
         return None
@@ -49,12 +58,10 @@ def _with_own_dimension(x: Type, dim: int, atoms: int) -> Type:
     return replace(x, dims=(*x.dims[:dim], outer, x.dims[dim][len(outer) :], *x.dims[dim + 1 :]))
 
 
-def _counted_from_own_start(op: Op) -> Results:
-    start, (length,) = op["start"], op.shape
-    if op["step"] not in (None, 1) or start is None or combine(operator.sub, op["end"], start) != length:
-        return None
+def _counted_from(start: Any, shape: tuple[int, ...]) -> Results:
+    length = shape[0] if len(shape) == 1 else None
     sizes = slices_at(combine(operator.sub, start, value_at(start, {})), length)
-    return [moved([Type.replicated([len(start.values) * length])], sizes, I, S(0), False)] if sizes else None
+    return [moved([Type.replicated([len(start.values) * shape[0]])], sizes, I, S(0), False)] if sizes else None
 
 
 def made_from_rank(op: Op) -> Results:

@@ -53,7 +53,7 @@ class World:
 
     def atoms_of(self, group: Any) -> list[str]:
         ranks = dist.get_process_group_ranks(group)
-        if len(ranks) == 1:
+        if len(ranks) == 1 and (self.is_the_mesh or self.size == 1):
             return []
         atoms = [atom for atom in self.sizes if len({self.place_of(rank)[atom] for rank in ranks}) > 1]
         if self.is_the_mesh and ranks == self.members(atoms):
