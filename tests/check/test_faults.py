@@ -12,7 +12,7 @@ from tests.fixtures import mesh_keys, opened
 from tests.models.test_transformers import LOSS_TOLERANCE, compare_packed_evaluation, compare_three_steps
 from truemesh.batch import Batch
 from truemesh.check.step_types import check
-from truemesh.check.verify import verify
+from truemesh.verifier.verify import verify
 from truemesh.engine import RankEngine
 from truemesh.launch.local import launch
 from truemesh.layers import linear

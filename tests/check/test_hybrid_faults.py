@@ -9,7 +9,7 @@ from tests.check.faults import HYBRID_FAULTS
 from tests.check.test_faults import assert_the_loss_goes_wrong
 from tests.fixtures import mesh_keys
 from truemesh.check.step_types import check
-from truemesh.check.verify import verify
+from truemesh.verifier.verify import verify
 from truemesh.models.source import ModelSource
 from truemesh.run.recipe_file import read_recipe
 from truemesh.run.resolving import resolve_any_batch
@@ -30,7 +30,7 @@ def planted(awkward, monkeypatch):
         recipe = read_recipe(None, awkward(fault.model) | mesh_keys(fault.layout))
         recipe, source = resolve_any_batch(recipe)[:2]
         source = Planting(**vars(source) | {"name": name})
-        monkeypatch.setattr("truemesh.check.verify.resolve_any_batch", lambda _: (recipe, source, None))
+        monkeypatch.setattr("truemesh.verifier.verify.resolve_any_batch", lambda _: (recipe, source, None))
         return recipe, source
 
     return recipe_with

@@ -141,20 +141,23 @@ def check(arguments: Namespace) -> Outcome:
 def verify(arguments: Namespace) -> Outcome:
     if arguments.timeout is not None and not 0 < arguments.timeout < 1e6:
         raise InputError("--timeout must be a positive number of seconds.")
+    if arguments.ranks is not None and arguments.ranks < 1:
+        raise InputError("--ranks must be 1 or more.")
     if torchrun.torchrun_ranks():
         raise InputError("verify starts its own ranks. Run it without torchrun.")
     recipe = _recipe(arguments)
-    from truemesh.check.verify import verify
+    from truemesh.verifier.verify import USUAL_RANKS, verify
 
     if arguments.full:
         own = f"the weights of {recipe.model.name}, if it has any" if recipe.model.pretrained else "random weights"
         note(f"Starting as a new run does, from {own}")
     with files_as_input():
-        verdict = verify(recipe, arguments.full, arguments.timeout)
+        verdict = verify(recipe, arguments.full, arguments.timeout, ranks=arguments.ranks or USUAL_RANKS)
     if verdict.first_difference:
         summary = f"The layout does not match one device.\n{verdict.first_difference}"
     else:
         summary = f"The layout matches one device. The largest relative error is {verdict.max_error:.1e}."
+        summary += "".join(f"\nNot covered: {gap}." for gap in verdict.not_covered)
     return Outcome({"ok": verdict.first_difference is None, **verdict._asdict()}, summary)
 
 

@@ -65,8 +65,9 @@ example:
 
 _VERIFY = """\
 Run the layout on real ranks in float64, and compare it with one device: the initial
-weights, then the loss, every gradient and every update over four steps and two resumes.
-By default the model and the mesh are first shrunk to a size that a laptop runs.
+weights, then the loss, every gradient and every update over five steps and two resumes,
+the validation and the export. By default the model is first shrunk to a size that a laptop
+runs, and is also tried with long rows and in the run's own dtype.
 
 example:
   truemesh verify recipe.toml"""
@@ -141,6 +142,7 @@ def build_parser() -> Parser:
 
     sub = add_recipe_command("verify", commands.verify, "compare a layout's numbers with one device's", _VERIFY)
     sub.add_argument("--full", action="store_true", help="Run the recipe's own model, mesh and data.")
+    sub.add_argument("--ranks", type=int, metavar="N", help="Run a mesh of up to so many ranks as it is. Default: 8.")
     sub.add_argument(
         "--timeout",
         type=float,

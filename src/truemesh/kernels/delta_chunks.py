@@ -20,10 +20,12 @@ from truemesh.kernels.chunking import Chunking, Index, TreeChunking, chunking_of
 from truemesh.kernels.places import is_first, on_host
 from truemesh.kernels.precision import sum_dtype
 
+_LONGEST_CHUNK = 64
+
 
 def chunk_size(key_width: int, tokens: int) -> int:
     """Work within a chunk grows with its size, and work on the states falls with it."""
-    return min(64, max(32, key_width // 2), tokens)
+    return min(_LONGEST_CHUNK, max(32, key_width // 2), tokens)
 
 
 class _Chunks:

@@ -19,10 +19,12 @@ from truemesh.kernels.chunking import Chunking, chunking_of, tree_chunking
 from truemesh.kernels.places import is_first, on_host
 from truemesh.kernels.precision import sum_dtype
 
+_LONGEST_CHUNK = 128
+
 
 def chunk_size(state_size: int, tokens: int) -> int:
     """Work within a chunk grows with its size, and work on the states falls with it."""
-    return min(128, max(32, state_size // 2), tokens)
+    return min(_LONGEST_CHUNK, max(32, state_size // 2), tokens)
 
 
 class _Chunks:

@@ -17,10 +17,13 @@ from truemesh.spmd import I, Mesh, P, R, S, maximum, redistribute
 from truemesh.spmd.collectives import overall_maximum
 from truemesh.spmd.mesh import TOKENS
 
+# Each chunk reads the whole weight, so a GPU needs larger ones.
+_CPU_CHUNK, _GPU_CHUNK = 512, 2048
+
 
 def chunk_tokens(device_type: str) -> int:
-    """How many tokens' logits exist at a time. Each chunk reads the whole weight, so a GPU needs larger ones."""
-    return 512 if device_type == "cpu" else 2048
+    """How many tokens' logits exist at a time."""
+    return _CPU_CHUNK if device_type == "cpu" else _GPU_CHUNK
 
 
 class Head(TokenTable):

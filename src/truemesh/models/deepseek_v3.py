@@ -18,12 +18,12 @@ from truemesh.models.family import (
     TINY,
     Config,
     Family,
-    Fit,
     drop_published_code,
     require_at_most,
     require_positive,
     sizes,
 )
+from truemesh.models.fit import Fit
 from truemesh.models.forms import experts_apart_or_stacked
 from truemesh.models.mtp import Mtp
 from truemesh.models.untrained import prediction_heads
@@ -123,17 +123,17 @@ def settle_experts(config: dict[str, Any]) -> None:
 
 
 def _shrink(config: Config, fit: Fit) -> Config:
-    return {**shrink_experts(config, fit), **_latent(config["q_lora_rank"] and 11, 7, 6, 8, 5)}
+    q_rank = config["q_lora_rank"] and fit.width(config["q_lora_rank"], 11)
+    return {**shrink_experts(config, fit), **_latent(q_rank, fit.width(config["kv_lora_rank"], 7), 6, 8, 5)}
 
 
 def shrink_experts(config: Config, fit: Fit) -> Config:
-    dense, is_limited = config["first_k_dense_replace"], config["topk_group"] < config["n_group"]
+    is_dense = [index < config["first_k_dense_replace"] for index in range(config["num_hidden_layers"])]
     return {
         "n_routed_experts": fit.experts,
-        "moe_intermediate_size": 13,
-        "n_group": 3 if is_limited else 1,
-        "topk_group": 2 if is_limited else 1,
-        "first_k_dense_replace": 2 if dense >= config["num_hidden_layers"] else min(dense, 1),
+        "moe_intermediate_size": fit.width(config["moe_intermediate_size"], 13),
+        "first_k_dense_replace": sum(fit.kept(is_dense)),
+        **fit.expert_groups(config["n_group"], config["topk_group"]),
     }
 
 

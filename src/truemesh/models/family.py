@@ -4,11 +4,12 @@ import json
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from truemesh.data.tokenizer_files import BYTE_END_OF_TEXT
 from truemesh.layers.model import Model
 from truemesh.layers.rope import SCALINGS
+from truemesh.models.fit import Fit
 from truemesh.models.forms import Form, Shape, as_it_is
 from truemesh.models.mtp import Mtp
 from truemesh.spmd import Mesh
@@ -18,18 +19,6 @@ Config = Mapping[str, Any]
 # A key of ours in the config of a model that runs as transformers wrote it. Checkpoints keep it, since their tensors
 # would not fit a family that is added later. Exports do not.
 FALLBACK = "truemesh_fallback"
-
-
-class Fit(NamedTuple):
-    """What a miniature is made for."""
-
-    tp: int
-    small_tp: int
-    experts: int
-
-    def heads(self, original: int) -> int:
-        """A few, which divide over the small tp only if the original's divide over tp."""
-        return self.small_tp + (original % self.tp > 0)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from typing import Any
 
 from truemesh.console import warn
 from truemesh.models.decoder import layer_config
-from truemesh.models.family import Config, Fit, require_at_most, require_positive
+from truemesh.models.family import Config, require_at_most, require_positive
+from truemesh.models.fit import Fit
 from truemesh.models.gemma3 import settle_activation_and_softcap
 
 PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
@@ -95,19 +96,16 @@ def settle_multimodal(config: dict[str, Any]) -> None:
 
 
 def shrink(config: Config, fit: Fit) -> Config:
-    """A layer of each type, and then those that read their keys."""
-    kinds = sorted({*config["layer_types"]}, reverse=True)
-    readers = sorted({*config["layer_types"][layers_with_kv(config) :]}, reverse=True)
-    small = {
-        "layer_types": kinds + readers if len(kinds + readers) > 1 else kinds * 2,
-        "num_kv_shared_layers": len(readers),
-    }
-    if config["hidden_size_per_layer_input"]:
-        small |= {"hidden_size_per_layer_input": 5, "vocab_size_per_layer_input": 67}
+    """It has a layer of each type that makes keys, and one of each type that reads them."""
+    layers = fit.kept([(kind, index >= layers_with_kv(config)) for index, kind in enumerate(config["layer_types"])])
+    small = {"layer_types": [kind for kind, _ in layers], "num_kv_shared_layers": sum(reads for _, reads in layers)}
+    if width := config["hidden_size_per_layer_input"]:
+        rows = fit.vocabulary(config["vocab_size"])
+        small |= {"hidden_size_per_layer_input": fit.width(width, 5), "vocab_size_per_layer_input": rows}
     if config["enable_moe_block"]:
         small |= {
             "num_experts": fit.experts,
-            "top_k_experts": min(config["top_k_experts"], 3),
-            "moe_intermediate_size": 13,
+            "top_k_experts": fit.top_k(config["top_k_experts"]),
+            "moe_intermediate_size": fit.width(config["moe_intermediate_size"], 13),
         }
     return small

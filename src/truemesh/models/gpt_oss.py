@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from truemesh.layers.model import Model
 from truemesh.layers.moe import MoE
 from truemesh.models.decoder import attention, decoder, experts, softmax_router, window
-from truemesh.models.family import SMALL, TINY, Config, Family, Fit, require_at_most, require_positive, sizes
+from truemesh.models.family import SMALL, TINY, Config, Family, require_at_most, require_positive, sizes
+from truemesh.models.fit import Fit
 from truemesh.models.forms import experts_interleaved
 from truemesh.spmd import Mesh
 

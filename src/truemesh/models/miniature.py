@@ -1,79 +1,102 @@
-"""A config of a few thousand parameters that takes the same paths through the code as the original."""
+"""A config of a few thousand parameters a layer that takes the same paths through the code as the original."""
 
 import itertools
+from dataclasses import replace
 from typing import Any
 
+from truemesh.layers.parameter import share
 from truemesh.models.decoder import layer_config
-from truemesh.models.family import Config, Family, Fit
+from truemesh.models.family import Config, Family
+from truemesh.models.fit import Fit, closest, traits
 from truemesh.models.registry import FAMILIES
 
+_HEAD_DIM = 8
 
-def miniature(config: Config, tp: int, small_tp: int, experts: int = 12) -> dict[str, Any] | None:
-    """One whose heads fall over `small_tp` as the original's fall over `tp`. None if there is no such thing."""
-    return _of_family(FAMILIES[config["model_type"]], config, Fit(tp, small_tp, experts))
+
+def miniature(config: Config, fit: Fit) -> dict[str, Any] | None:
+    """None if no heads fall over the small mesh as the original's fall over theirs."""
+    return _of_family(FAMILIES[config["model_type"]], config, fit)
 
 
 def _of_family(family: Family, config: Config, fit: Fit) -> dict[str, Any] | None:
-    def traits(tp: int, heads: int, kv_heads: int) -> tuple[bool, ...]:
-        return (
-            tp == 1,
-            heads >= tp,
-            heads % tp == 0,
-            kv_heads % tp == 0,
-            kv_heads < tp,
-            kv_heads == 1,
-            heads == kv_heads,
-        )
-
-    tp, small_tp = fit.tp, fit.small_tp
     if family.text:
         text = _of_family(family.text, config["text_config"], fit)
         outer = {**config, "text_config": text}
         return text and {**outer, **family.shrink(outer, fit)}
-
-    def fitting(kv_heads: int) -> dict[int, int]:
-        """The fewest KV heads that can stand for so many, by the number of heads."""
-        original = (config["num_attention_heads"], kv_heads)
-        options = [(kv * group, kv) for kv, group in itertools.product(range(1, 2 * small_tp + 3), repeat=2)]
-        alike = (each for each in (*options, original) if traits(small_tp, *each) == traits(tp, *original))
-        return dict(sorted(alike, reverse=True))
-
     layers = [layer_config(config, index) for index in range(len(config.get("layer_types", ())))]
-    kv_heads = {count: fitting(count) for count in {each["num_key_value_heads"] for each in (config, *layers)}}
-    if not (heads := min(set.intersection(*map(set, kv_heads.values())), default=0)):
+    if not (found := _heads(config["num_attention_heads"], [config, *layers], fit)):
         return None
-    # Prime sizes, so that every split is padded.
+    heads, kv_heads = found
+    # A square projection hides a transposition, in the run too.
+    is_square = config["hidden_size"] == config["num_attention_heads"] * config["head_dim"]
+    step = 1 if config["hidden_size"] % config["num_attention_heads"] else heads
     small = {
         **config,
-        "vocab_size": 67,
-        **({"intermediate_size": 37} if "intermediate_size" in config else {}),
-        "hidden_size": 6 * heads,
+        "vocab_size": fit.vocabulary(config["vocab_size"]),
+        "hidden_size": fit.width(config["hidden_size"], heads * (_HEAD_DIM if is_square else 5), step),
         "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads[config["num_key_value_heads"]][heads],
-        "head_dim": 8,
-        "num_hidden_layers": 2,
+        "num_key_value_heads": kv_heads[config["num_key_value_heads"]],
+        "head_dim": _HEAD_DIM,
         "pad_token_id": None if config["pad_token_id"] is None else 3,
         **_partly_rotary(config),
-        **(own := family.shrink(config, fit)),
     }
+    for key in config.keys() & {"bos_token_id", "eos_token_id"}:  # transformers warns of those past the vocabulary
+        small[key] = None if config[key] is None else 2
+    if config.get("intermediate_size"):
+        small["intermediate_size"] = fit.width(config["intermediate_size"], 37)
+    small |= (own := family.shrink(config, fit))
+    small["num_hidden_layers"] = depth = _depth(config, own, fit)
     if "num_experts_per_tok" in config:
-        small["num_experts_per_tok"] = min(config["num_experts_per_tok"], 3)
+        small["num_experts_per_tok"] = fit.top_k(config["num_experts_per_tok"])
     if "layer_types" in config:
-        kinds = list(dict.fromkeys(config["layer_types"]))
-        small["layer_types"] = own.get("layer_types") or (kinds if len(kinds) > 1 else kinds * 2)
-        small["num_hidden_layers"] = len(small["layer_types"])
+        small["layer_types"] = own.get("layer_types") or replace(fit, layers=depth).kept(config["layer_types"])
     if config.get("per_layer_config"):
         of_kinds = {
             kind: {
-                "head_dim": 8 if layer["head_dim"] == config["head_dim"] else 12,
-                "num_key_value_heads": kv_heads[layer["num_key_value_heads"]][heads],
+                "head_dim": _HEAD_DIM if layer["head_dim"] == config["head_dim"] else 12,
+                "num_key_value_heads": kv_heads[layer["num_key_value_heads"]],
             }
             for kind, layer in zip(config["layer_types"], layers, strict=True)
         }
         small["per_layer_config"] = {str(index): of_kinds[kind] for index, kind in enumerate(small["layer_types"])}
     if config.get("sliding_window"):
-        small["sliding_window"] = 5
+        small["sliding_window"] = min(config["sliding_window"], fit.window)
     return small
+
+
+def _depth(config: Config, own: Config, fit: Fit) -> int:
+    """A family that shortens a list with an entry for each layer has chosen it."""
+    depth = config["num_hidden_layers"]
+    chosen = [len(own[key]) for key in own if isinstance(config.get(key), list) and len(config[key]) == depth]
+    return own.get("num_hidden_layers") or min([depth, fit.layers, *chosen])
+
+
+def _heads(heads: int, layers: list[Config], fit: Fit) -> tuple[int, dict[int, int]] | None:
+    """The query heads, and the KV heads that stand for each number of those."""
+
+    def paths(tp: int, heads: int, kv_heads: int) -> tuple[bool, ...]:
+        return heads >= tp, heads % tp == 0, kv_heads % tp == 0, kv_heads < tp, kv_heads == 1, heads == kv_heads
+
+    def traits_of(tp: int, heads: int, kv_heads: dict[int, int]) -> set[str]:
+        sizes = ({"own": share(heads, tp), "kv": kv, "group": heads // kv, "tp": tp} for kv in kv_heads.values())
+        return {f"{original}: {each}" for original, own in zip(kv_heads, sizes, strict=True) for each in traits(own)}
+
+    def alike(count: int, kv_heads: int) -> list[int]:
+        # Without tp, what the original's tp does to the heads is for another mesh to show.
+        wanted = paths(fit.tp if fit.small_tp > 1 else 1, heads, kv_heads)
+        return [kv for kv in range(1, count + 1) if count % kv == 0 and paths(fit.small_tp, count, kv) == wanted]
+
+    originals = sorted({layer["num_key_value_heads"] for layer in layers})
+    for counts in (range(1, min(heads, max(12, 4 * fit.small_tp)) + 1), range(1, heads + 1)):
+        options = [
+            (count, dict(zip(originals, each, strict=True)))
+            for count in counts
+            for each in itertools.product(*(alike(count, kv_heads) for kv_heads in originals))
+        ]
+        if options:
+            wanted = traits_of(fit.tp, heads, {kv_heads: kv_heads for kv_heads in originals})
+            return closest(wanted, options, lambda option: traits_of(fit.small_tp, *option))
+    return None
 
 
 def _partly_rotary(config: Config) -> Config:

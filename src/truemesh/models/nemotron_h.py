@@ -24,12 +24,12 @@ from truemesh.models.family import (
     TINY,
     Config,
     Family,
-    Fit,
     drop_published_code,
     require_at_most,
     require_positive,
     sizes,
 )
+from truemesh.models.fit import Fit
 from truemesh.models.forms import Form, Part, Shape, as_it_is, renamed, rows_of_fused
 from truemesh.models.mtp import Mtp
 from truemesh.models.untrained import prediction_heads
@@ -231,16 +231,14 @@ def _check_experts(config: Config) -> None:
 
 
 def _shrink(config: Config, fit: Fit) -> Config:
-    kinds, is_limited = list(dict.fromkeys(config["layers_block_type"])), config["topk_group"] < config["n_group"]
-    # A rank keeps two groups if it had several, so that cp can still trade them.
-    groups = fit.heads(config["n_groups"]) + fit.small_tp * (config["n_groups"] >= 2 * fit.tp)
+    groups, latent = fit.heads(config["n_groups"]), config["moe_latent_size"]
+    widths = (fit.width(config[key], least) for key, least in zip(_EXPERT_SIZES[1:], (13, 17), strict=True))
     return {
-        **_layers(kinds if len(kinds) > 1 else kinds * 2),
-        **_state_space(3 * groups, 5, 7, groups),
-        **dict(zip(_EXPERT_SIZES, (fit.experts, 13, 17), strict=True)),
-        "moe_latent_size": config["moe_latent_size"] and 11,
-        "n_group": 3 if is_limited else 1,
-        "topk_group": 2 if is_limited else 1,
+        **_layers(fit.kept(config["layers_block_type"])),
+        **_state_space(min(3, config["mamba_num_heads"] // config["n_groups"]) * groups, 5, 7, groups),
+        **dict(zip(_EXPERT_SIZES, (fit.experts, *widths), strict=True)),
+        **fit.expert_groups(config["n_group"], config["topk_group"]),
+        "moe_latent_size": latent and fit.width(latent, 11),
     }
 
 

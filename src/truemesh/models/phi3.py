@@ -11,13 +11,13 @@ from truemesh.models.family import (
     TINY,
     Config,
     Family,
-    Fit,
     drop_published_code,
     plain_rope,
     require_positive,
     settle_window,
     sizes,
 )
+from truemesh.models.fit import Fit
 from truemesh.models.forms import Form, Shape, as_it_is, rows_of_fused
 from truemesh.spmd import Mesh
 

@@ -13,7 +13,8 @@ from truemesh.layers.model import Model
 from truemesh.layers.moe import MoE
 from truemesh.layers.parameter import normal
 from truemesh.models.decoder import decoder, experts, mlp, softmax_router
-from truemesh.models.family import SMALL, TINY, Config, Family, Fit, require_at_most, require_positive
+from truemesh.models.family import SMALL, TINY, Config, Family, require_at_most, require_positive
+from truemesh.models.fit import Fit
 from truemesh.models.forms import Form, Shape, experts_apart_or_stacked, renamed, rows_of_fused
 from truemesh.models.mtp import Mtp
 from truemesh.models.qwen3 import mrope, qwen3_attention, settle_mrope
@@ -134,7 +135,7 @@ def _settle(config: dict[str, Any]) -> None:
 def shrink_mixers(config: Config, fit: Fit) -> Config:
     key_heads, value_heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
     heads = fit.heads(key_heads)
-    return linear(heads, heads * min(2, value_heads // key_heads), 6, 5)
+    return linear(heads, heads * min(3, value_heads // key_heads), 6, 5)
 
 
 def _shrink(config: Config, fit: Fit) -> Config:
@@ -142,7 +143,9 @@ def _shrink(config: Config, fit: Fit) -> Config:
         **shrink_mixers(config, fit),
         "rope_parameters": {**config["rope_parameters"], "partial_rotary_factor": 0.75, "mrope_section": [1, 1, 1]},
     }
-    return small | (sparse(fit.experts, config["num_experts_per_tok"], 13) if _has_experts(config) else {})
+    if not _has_experts(config):
+        return small
+    return small | sparse(fit.experts, config["num_experts_per_tok"], fit.width(config["moe_intermediate_size"], 13))
 
 
 def linear(*sizes: int) -> dict[str, int]:

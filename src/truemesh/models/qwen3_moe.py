@@ -12,12 +12,12 @@ from truemesh.models.family import (
     TINY,
     Config,
     Family,
-    Fit,
     require_at_most,
     require_positive,
     settle_window,
     sizes,
 )
+from truemesh.models.fit import Fit
 from truemesh.models.forms import experts_apart_or_stacked
 from truemesh.models.qwen3 import PUBLISHED, qwen3_attention
 from truemesh.spmd import Mesh
@@ -55,12 +55,12 @@ def settle_experts(config: Config) -> None:
 
 
 def shrink_experts(config: Config, fit: Fit) -> Config:
-    kinds = {is_sparse(config, index) for index in range(config["num_hidden_layers"])}
+    kinds = fit.kept([is_sparse(config, index) for index in range(config["num_hidden_layers"])])
     return {
         "num_experts": fit.experts,
-        "moe_intermediate_size": 13,
+        "moe_intermediate_size": fit.width(config["moe_intermediate_size"], 13),
         "decoder_sparse_step": 1,
-        "mlp_only_layers": [] if False not in kinds else [0] if True in kinds else [0, 1],
+        "mlp_only_layers": [index for index, has_experts in enumerate(kinds) if not has_experts],
     }
 
 

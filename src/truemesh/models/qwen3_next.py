@@ -7,7 +7,8 @@ from torch import nn
 from truemesh.layers.model import Model
 from truemesh.models import qwen3_5
 from truemesh.models.decoder import decoder, mlp
-from truemesh.models.family import TINY, Config, Family, Fit, plain_rope, require_positive, sizes
+from truemesh.models.family import TINY, Config, Family, plain_rope, require_positive, sizes
+from truemesh.models.fit import Fit
 from truemesh.models.forms import Form, Shape, experts_apart_or_stacked
 from truemesh.models.qwen3 import qwen3_attention
 from truemesh.models.qwen3_moe import is_sparse, settle_experts, shrink_experts
@@ -45,7 +46,8 @@ def _settle(config: dict[str, Any]) -> None:
 
 
 def _shrink(config: Config, fit: Fit) -> Config:
-    return {**qwen3_5.shrink_mixers(config, fit), **shrink_experts(config, fit), "shared_expert_intermediate_size": 11}
+    shared = {"shared_expert_intermediate_size": fit.width(config["shared_expert_intermediate_size"], 11)}
+    return {**qwen3_5.shrink_mixers(config, fit), **shrink_experts(config, fit), **shared}
 
 
 _MTP = qwen3_5.mtp_of(_attention, _feed_forward, "num_nextn_predict_layers")

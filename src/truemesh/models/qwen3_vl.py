@@ -10,7 +10,8 @@ from truemesh.layers.deepstack import DeepStackBlock, deepstack_features
 from truemesh.layers.model import Model
 from truemesh.models import qwen3_moe, qwen_tower
 from truemesh.models.decoder import decoder, mlp
-from truemesh.models.family import TINY, Config, Family, Fit, plain_rope, sizes
+from truemesh.models.family import TINY, Config, Family, plain_rope, sizes
+from truemesh.models.fit import Fit
 from truemesh.models.forms import Form, Shape, experts_apart_or_stacked
 from truemesh.models.qwen3 import PUBLISHED, mrope, qwen3_attention, settle_mrope
 from truemesh.models.qwen3_moe import is_sparse, moe, sparse

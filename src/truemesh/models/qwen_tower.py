@@ -9,7 +9,8 @@ from truemesh.layers.deepstack import DeepStackMerger
 from truemesh.layers.mlp import ACTIVATIONS
 from truemesh.layers.parameter import normal
 from truemesh.layers.vision import GridEmbedding, PatchEmbedding, PatchMerger, VisionBlock
-from truemesh.models.family import Config, Fit, require_positive
+from truemesh.models.family import Config, require_positive
+from truemesh.models.fit import Fit
 from truemesh.models.forms import Form, Shape, as_it_is, rows_of_fused
 from truemesh.spmd import Mesh
 
@@ -60,11 +61,12 @@ def settle(config: dict[str, Any]) -> None:
 def shrink(config: Config, fit: Fit) -> Config:
     """`config` already has its small language model."""
     vision, text = config["vision_config"], config["text_config"]
-    heads = fit.heads(vision["num_heads"])
-    small: dict[str, Any] = sizes(2, 8 * heads, 19, heads) | {"patch_size": 2, "num_position_embeddings": 9}
+    heads, depth = fit.heads(vision["num_heads"]), min(vision["depth"], 3)
+    hidden = fit.width(vision["intermediate_size"], 19)
+    small: dict[str, Any] = sizes(depth, 8 * heads, hidden, heads) | {"patch_size": 2, "num_position_embeddings": 9}
     small |= {"spatial_merge_size": min(vision["spatial_merge_size"], 2), "out_hidden_size": text["hidden_size"]}
     if tapped := vision.get(DEEPSTACK):
-        small[DEEPSTACK] = [0, 1][: len(tapped)]
+        small[DEEPSTACK] = [*range(depth)][: len(tapped)]
     tokens = {key: text["vocab_size"] - index for index, key in enumerate(VISION_TOKENS, start=1)}
     return {"vision_config": {**vision, **small}, **tokens}
 

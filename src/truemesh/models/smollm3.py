@@ -6,7 +6,8 @@ from torch import nn
 
 from truemesh.layers.model import Model
 from truemesh.models.decoder import attention, decoder, mlp, window
-from truemesh.models.family import BYTE_IDS, TINY, Config, Family, Fit, plain_rope, sizes
+from truemesh.models.family import BYTE_IDS, TINY, Config, Family, plain_rope, sizes
+from truemesh.models.fit import Fit
 from truemesh.spmd import Mesh
 
 
@@ -25,8 +26,7 @@ def _settle(config: dict[str, Any]) -> None:
 
 
 def _shrink(config: Config, fit: Fit) -> Config:
-    kinds = list(dict.fromkeys(config["no_rope_layers"]))
-    return {"no_rope_layers": [kinds[0], kinds[-1]]}
+    return {"no_rope_layers": fit.kept(config["no_rope_layers"][: config["num_hidden_layers"]])}
 
 
 SMOLLM3 = Family(

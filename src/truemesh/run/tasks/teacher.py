@@ -10,6 +10,7 @@ from truemesh.errors import InputError
 from truemesh.models.custom import is_custom
 from truemesh.models.fallback.model import FallbackModel, has_plain_head
 from truemesh.models.family import text_of
+from truemesh.models.fit import SHALLOW, Fit
 from truemesh.models.miniature import miniature
 from truemesh.models.source import ModelSource
 from truemesh.run.finding import find_source
@@ -62,7 +63,8 @@ def _shrunk(teacher: ModelSource, student: ModelSource, mesh: MeshTable) -> Mode
     small = replace(teacher, files=student.files, folder=None, small=True)
     if is_custom(teacher.config):
         return replace(small, config=teacher.config | small.describe_custom())
-    config = miniature(teacher.config, mesh.tp, mesh.tp, 12 * mesh.ep) or teacher.config
+    own = Mesh(**mesh.layout)
+    config = miniature(teacher.config, Fit(own, own, layers=SHALLOW)) or teacher.config
     text = config.get("text_config", config)
     text |= dict.fromkeys(
         text.keys() & {"vocab_size", "vocab_size_per_layer_input"}, text_of(student.config)["vocab_size"]

@@ -1,0 +1,92 @@
+"""No two layouts draw the same masks. So dropout only scales, and the random numbers that it would use are compared."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from truemesh import _torch
+from truemesh.console import warn
+
+_DROPOUTS = [name for name in dir(torch.nn.functional) if "dropout" in name and name[0] != "_"]
+
+
+class Draw(NamedTuple):
+    # Counts the times that the run was resumed.
+    leg: int
+    step: int
+    # "forward", "recomputation" or "evaluation".
+    during: str
+    value: float
+
+
+@dataclass
+class Dropout:
+    """One rank's."""
+
+    draws: list[Draw] = field(default_factory=list)
+    # The leg and the step that are running. None while nothing is to be noted.
+    now: tuple[int, int] | None = None
+    is_evaluating: bool = False
+
+    @contextmanager
+    def replaced(self) -> Iterator[None]:
+        # The alpha dropouts are off by default.
+        own = {name: partial(self._scaled, "alpha" not in name) for name in _DROPOUTS}
+        with _torch.replacing_functions(own):
+            yield
+
+    def _scaled(
+        self, default: bool, x: Tensor, p: float = 0.5, training: bool | None = None, *_: bool, **__: bool
+    ) -> Tensor:
+        if not (p and (default if training is None else training)):
+            return x
+        # Without gradients a training forward is only a rehearsal, which is meant to draw the same.
+        if not torch.compiler.is_compiling() and self.now and (self.is_evaluating or torch.is_grad_enabled()):
+            during = "forward" if _torch.running_autograd_node() is None else "recomputation"
+            value = torch.rand((), dtype=torch.float64, device=x.device).item()
+            self.draws.append(Draw(*self.now, "evaluation" if self.is_evaluating else during, value))
+        return x * (1 - p / 2)
+
+
+def fault_in(of_ranks: Sequence[Sequence[Draw]]) -> str | None:
+    """Each mask must be new, but that a recomputation and a step that is run again must have the same."""
+    first_use: dict[float, tuple[int, int]] = {}
+    for rank, draws in enumerate(of_ranks):
+        if any(draw.during == "evaluation" for draw in draws):
+            return f"Dropout is on in validation, on rank {rank}."
+        forward = defaultdict[int, dict[int, list[float]]](lambda: defaultdict(list))
+        for leg, step, during, value in draws:
+            if during == "forward":
+                forward[step][leg].append(value)
+            elif value not in forward[step][leg]:
+                return f"At step {step}, on rank {rank}, recomputation gives dropout other masks than the forward had."
+        for step, by_leg in forward.items():
+            values, *again = by_leg.values()
+            if any(Counter(each) != Counter(values) for each in again):
+                return f"At step {step}, on rank {rank}, dropout has other masks after a resume than it had before."
+            for value in values:
+                if value in first_use:
+                    where = "step {}, on rank {}".format(*first_use[value])
+                    return f"At step {step}, on rank {rank}, dropout has a mask that it already had at {where}."
+                first_use[value] = step, rank
+    return None
+
+
+@contextmanager
+def warning_of_random_numbers(model: nn.Module) -> Iterator[None]:
+    before: list[Tensor] = []
+
+    def compare(*_: object) -> None:
+        if not torch.equal(before.pop(), torch.get_rng_state()):
+            warn("The model draws random numbers, which differ between layouts. Turn that off when small=True.")
+
+    with ExitStack() as hooks:
+        hooks.enter_context(model.register_forward_pre_hook(lambda *_: before.append(torch.get_rng_state())))
+        hooks.enter_context(model.register_forward_hook(compare))
+        yield

@@ -1,0 +1,79 @@
+"""What is read from a run's last checkpoint by one process, and what that should be."""
+
+from dataclasses import fields, replace
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from truemesh.checkpoint.pieces import PieceReader
+from truemesh.checkpoint.reading import Checkpoint
+from truemesh.console import console
+from truemesh.engine import RankEngine
+from truemesh.hf.export import export
+from truemesh.hf.whole_weights import WholeWeights
+from truemesh.layers.embedding import TOKEN_ROWS
+from truemesh.layers.lora import Lora, adapted_by, is_adapter
+from truemesh.layers.model import Model
+from truemesh.models.custom import is_custom
+from truemesh.models.source import ModelSource
+from truemesh.parallel.shard import Piece
+from truemesh.run.finding import merged, weights_of
+from truemesh.spmd import Mesh
+
+# So that an export has several files.
+_FILES = 3
+
+
+def merged_weights(engine: RankEngine, lora: Lora | None) -> dict[str, Piece]:
+    """Of an engine on one device."""
+    own = {name: shard.piece(shard.tensor).values for name, shard in engine.shards.items()}
+    weights = {name: values.to(torch.float64, copy=True) for name, values in own.items() if not is_adapter(name)}
+    for name, values in own.items():
+        if lora and name.endswith(".lora_B"):
+            down = own[name.removesuffix("B") + "A"]
+            down = down.unsqueeze(1) if values.ndim > down.ndim else down  # the gate and the up projection share it
+            weights[adapted_by(name, down.shape)] += lora.scale * values @ down
+        elif lora and name.endswith(TOKEN_ROWS):
+            weights[adapted_by(name, values.shape)][list(lora.tokens)] += values
+    return {name: Piece.whole(values) for name, values in (weights | engine.model.saved_buffers()).items()}
+
+
+def whole_state(checkpoint: Checkpoint) -> dict[str, Piece]:
+    reader = PieceReader(checkpoint.folder)
+    pieces = {key: Piece.whole(torch.zeros_like(reader.outline(key), device="cpu")) for key in reader.stored}
+    reader.fill(pieces.items())
+    return pieces
+
+
+def exported_weights(checkpoint: Checkpoint, source: ModelSource, folder: Path) -> dict[str, Piece]:
+    """As a run that starts from the export would have them."""
+    model = replace(source, lora=None, mxfp4=False).build(Mesh())
+    pieces = _zeros(model)
+    with console.capture():  # what there is to say of the export is for `truemesh export` to say
+        export(merged(checkpoint), folder, None, sum(piece.values.nbytes for piece in pieces.values()) // _FILES)
+        if is_custom(source.config):
+            return {
+                name: Piece.whole(each)
+                for path in folder.glob("*.safetensors")
+                for name, each in load_file(path).items()
+            }
+        own = {field.name: getattr(source, field.name) for field in fields(ModelSource)}
+        pretrained = weights_of(ModelSource(**own | {"name": str(folder), "folder": folder}), model)
+    assert pretrained
+    pretrained.load_weights(pieces)
+    return pieces
+
+
+def adapted_weights(checkpoint: Checkpoint, source: ModelSource, folder: Path) -> dict[str, Piece]:
+    """The base model's, with an export of the adapters alone merged in."""
+    pieces = _zeros(replace(source, lora=None).build(Mesh()))
+    with console.capture():
+        export(WholeWeights.saved(checkpoint), folder, None, shard_bytes=1 << 30, adapter=True)
+        adapted = WholeWeights.of_adapter(folder, source.name)
+    adapted.fill((name, piece) for name, piece in pieces.items() if name in adapted.entries)
+    return pieces
+
+
+def _zeros(model: Model) -> dict[str, Piece]:
+    return {name: Piece.whole(torch.zeros(shape, dtype=torch.float64)) for name, shape in model.shapes().items()}

@@ -1,0 +1,135 @@
+"""What the real run does and `verify` did not."""
+
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import truemesh
+from truemesh.check.trace import trace_step
+from truemesh.console import console
+from truemesh.devices import memory_of_a_rank
+from truemesh.errors import InputError
+from truemesh.models.custom import is_custom
+from truemesh.models.family import is_fallback
+from truemesh.models.source import ModelSource
+from truemesh.run.recipe import MeshTable
+from truemesh.run.settings import Settings
+from truemesh.spmd.checker.errors import ShardingError
+from truemesh.verifier import thresholds
+from truemesh.verifier.trials import LONG_ROWS, Trial
+from truemesh.verifier.weight_files import is_at_hand
+
+_OURS = Path(truemesh.__file__).parent
+# What types the step is no part of it.
+_NOT_RUN = tuple(str(_OURS / name) for name in ("check", "spmd/checker", "verifier", "run/recipe.py"))
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")} | {"<"})
+_SHOWN_LINES = 8
+# A file, and a line of it with the line that ran before.
+Branch = tuple[str, int, int]
+
+
+def of_full_run(settings: Settings) -> list[str]:
+    return [
+        *[f"{settings.train.dtype}, and so its sums"] * (settings.train.dtype != "float64"),
+        *["validation"] * bool(settings.data.validation or settings.data.hold_out),
+    ]
+
+
+def of_miniature(settings: Settings, source: ModelSource, first: Trial, lost_traits: list[str]) -> list[str]:
+    train, mesh, gaps = settings.train, settings.mesh, []
+    if first.job.settings.mesh != mesh:
+        lost = f", and with it that {', '.join(lost_traits)}" if lost_traits else ""
+        way = f"--ranks {mesh.ranks} runs it here, in about {mesh.ranks / 4:.0f} GiB"
+        gaps.append(f"the true mesh ({mesh}){lost}" + (f". {way}" if _fits_this_machine(mesh) else ""))
+    if train.device != "cpu":
+        gaps.append("the GPU's kernels and collectives")
+    if train.compile != "none" and train.compiler == "inductor":
+        gaps.append("the code that inductor makes: the graphs were traced, and run op by op")
+    if settings.data.seq_len > LONG_ROWS.tokens:
+        gaps.append(f"tokens past the first {LONG_ROWS.tokens} of a row")
+    if settings.model.pretrained and source.folder and not is_at_hand(source):
+        gaps.append(f"reading the files of {source.name}, which were not downloaded: others stood in for them")
+    if lines := _lines_left_out(settings, source, first):
+        more = f" and {len(lines) - _SHOWN_LINES} more" if len(lines) > _SHOWN_LINES else ""
+        gaps.append(f"code that only the true size reaches: {', '.join(lines[:_SHOWN_LINES])}{more}")
+    return gaps
+
+
+def can_split(settings: Settings, small: ModelSource, mesh: MeshTable) -> bool:
+    """A user's miniature has sizes of its own, which a wide tp may not divide."""
+    if not (is_custom(small.config) and mesh.tp > 2):
+        return True
+    try:
+        trace_step(settings.model_copy(update={"mesh": mesh}), small, rank=0)
+    except ShardingError:
+        return True
+    except Exception:
+        return False
+    return True
+
+
+def _fits_this_machine(mesh: MeshTable) -> bool:
+    return memory_of_a_rank("cpu", mesh.ranks) >= 2**30 / 2
+
+
+def _lines_left_out(settings: Settings, source: ModelSource, first: Trial) -> list[str]:
+    """Both steps are traced on fake tensors, as `check` does it. Kernels do not run on those."""
+    if is_fallback(source.config):
+        return []
+    small = first.job.settings.changed("train", dtype=settings.train.dtype)
+    try:
+        # First, so that what runs only once in a process is the miniature's.
+        seen = _branches(lambda: trace_step(small, first.job.source, rank=0), thresholds.SOME)
+        left = _branches(lambda: trace_step(settings.changed("train", device="cpu"), source, rank=0), {}) - seen
+        for scaled in (thresholds.TRUE, thresholds.MOST):
+            left -= _branches(lambda: trace_step(small, first.job.source, rank=0), scaled) if left else left
+    except (ShardingError, InputError):  # which `check` reports
+        return []
+    return [f"{_short(file)}:{line}" for file, line in sorted({(file, line) for file, _, line in left})]
+
+
+def _branches(work: Callable[[], object], scaled: thresholds.Thresholds) -> set[Branch]:
+    with thresholds.using(scaled), console.capture(), tracing() as found:
+        work()
+    return found
+
+
+@contextmanager
+def tracing() -> Iterator[set[Branch]]:
+    """Of truemesh and of the user's own code, in this thread."""
+    found: set[Branch] = set()
+    is_watched: dict[str, bool] = {}
+
+    def on_call(frame: FrameType, *_: Any) -> Any:
+        if (file := frame.f_code.co_filename) not in is_watched:
+            is_ours = file.startswith(str(_OURS))
+            is_watched[file] = not file.startswith(_NOT_RUN) if is_ours else not file.startswith(_LIBRARIES)
+        if not is_watched[file]:
+            return None
+        last = [0]
+
+        def on_line(frame: FrameType, event: str, _: Any) -> Any:
+            if event == "line":
+                found.add((file, last[0], frame.f_lineno))
+                last[0] = frame.f_lineno
+            return on_line
+
+        return on_line
+
+    before = sys.gettrace()
+    sys.settrace(on_call)
+    try:
+        yield found
+    finally:
+        sys.settrace(before)
+
+
+def _short(file: str) -> str:
+    for root in (_OURS.parent, Path.cwd()):
+        with suppress(ValueError):
+            return str(Path(file).relative_to(root))
+    return file

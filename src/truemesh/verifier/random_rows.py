@@ -1,0 +1,66 @@
+"""The data that `verify` makes up."""
+
+import json
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from truemesh.batch import NO_TARGET
+from truemesh.data.example_rows import Shape
+from truemesh.data.images import ImageFormat
+
+
+@dataclass(frozen=True)
+class RowWriter:
+    vocab_size: int
+    seq_len: int
+    form: ImageFormat | None
+    # None for documents.
+    shape: Shape | None
+
+    def write(self, path: Path, count: int) -> str:
+        """Documents of unequal lengths and masks. So many fill about half as many rows."""
+        draw = random.Random(path.name)
+        rows = [self._row(draw, index, path.with_suffix(f".{index}.png")) for index in range(count)]
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return str(path)
+
+    def _row(self, draw: random.Random, index: int, image: Path) -> dict[str, Any]:
+        room, form, images = self.seq_len, self.form, []
+        if self.shape:
+            ids = self._tokens(draw, 1, room // 3)
+        else:  # one that is cut, one that fills a row, and a few short ones of one length
+            usual = draw.randint(2, room * 3 // 4)
+            ids = self._tokens(draw, *[{1: room + room // 3, 2: room, 4: 4, 5: 4, 7: 4}.get(index % 12, usual)] * 2)
+        # In a third of the documents, so that some ranks go without. In half of those there are two.
+        for number in range(1 + index % 2 if form and index % 3 == 0 else 0):
+            assert form
+            height, width, side = draw.randint(1, 2), draw.randint(1, 3 - number), form.patch_size * form.merge_size
+            images.append(path := image.with_suffix(f".{number}.png"))
+            size = (width * side, height * side)
+            Image.frombytes("RGB", size, draw.randbytes(3 * size[0] * size[1])).save(path)
+            ids = [ids[0], *[form.token] * (height * width), *ids[: len(ids) if number else room // 4]]
+        row: dict[str, Any]
+        if self.shape:
+            chosen = self._tokens(draw, 1, room // 5)
+            rejected = [*self._tokens(draw, 1, room // 6), *chosen, 0][-len(chosen) - 2 :]
+            answers = {"prompts": {}, "labelled": {"completion_ids": chosen, "label": index % 2 == 0}}
+            row = {"prompt_ids": ids, **answers.get(self.shape, {"chosen_ids": chosen, "rejected_ids": rejected})}
+        else:
+            masked = 0.6 * draw.random()
+            labels = [NO_TARGET if draw.random() < masked else token for token in ids[:-1]] + ids[-1:]
+            row = {"input_ids": ids, "labels": labels}
+        return row | {"images": [path.name for path in reversed(images)]}
+
+    def _tokens(self, draw: random.Random, fewest: int, most: int) -> list[int]:
+        """A few are common, in different slices of the vocabulary, so that a model soon guesses some right."""
+        others = [token for token in range(self.vocab_size) if not (self.form and token == self.form.token)]
+        common = others[len(others) // 8 :: max(1, len(others) // 3)]
+        return [draw.choice(draw.choice([common, others])) for _ in range(draw.randint(fewest, most))]
+
+
+def reward_of_ids(completion_ids: list[list[int]]) -> list[int]:
+    return [sum(ids) % 5 for ids in completion_ids]

@@ -1,0 +1,89 @@
+"""The weights that `verify` makes up. Zero biases and unit norms would hide bugs, such as a bias added twice."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from truemesh.engine import RankEngine
+from truemesh.layers.model import Model
+from truemesh.layers.parameter import normal
+from truemesh.layers.router import ROUTING_BIAS, Router
+from truemesh.models.fallback.weights import conversions_of
+from truemesh.models.family import is_fallback
+from truemesh.models.registry import family_of
+from truemesh.models.source import ModelSource
+from truemesh.parallel.initialise import draw, initialise
+from truemesh.parallel.options import Options
+from truemesh.parallel.shard import Piece, Shard
+from truemesh.run import setup
+from truemesh.spmd import Mesh
+
+
+@contextmanager
+def drawing_rough() -> Iterator[None]:
+    """For every model that is built: a reference and a teacher too."""
+    plainly = setup.initialise
+
+    def rough(shards: Mapping[str, Shard], *rest: Any) -> None:
+        plainly(shards, *rest)
+        _roughen({name: shard.piece(shard.tensor) for name, shard in shards.items()})
+
+    with patch.object(setup, "initialise", rough):
+        yield
+
+
+def _roughen(pieces: Mapping[str, Piece]) -> None:
+    for name, piece in pieces.items():
+        noise = piece._replace(values=torch.empty_like(piece.values))
+        draw(noise, normal(min(0.2, piece.shape[-1] ** -0.5)), f"rough {name}", seed=0)
+        piece.values.add_(noise.values)
+
+
+def router_weights(model: Model) -> list[str]:
+    """With these at zero all tokens choose the same experts, however their values are rounded."""
+    return [f"{name}.weight" for name, module in model.named_modules() if isinstance(module, Router)]
+
+
+def as_pretrained(source: ModelSource, folder: Path, fixes_routing: bool) -> tuple[ModelSource, dict[str, Tensor]]:
+    """Writes rough weights as a Hugging Face folder. Returns the model that reads it, and what that should read."""
+    plain = replace(source, lora=None, freeze=())
+    engine = RankEngine(plain.build(Mesh()), Mesh(), Options())
+    initialise(engine.shards, 0, lambda: plain.plain_values(0))
+    pieces, has_bias = engine.state.pieces_of_weights(), family_of(source.config).has_routing_bias
+    pieces = {name: piece for name, piece in pieces.items() if has_bias or not name.endswith(ROUTING_BIAS)}
+    _roughen({name: piece for name, piece in pieces.items() if name in engine.shards or name.endswith(ROUTING_BIAS)})
+    weights = {name: piece.values for name, piece in pieces.items()}
+    for name in router_weights(engine.model) if fixes_routing else ():
+        weights[name].zero_()
+    folder.mkdir()
+    (folder / "config.json").write_bytes(source.files["config.json"])
+    _write(weights, source, folder)
+    own = {field.name: getattr(source, field.name) for field in fields(ModelSource)}
+    return ModelSource(**own | {"name": str(folder), "folder": folder}), weights
+
+
+def _write(weights: dict[str, Tensor], source: ModelSource, folder: Path) -> None:
+    """A file for each layer. The layers take turns at the forms and the dtypes that such files have."""
+    files, family = defaultdict[int, dict[str, Tensor]](dict), family_of(source.config)
+    for name, values in weights.items():
+        layer = int(match[1]) + 1 if (match := re.search(r"\.(\d+)\.", name)) else 0
+        if is_rounded := layer % 2 and values.is_floating_point():
+            values.copy_(values.bfloat16())
+        forms = family.forms(name, tuple(values.shape), source.config)
+        for part in forms[-1 if layer % 3 == 2 and values.ndim > 2 else 0]:
+            dtype = torch.bfloat16 if is_rounded else values.dtype
+            stored = files[layer].setdefault(part.key, torch.zeros(part.shape, dtype=dtype))
+            part.oriented(stored[part.where]).copy_(values[part.at])
+    for index, tensors in enumerate(files.values(), start=1):
+        tensors = conversions_of(source.config).to_files(tensors) if is_fallback(source.config) else tensors
+        contiguous = {key: tensor.contiguous() for key, tensor in tensors.items()}
+        save_file(contiguous, folder / f"model-{index:05}-of-{len(files):05}.safetensors", {"format": "pt"})

@@ -1,0 +1,185 @@
+"""What the one device, and each rank of the layout, does in a trial."""
+
+import shutil
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, cast
+from unittest.mock import patch
+
+from truemesh.checkpoint.reading import Checkpoint, newest_checkpoint, saved_steps
+from truemesh.checkpoint.saving import Saver
+from truemesh.errors import SharedRunError
+from truemesh.launch.ranks import Rank
+from truemesh.parallel.ranks import gather_objects
+from truemesh.run.folder import RunFolder, read_lines
+from truemesh.run.job import Job
+from truemesh.run.loop import run_steps
+from truemesh.run.recipe import CheckpointTable, MeshTable
+from truemesh.spmd import Mesh
+from truemesh.verifier import dropout, exports, thresholds
+from truemesh.verifier.comparison import TOLERANCES, Comparison, Finding, numbers_in
+from truemesh.verifier.probe import Recording
+from truemesh.verifier.random_weights import drawing_rough
+from truemesh.verifier.trials import Trial
+from truemesh.verifier.watched import Watch, WatchedEngine
+
+_READ_ELSEWHERE = "checkpoint, read on another mesh"
+# For a writer whose step never comes.
+_LONGEST_HOLD_SECONDS = 60
+
+
+class Outcome(NamedTuple):
+    max_error: float
+    wrong: list[Finding]
+    faults: list[str]
+    recordings: list[Recording]
+
+
+def run_reference(trial: Trial, probed: int | None = None) -> Recording:
+    """In float64 and in one piece: no accumulation, recomputation, compilation, shortcut, or validation on the way."""
+    settings = trial.job.settings.model_copy(update={"mesh": MeshTable(), "checkpoint": CheckpointTable(every=0)})
+    plain: dict[str, Any] = {"dtype": "float64", "recompute": "none", "compile": "none"}
+    settings = settings.changed("train", micro_batch=settings.train.batch, **plain)
+    job = _in_folder(replace(trial.job, settings=settings, takes_shortcuts=False), trial, f"reference{probed or ''}")
+    watch = Watch(trial, Comparison(trial.folder, True, 0, TOLERANCES[trial.dtype]), probed)
+    whole = [thresholds.OF_BOTH, thresholds.NONE] if job.source.small else []
+    with thresholds.using(*whole), drawing_rough(), watch.dropout.replaced():
+        engine, last = _engine(job, job.connect(), watch), probed or (trial.steps if trial.dtype == "float64" else 1)
+        run_steps(replace(job, validation=None), engine, last, shown=False)
+        if probed or not trial.is_whole_loop:
+            return watch.recording
+        if job.validation:  # row by row, so that no batch is padded
+            run_steps(replace(job, settings=job.settings.changed("train", micro_batch=1)), engine, last, shown=False)
+    _see_lines(job, watch)
+    watch.see(last, "final state", job.saved_part(engine.state).pieces() | _packed(job, engine))
+    watch.see(last, "export", exports.merged_weights(engine, job.source.lora))
+    return watch.recording
+
+
+def run_layout(trial: Trial, probed: int | None, rank: Rank) -> Outcome | None:
+    """On each rank, up to the first step that differs. The first rank has the outcome."""
+    # A probe compares activations token by token.
+    job = _in_folder(replace(trial.job, takes_shortcuts=not probed), trial, "probed" if probed else "layout")
+    mesh = job.connect()
+    comparison = Comparison(trial.folder, False, mesh.rank, TOLERANCES[trial.dtype])
+    watch = Watch(trial, comparison, probed)
+    with thresholds.using(thresholds.OF_BOTH if job.source.small else {}), drawing_rough(), watch.dropout.replaced():
+        try:
+            _run_legs(job, mesh, watch)
+        except SharedRunError:
+            if not comparison.wrong:
+                raise
+    comparison.has_parted()
+    of_ranks = gather_objects((watch.faults, watch.dropout.draws))
+    faults = [f"{fault}, on rank {number}." for number, (own, _) in enumerate(of_ranks) for fault in own]
+    faults += filter(None, [dropout.fault_in([draws for _, draws in of_ranks])])
+    outcome = Outcome(comparison.max_error, comparison.wrong, faults, gather_objects(watch.recording))
+    return outcome if mesh.rank == 0 else None
+
+
+def _run_legs(job: Job, mesh: Mesh, watch: Watch) -> None:
+    legs, probed = watch.trial.legs, watch.probed
+    for watch.leg, leg in enumerate(legs):
+        # Hooks do not run inside a compiled block. Nor is a resumed run compiled otherwise than a new one.
+        if probed or leg.start:
+            job = replace(job, settings=job.settings.changed("train", compile="none"))
+        if leg.start:
+            is_last = leg is legs[-1]
+            checkpoint = _taken_up(job, leg.start, mesh, keeps_caches=not is_last)
+            job = replace(job, checkpoint=checkpoint, is_validated=not is_last)
+        with thresholds.using(leg.thresholds), _holding_back_the_writer(watch.has_stepped):
+            run_steps(job, engine := _engine(job, mesh, watch), min(leg.stop, probed or leg.stop), shown=False)
+        if probed and probed <= leg.stop:
+            return
+    _read_checkpoints(job, engine, watch)
+
+
+def _in_folder(job: Job, trial: Trial, name: str) -> Job:
+    (trial.folder / name).mkdir(exist_ok=True)
+    return replace(job, settings=job.settings.model_copy(update={"out": str(trial.folder / name)}))
+
+
+def _engine(job: Job, mesh: Mesh, watch: Watch) -> WatchedEngine:
+    engine = cast(WatchedEngine, job.build_engine(mesh, kind=partial(WatchedEngine, watch)))
+    if engine.steps_done:
+        watch.see(engine.steps_done + 1, "state after resuming", engine.state.pieces())
+    else:
+        engine.begin()
+    return engine
+
+
+def _taken_up(job: Job, step: int, mesh: Mesh, keeps_caches: bool) -> Checkpoint:
+    """As if the run had been killed before its next save."""
+    if mesh.rank == 0:
+        for later in (folder for number, folder in saved_steps(job.run.checkpoints).items() if number > step):
+            shutil.rmtree(later)
+        job.run.start_from(step, "", keep_recipe=False)
+        if not keeps_caches:  # they do not reach as far as a run that is made longer
+            job.run.reference.unlink(missing_ok=True)
+    return _newest(job.run, mesh)
+
+
+def _newest(run: RunFolder, mesh: Mesh) -> Checkpoint:
+    checkpoint = gather_objects(newest_checkpoint(run.checkpoints) if mesh.rank == 0 else None)[0]
+    assert checkpoint
+    return checkpoint
+
+
+@contextmanager
+def _holding_back_the_writer(has_stepped: threading.Event) -> Iterator[None]:
+    """A background save is written only after the next update, as that of a large model is."""
+    write, begin = Saver._write, Saver.begin
+
+    def begun(saver: Saver, step: int, state: Any, background: bool) -> None:
+        saver.finish()
+        has_stepped.clear() if background else has_stepped.set()
+        begin(saver, step, state, background)
+
+    def held_back(*arguments: Any) -> Any:
+        has_stepped.wait(_LONGEST_HOLD_SECONDS)
+        return write(*arguments)
+
+    with patch.object(Saver, "begin", begun), patch.object(Saver, "_write", held_back):
+        try:
+            yield
+        finally:
+            has_stepped.set()
+
+
+def _read_checkpoints(job: Job, engine: WatchedEngine, watch: Watch) -> None:
+    """Each run's last, as the other's mesh reads it, and then the export."""
+    trial, mesh = watch.trial, engine.mesh
+    own, state = _newest(job.run, mesh), job.saved_part(engine.state)
+    if trial.dtype != "float64":
+        before = engine.copy_of_state()
+        own.load(state)
+        watch.faults += [f"A checkpoint does not give back all bits of {key}" for key in engine.changed_since(before)]
+    if not trial.is_whole_loop:
+        return
+    watch.see(trial.steps, "final state", state.pieces() | _packed(job, engine))
+    for piece in state.pieces().values():
+        piece.values.zero_()
+    _newest(RunFolder(trial.folder / "reference"), mesh).load(state)
+    watch.see(trial.steps, _READ_ELSEWHERE, state.pieces(), like="final state")
+    if mesh.rank == 0:
+        _see_lines(job, watch)
+        with thresholds.using(trial.legs[0].thresholds):
+            watch.see(trial.steps, _READ_ELSEWHERE, exports.whole_state(own), like="final state")
+            watch.see(trial.steps, "export", exports.exported_weights(own, job.source, trial.folder / "export"))
+            if own.base and not job.source.mtp_depths and job.settings.lora.base != "nf4":  # which peft has no form for
+                adapted = exports.adapted_weights(own, job.source, trial.folder / "adapter")
+                watch.see(trial.steps, "exported adapter", adapted, like="export")
+
+
+def _packed(job: Job, engine: WatchedEngine) -> dict[str, Any]:
+    """Those that a checkpoint has."""
+    packed = job.saved_part(engine.state).packed
+    return {f"weights/{name}": shard.piece(shard.tensor) for name, shard in packed.items()}
+
+
+def _see_lines(job: Job, watch: Watch) -> None:
+    lines = {"metrics": read_lines(job.run.metrics), "validation": read_lines(job.run.validation)[-1:]}
+    watch.see(watch.trial.steps, "logged lines", {name.strip(): each for name, each in numbers_in(lines, "").items()})

@@ -1,0 +1,168 @@
+"""The small recipe that `verify` runs in place of the real one."""
+
+import itertools
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from truemesh.batch import token_multiple
+from truemesh.data.images import default_processor_files
+from truemesh.errors import InputError
+from truemesh.models import custom
+from truemesh.models.config import config_file, defining_keys
+from truemesh.models.fallback.trial import trial_of
+from truemesh.models.family import has_tower, is_fallback, text_of
+from truemesh.models.fit import Fit, closest, traits
+from truemesh.models.miniature import miniature
+from truemesh.models.source import ModelSource
+from truemesh.models.tokens import GENERATION_CONFIG
+from truemesh.models.untrained import RECORD
+from truemesh.run.recipe import MeshTable, Recipe, SourceTable
+from truemesh.run.settings import Settings
+from truemesh.run.tasks.finding import task_class
+from truemesh.spmd import Mesh
+from truemesh.verifier import random_rows
+from truemesh.verifier.random_rows import RowWriter
+
+# Far below any real gradient norm, so that clipping fires.
+_CLIP = 1e-2
+_BIAS_RATE = 0.02
+_PACKED_BLOCK = 64
+_MOST_PASSES = 16
+
+
+class Scale(NamedTuple):
+    """The most that a miniature has."""
+
+    layers: int
+    tokens: int
+    # Of a sliding window.
+    window: int
+    vocabulary: int
+    micro_batch: int
+    passes: int
+    # Whether packed weights keep their whole blocks.
+    is_wide: bool = False
+
+
+def small_source(settings: Settings, source: ModelSource, mesh: MeshTable, scale: Scale) -> ModelSource | None:
+    """None if the model has no miniature for this mesh."""
+    small = replace(source, folder=None, small=True)
+    if custom.is_custom(source.config):
+        if replace(small, lora=None).build(Mesh()).expert_multiple % mesh.ep:
+            return None
+        config: Any = source.config | small.describe_custom()
+    elif is_fallback(source.config):
+        if not (config := dict(trial_of(source.config).config or {})):
+            raise InputError(f"transformers runs no miniature of {source.name}. Verify it with --full.")
+    else:
+        experts = replace(source, lora=None).build(Mesh()).expert_multiple if _may_have_experts(source) else 0
+        block = _PACKED_BLOCK if scale.is_wide and (source.mxfp4 or settings.lora.base == "nf4") else 1
+        fit = Fit(
+            Mesh(**settings.mesh.layout),
+            Mesh(**mesh.layout),
+            experts,
+            scale.layers,
+            block,
+            scale.window,
+            scale.vocabulary,
+        )
+        if not (config := miniature(source.config, fit)):
+            return None
+    files = default_processor_files(config) if has_tower(config) else dict(source.files)
+    files.pop(RECORD, None)
+    files["config.json"] = json.dumps(config).encode() if custom.is_custom(config) else config_file(config)
+    size, lora = text_of(config)["vocab_size"], source.lora
+    if lora and lora.tokens:  # in the first, a middle and the last slice of the small vocabulary
+        lora = lora._replace(tokens=sorted({1 % size, size // 2, size - 1}))
+    small = replace(small, config=config, files=files, lora=lora)
+    # Its few layers may all be among the frozen ones.
+    trains = not small.freeze or any(parameter.requires_grad for parameter in small.build(Mesh()).parameters())
+    return small if trains else replace(small, freeze=())
+
+
+def _may_have_experts(source: ModelSource) -> bool:
+    return any("expert" in key for key in text_of(source.config))
+
+
+def shrink(
+    settings: Settings, source: ModelSource, mesh: MeshTable, scale: Scale, folder: Path
+) -> tuple[Settings, ModelSource]:
+    """Every feature that is on stays on. Its data is written into `folder`."""
+    small, task = Recipe.model_validate(settings.model_dump()), task_class(settings)(settings)
+    task.prepare(source, [])
+    reading, other_model = task.reading(source), task.other_model()
+    model = small_source(settings, source, mesh, scale)
+    assert model
+    train, data, optim, vocab_size = small.train, small.data, small.optim, text_of(model.config)["vocab_size"]
+    small.mesh, data.seq_len, data.max_pixels = mesh, _seq_len(settings, mesh, scale.tokens), None
+    train.micro_batch = min(settings.train.micro_batch, scale.micro_batch)
+    train.batch = _passes(settings, mesh, scale.passes) * train.micro_batch * mesh.data_ranks
+    train.device, train.compiler = "cpu", "aot_eager" if train.compile != "none" else train.compiler
+    # A large step shows a wrong update. The epsilon keeps Adam from blowing rounding noise up to such a step.
+    optim.lr, optim.eps, optim.clip = 1e-2, max(optim.eps, 1e-6), optim.clip and _CLIP
+    # Large enough to change the choice of experts.
+    small.moe.bias_rate = small.moe.bias_rate and _BIAS_RATE
+    if reading and reading.shape == "prompts":
+        # A group is too long for one row, and the run resumes between two updates.
+        small.grpo.group, small.grpo.max_tokens, small.grpo.updates = 4, 8, 3 if small.grpo.updates > 1 else 1
+        small.grpo.rewards, small.grpo.weights = [f"{random_rows.__name__}:{random_rows.reward_of_ids.__name__}"], []
+        # So that some samples end, and others are cut.
+        ends = json.dumps({"eos_token_id": [*range(1, vocab_size, 8)]}).encode()
+        model = replace(model, files=model.files | {GENERATION_CONFIG: ends})
+
+    form = None if other_model and not has_tower(other_model.config) else model.image_format(None)
+    writer = RowWriter(vocab_size, data.seq_len, form, reading and reading.shape)
+    _write_data(small, writer, folder)
+    return Settings.model_validate(small.model_dump()), model
+
+
+def _write_data(small: Recipe, writer: RowWriter, folder: Path) -> None:
+    """Little enough that the run goes past its first epoch, and that validation ends in a padded batch."""
+    data, batch = small.data, small.train.batch
+    assert small.train.micro_batch
+    documents = max(8, (5 if data.pack and not writer.shape else 2) * batch - 1)
+    entries = data.train[:3] if data.train[0].weight else data.train[:1]
+    data.train = [
+        SourceTable(path=writer.write(folder / f"{index}.jsonl", -(-documents // len(entries))), weight=entry.weight)
+        for index, entry in enumerate(entries)
+    ]
+    counts = (3 * small.train.micro_batch * small.mesh.data_ranks + 1, 1)
+    data.validation = [
+        SourceTable(path=writer.write(folder / f"validation-{count}.jsonl", count))
+        for count in counts[: len(data.validation) or bool(data.hold_out)]
+    ]
+    data.hold_out, data.drop_long, data.cache = 0.0, False, str(folder / "cache")
+
+
+def _seq_len(settings: Settings, mesh: MeshTable, least: int) -> int:
+    """It needs padding, to be split between the ranks, if the original does."""
+    multiple = token_multiple(mesh.cp, mesh.tp)
+    is_padded = settings.data.seq_len % token_multiple(settings.mesh.cp, settings.mesh.tp) > 0 and multiple > 1
+    return next(length for length in itertools.count(least) if (length % multiple > 0) == is_padded)
+
+
+def _passes(settings: Settings, mesh: MeshTable, most: int) -> int:
+    """The micro-batches of a data rank's step."""
+
+    def traits_of(count: int, pp: int) -> set[str]:
+        stages = {"stages": 2 * pp} if pp > 1 and len(mesh.stage_ranks) > mesh.pp else {}
+        return traits({"passes": count, "pp": pp, **stages}) | {f"odd: {count % 2}", f"one: {count == 1}"}
+
+    possible = [count for count in range(1, max(_MOST_PASSES, 2 * mesh.pp) + 1) if mesh.takes(count)]
+    options = [count for count in possible if count <= min(most, settings.micro_batches)] or possible[:1]
+    return closest(traits_of(settings.micro_batches, settings.mesh.pp), options, lambda n: traits_of(n, mesh.pp))
+
+
+def changes(settings: Settings, source: ModelSource, small: Settings, model: ModelSource) -> list[str]:
+    """In words."""
+    found = ["the model: built with small=True"]
+    if not custom.is_custom(source.config):
+        old, sizes = defining_keys(source.config), defining_keys(model.config).items()
+        found = [f"{key}: {old[key]} -> {new}" for key, new in sizes if type(new) is int and new != old[key]]
+    for table in ("mesh", "train", "data", "optim", "moe", "grpo"):
+        before, after = getattr(settings, table).model_dump(), getattr(small, table).model_dump()
+        changed = [key for key in after if after[key] != before[key] and key not in ("train", "validation", "cache")]
+        found += [f"{table}.{key}: {before[key]} -> {after[key]}" for key in changed]
+    return [*found, "the data and the weights: random"]

@@ -1,0 +1,58 @@
+"""The sizes at which the code takes another path, scaled down to a miniature's."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+from unittest.mock import patch
+
+
+class Scaled(NamedTuple):
+    # Some of a miniature's tensors, documents or files are past the first, and nearly all are past the second.
+    some: int
+    most: int
+
+
+_OF_TOKENS = {
+    "kernels.tiles._BLOCK": Scaled(7, 5),
+    "kernels.tiles._FEW_KEYS": Scaled(14, 0),
+    "kernels.tiles._SMALL_BLOCK": Scaled(4, 4),
+    "kernels.delta_chunks._LONGEST_CHUNK": Scaled(16, 8),
+    "kernels.mamba_chunks._LONGEST_CHUNK": Scaled(16, 8),
+    "layers.head._CPU_CHUNK": Scaled(20, 7),
+    "layers.cache._FIRST_ROOM": Scaled(4, 1),
+}
+_OF_TENSORS = {
+    "spmd.direct._SMALLEST_BYTES": Scaled(1 << 12, 1),
+    "kernels.blas._SMALLEST": Scaled(1 << 16, 1),
+    "parallel.graph._SMALL_SHARD": Scaled(1 << 8, 0),
+    "parallel.packed._SLAB_ELEMENTS": Scaled(1 << 10, 1 << 9),
+    "optim.dealing.ROUND_ELEMENTS": Scaled(1 << 12, 1 << 9),
+    "hf.pretrained._SLAB_ELEMENTS": Scaled(1 << 8, 1 << 8),
+    "checkpoint.pieces._FILE_BYTES": Scaled(1 << 17, 1 << 16),
+    "checkpoint.pieces.SLAB_ELEMENTS": Scaled(1 << 12, 1 << 12),
+    "checkpoint.saving.SLAB_ELEMENTS": Scaled(1 << 10, 1 << 10),
+    "run.evaluation._MICRO_BATCHES_BETWEEN_POLLS": Scaled(2, 1),
+    "sampling.sampler._MOST_LOGITS": Scaled(1 << 9, 1),
+    "sampling.waves.MOST_SEQUENCES": Scaled(16, 8),
+}
+
+# The values that take the place of truemesh's own, by their names.
+Thresholds = Mapping[str, object]
+TRUE: Thresholds = {}
+SOME_TENSORS: Thresholds = {name: scaled.some for name, scaled in _OF_TENSORS.items()}
+SOME: Thresholds = {name: scaled.some for name, scaled in (_OF_TOKENS | _OF_TENSORS).items()}
+MOST: Thresholds = {name: scaled.most for name, scaled in (_OF_TOKENS | _OF_TENSORS).items()}
+# For the run on one device: it takes long rows in one piece.
+NONE: Thresholds = dict.fromkeys(
+    ["kernels.tiles._BLOCK", "kernels.tiles._SMALL_BLOCK", "layers.head._CPU_CHUNK"], 1 << 20
+)
+# These bear on the result, so both runs of a miniature have them.
+OF_BOTH: Thresholds = {"parallel.initialise._BLOCK": (16, 24)}
+
+
+@contextmanager
+def using(*thresholds: Thresholds) -> Iterator[None]:
+    with ExitStack() as stack:
+        for name, value in (item for each in thresholds for item in each.items()):
+            stack.enter_context(patch(f"truemesh.{name}", value))
+        yield

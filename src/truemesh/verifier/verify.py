@@ -1,0 +1,149 @@
+"""The trials of a recipe, one after another, up to the first difference."""
+
+import math
+import tempfile
+import traceback
+from collections.abc import Iterable
+from contextlib import ExitStack
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from truemesh.console import note
+from truemesh.errors import InputError, RunError
+from truemesh.launch.local import LocalRanks
+from truemesh.launch.process import tune_process
+from truemesh.launch.ranks import Ranks
+from truemesh.models.source import ModelSource
+from truemesh.run.layout import check_machine
+from truemesh.run.recipe import MeshTable, Recipe
+from truemesh.run.resolving import resolve_any_batch
+from truemesh.run.settings import Settings
+from truemesh.verifier import gaps
+from truemesh.verifier.comparison import STAGES, Finding
+from truemesh.verifier.meshes import USUAL_RANKS, small_meshes
+from truemesh.verifier.probe import first_parting
+from truemesh.verifier.runs import Outcome, run_layout, run_reference
+from truemesh.verifier.shrink import changes, small_source
+from truemesh.verifier.trials import SHORT_ROWS, Trial, full_trial, small_trials
+from truemesh.verifier.weight_files import fault_in_slices, is_at_hand
+
+_SHRUNK_SECONDS = 120
+
+
+class Verdict(NamedTuple):
+    # In float64. None if the layout's run did not finish, or a tensor is missing or not finite.
+    max_error: float | None
+    first_difference: str | None
+    shrunk: list[str]
+    not_covered: list[str]
+
+
+def verify(
+    recipe: Recipe, full: bool = False, seconds: float | None = None, locate: bool = True, ranks: int = USUAL_RANKS
+) -> Verdict:
+    """A mesh of at most so many `ranks` is run as it is."""
+    settings, source, _ = resolve_any_batch(recipe)
+    if settings.train.recompute == "auto":
+        note("Blocks are recomputed in full, selectively and not at all in turn, whatever the memory")
+    with tempfile.TemporaryDirectory(prefix="truemesh-verify-") as name, _Runner(seconds, locate) as runner:
+        if full:
+            check_machine(settings)
+            difference = runner.first_difference([full_trial(settings, source, Path(name))])
+            return Verdict(runner.max_error, difference, [], gaps.of_full_run(settings))
+        meshes, lost = small_meshes(settings.mesh, ranks, partial(_fits, settings, source))
+        if not meshes:
+            raise InputError(
+                f"No small mesh like this one fits the experts of {source.name} with small=True. Give it twelve."
+            )
+        runner.seconds = seconds or _SHRUNK_SECONDS * max(1, meshes[0].ranks / USUAL_RANKS)
+        trials = small_trials(settings, source, meshes, Path(name))
+        first = next(trials)
+        shrunk = changes(settings, source, first.job.settings, first.job.source)
+        note("Shrunk " + "; ".join(shrunk))
+        difference = runner.first_difference([first]) or runner.first_difference(trials)
+        if not difference and settings.model.pretrained and is_at_hand(source):
+            difference = fault_in_slices(source)
+        left = [] if difference else gaps.of_miniature(settings, source, first, lost)
+        return Verdict(runner.max_error, difference, shrunk, left)
+
+
+def _fits(settings: Settings, source: ModelSource, mesh: MeshTable) -> bool:
+    small = small_source(settings, source, mesh, SHORT_ROWS)
+    return small is not None and gaps.can_split(settings, small, mesh)
+
+
+class _Runner(ExitStack):
+    """Keeps the ranks for as long as the trials have the same mesh."""
+
+    def __init__(self, seconds: float | None, locate: bool) -> None:
+        super().__init__()
+        self.seconds, self.locate = seconds, locate
+        self.max_error: float | None = 0.0
+        self.mesh: MeshTable | None = None
+
+    def first_difference(self, trials: Iterable[Trial]) -> str | None:
+        for trial in trials:
+            if difference := self._run(trial):
+                return f"{trial.about[0].upper()}{trial.about[1:]}: {difference}" if trial.about else difference
+        return None
+
+    def _run(self, trial: Trial) -> str | None:
+        settings = trial.job.settings
+        first = f"{trial.steps} steps in float64 on one device, then on the layout ({settings.mesh})"
+        note(f"Running {f'again {trial.about}' if trial.about else first}")
+        self._start(settings)
+        try:
+            if trial.has_reference:
+                run_reference(trial)
+        except InputError:
+            raise
+        except Exception as failure:
+            return self._failed("One device does not run.", failure)
+        try:
+            error, wrong, faults, _ = self._layout(trial)
+        except Exception as failure:
+            return self._failed("One device runs, and the layout does not.", failure)
+        if (trial.dtype == "float64" or wrong) and self.max_error is not None:
+            self.max_error = max(self.max_error, error) if math.isfinite(error) else None
+        if wrong:
+            return self._describe(trial, min(wrong, key=lambda finding: (finding.step, STAGES.index(finding.stage))))
+        return faults[0] if faults else None
+
+    def _failed(self, which: str, failure: Exception) -> str:
+        self.max_error, is_told = None, isinstance(failure, InputError | RunError)
+        return f"{which} {failure if is_told else ''.join(traceback.format_exception(failure)).rstrip()}"
+
+    def _start(self, settings: Settings) -> None:
+        """The ranks start up while one device runs."""
+        if settings.mesh == self.mesh:
+            return
+        self.close()
+        self.mesh, count, device = settings.mesh, settings.mesh.ranks, settings.train.device
+        tune_process(device, 1)
+        patience = timedelta(seconds=self.seconds) if self.seconds else None
+        self.ranks = self.enter_context(LocalRanks(count, device, patience=patience) if count > 1 else Ranks())
+
+    def _layout(self, trial: Trial, probed: int | None = None) -> Outcome:
+        outcome = self.ranks.call(partial(run_layout, trial, probed))[0]
+        assert outcome
+        return outcome
+
+    def _describe(self, trial: Trial, first: Finding) -> str:
+        what = first.stage if first.name == first.stage else f"{first.stage} ({first.name})"
+        amount = f"by {first.error:.1e} of its size" if math.isfinite(first.error) else "entirely"
+        text = f"At step {first.step} the first difference is in the {what}: it differs {amount}, on rank {first.rank}."
+        # Examples are packed to suit the mesh, so their activations cannot be compared token by token.
+        can_probe = trial.dtype == "float64" and not trial.job.has_examples
+        if not (self.locate and can_probe and first.stage in ("loss", "gradient")):
+            return text
+        reference, (_, wrong, _, ranks) = run_reference(trial, first.step), self._layout(trial, first.step)
+        settings = trial.job.settings
+        if not wrong:
+            causes = "train.compile, and without " * (settings.train.compile != "none")
+            causes += "a resume, and without " * (first.step == trial.legs[0].stop and trial.is_whole_loop)
+            return f"{text} It is gone without {causes}the skipping of padding and of tokens that are no target."
+        grads = [finding.name for finding in wrong if (finding.step, finding.stage) == (first.step, "gradient")]
+        place = first_parting(reference, ranks, settings.mesh.cp, settings.mesh.tp, grads)
+        return f"{text} The runs part in {place}." if place else text
