@@ -15,5 +15,6 @@ def test_the_last_rank_of_each_axis_is_traced_only_if_a_layer_asks_for_its_rank(
     monkeypatch.setattr(step_types, "trace_step", lambda *args: ranks.append(args[2]) or trace_step(*args))
     if asks:
         monkeypatch.setattr(RMSNorm, "forward", lambda norm, *args: (norm.mesh.tp.rank, forward(norm, *args))[1])
-    truemesh("check", keys={"model.name": "llama-tiny", "data.seq_len": 16} | mesh_keys("dp_shard=2,tp=2"))
+    keys = {"model.name": "llama-tiny", "data.seq_len": 16, "train.device": "cpu"}
+    truemesh("check", keys=keys | mesh_keys("dp_shard=2,tp=2"))
     assert ranks == expected

@@ -12,7 +12,8 @@ import torch.distributed.nn.functional as dist_nn
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed import get_rank
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 
@@ -121,6 +122,11 @@ def branch_at_the_end(mesh):
     x = typed(mesh, I)
     if mesh.tp.rank:
         x.mul_(2)
+
+
+@case("unchecked")
+def plain_value_inside_an_assert(mesh):
+    assert assert_type(typed(mesh, I) * float(mesh.tp.rank), {mesh.tp: I}) is not None
 
 
 @case("ok")
@@ -430,3 +436,64 @@ def parallelized(sequence_parallel, mesh):
 
 add("parallelize_module", "ok", partial(parallelized, False))
 add("parallelize_module with SequenceParallel", "ok", partial(parallelized, True))
+
+
+@case("ok")
+def device_mesh_from_a_tensor(mesh):
+    devices = DeviceMesh("cpu", torch.arange(dist.get_world_size()).view(mesh.dp.size, mesh.tp.size))
+    x = distribute_tensor(torch.ones(12, 12), devices, [Shard(0), Shard(1)])
+    assert_type(x.to_local(), {mesh.dp: S(0), mesh.tp: S(1)})
+
+
+@case("bug", "pending sum")
+def local_mean_of_a_dtensor(mesh):
+    distribute_tensor(torch.ones(12), mesh.device_mesh("tp"), [Shard(0)]).mean().to_local().exp()
+
+
+@case("unchecked", "FSDP")
+def fsdp(mesh):
+    fully_shard(nn.Linear(6, 6), mesh=mesh.device_mesh("tp"))(torch.ones(2, 6)).sum().backward()
+
+
+# Other habits.
+
+
+@case("ok")
+def own_slice_in_the_gathered_list(mesh):
+    x = typed(mesh, S(1))
+    parts = [torch.empty_like(x) for _ in range(mesh.tp.size)]
+    parts[mesh.tp.rank] = x
+    dist.all_gather(parts, x, group(mesh))
+    assert_type(torch.cat(parts, -1), {mesh.tp: I})
+    assert_type(x * 2, {mesh.tp: S(1)})
+
+
+@case("ok")
+def nn_gather_before_different_work(mesh):
+    whole = torch.cat(dist_nn.all_gather(typed(mesh, S(1), grad=True), group(mesh)), 1)
+    (whole @ typed(mesh, S(1), whole.shape[1], 2)).square().sum().backward()
+
+
+@case("ok")
+def noise_from_one_seed(mesh):
+    torch.manual_seed(1)
+    assert_type(typed(mesh, I) + torch.randn(8), {mesh.tp: I})
+
+
+@case("bug", "seed")
+def replicas_seeded_apart(mesh):
+    torch.manual_seed(mesh.tp.rank)
+    assert_type(nn.Linear(8, 8).weight, {mesh.tp: I})
+
+
+@case("unchecked", "chosen by the rank")
+def write_to_own_slice(mesh):
+    x = typed(mesh, I, 12, 2)
+    x.chunk(mesh.tp.size)[mesh.tp.rank].mul_(2)
+
+
+@case("bug")
+def sum_of_half_a_tensor(mesh):
+    x = typed(mesh, P)
+    dist.all_reduce(x[:2], group=group(mesh))
+    x.exp()

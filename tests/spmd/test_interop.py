@@ -19,7 +19,7 @@ from tests.spmd import megatron
 from tests.spmd.programs import PROGRAMS, outcome, surprise, typed
 from truemesh import _torch
 from truemesh.launch.local import launch
-from truemesh.spmd import I, S, assert_type, typecheck
+from truemesh.spmd import I, Mesh, MissingRule, S, assert_type, typecheck
 from truemesh.spmd.checker.interop import world
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -136,6 +136,12 @@ def _beside_one_device():
 @pytest.mark.slow
 def test_the_accepted_megatron_code_matches_one_device():
     assert launch(_beside_one_device, 2, "cpu")
+
+
+def test_the_rank_of_an_earlier_mesh_is_found_by_name():
+    factor = Mesh(tp=2).tp.rank + 1
+    with pytest.raises(MissingRule, match="uses factor"), typecheck(tp=2) as mesh:
+        typed(mesh, I) * factor
 
 
 def test_groups_are_found_by_their_ranks():

@@ -80,6 +80,17 @@ def check(settings: Settings, source: ModelSource, is_ours: bool = False) -> Rep
     return report
 
 
+def check_for_any_device(settings: Settings, source: ModelSource) -> Report:
+    """A recipe that names neither device nor dtype may be checked on a CPU, and then run on GPUs in bfloat16."""
+    report = check(settings, source)
+    if report.errors or settings.train.dtype == "bfloat16" or report.ranks == 1 or is_fallback(source.config):
+        return report
+    note("Check  also types the step in bfloat16, which GPUs would use. The bytes are those of float32.")
+    # The first pass has shown that no code learns its rank unseen.
+    narrow = check(settings.changed("train", dtype="bfloat16"), source, is_ours=True)
+    return replace(narrow, errors=[f"In bfloat16: {error}" for error in narrow.errors]) if narrow.errors else report
+
+
 def _with_rows_in_order(message: str) -> str:
     """The types know of equal slices, and not that the trainer gives each rank of cp two chunks of a row."""
     problem, label, fix = message.partition("fix: ")

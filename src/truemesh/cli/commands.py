@@ -123,8 +123,9 @@ def check(arguments: Namespace) -> Outcome:
     from truemesh.run.resolving import resolve_any_batch
 
     with files_as_input():
+        check_step = step_types.check if recipe.train.dtype or recipe.train.device else step_types.check_for_any_device
         settings, source, model = resolve_any_batch(recipe)
-        report = step_types.check(with_chosen_modes(settings, source, model), source)
+        report = check_step(with_chosen_modes(settings, source, model), source)
     result = {
         "ok": not report.errors,
         "ranks": report.ranks,

@@ -109,6 +109,12 @@ def _nodes(text: str) -> list[ast.AST]:
 @functools.lru_cache(32)
 def _reporting_lines(text: str, or_asserts: bool) -> set[int]:
     def reports(node: ast.AST) -> bool:
+        if not isinstance(node, ast.If | ast.Expr | ast.Assert):
+            return False
+        if any(
+            isinstance(each, ast.Lambda) or _identifier(each) in ("assert_type", "backward") for each in ast.walk(node)
+        ):
+            return False
         if isinstance(node, ast.If):
             return all(map(reports, [*node.body, *node.orelse]))
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):

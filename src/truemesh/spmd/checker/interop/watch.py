@@ -71,12 +71,12 @@ class RankWatch:
                 raise error
         if not self.peers or source.only_reports(frame := source.user_frame()):
             return list(numbers)
-        new = [t for t in operands if type(t) in (Tensor, torch.nn.Parameter) and not self._store.knows(t)]
+        new = [t for t in operands if type(t) in (Tensor, torch.nn.Parameter) and id(t) not in self._serials]
         details = [self._serial(each) if isinstance(each, Tensor) else str(each) for each in operands]
         place = f"{frame.f_code.co_name}:{frame.f_lineno}" if frame else ""
         found = self.peers.compare(f"{doing} in {place}", details, [*numbers, *map(_digest, new)])
         for tensor, digest in zip(new, found[len(numbers) :], strict=True):
-            if isinstance(digest, Table):
+            if isinstance(digest, Table) and self._store.with_notes(tensor) == [Type.replicated(tensor.shape)]:
                 self._mark_as_input(tensor, digest.atoms, "it was made with other values on each")
         return found[: len(numbers)]
 
@@ -94,11 +94,13 @@ class RankWatch:
             )
 
     def seed_of(self, generator: torch.Generator | None) -> Any:
-        """None where it is not known."""
+        """On real ranks, a digest of the generator's state. None where nothing is known."""
         if not self.peers:
             return None if generator else self._seed
-        seed = (generator or torch.default_generator).initial_seed()
-        return seed if generator or seed < _LARGEST_CHOSEN_SEED else None
+        if generator is None and torch.initial_seed() >= _LARGEST_CHOSEN_SEED:
+            return None
+        with _torch.without_modes():
+            return _digest((generator or torch.default_generator).get_state())
 
     def follow_seed(self, call: Call, operands: list[Tensor], outputs: list[Tensor], seed: Any) -> None:
         """After an op, with its seed if it is random. Without one, the rules take the ranks to draw apart."""
