@@ -54,6 +54,8 @@ class RankWatch:
             stack.enter_context(shims.installed(across_ranks, self._on_seed, self._on_literal))
             self._is_running, self._block = True, block
             stack.callback(setattr, self, "_is_running", False)
+            # Hooks on tensors keep the checker for long, and the frame would keep all the caller's variables.
+            stack.callback(setattr, self, "_block", None)
             yield
 
     def rank_on(self, atoms: Iterable[str]) -> Any:
@@ -127,7 +129,7 @@ class RankWatch:
         return serial, tuple(tensor.shape), str(tensor.dtype), str(getattr(tensor, "placements", ""))
 
     def _scan_for_plain_ranks(self) -> None:
-        if self._world.size == 1 or (self._has_told_a_rank and not self._was_joined):
+        if not self._is_running or self._world.size == 1 or (self._has_told_a_rank and not self._was_joined):
             return
         for frame in [*takewhile(lambda frame: frame is not self._block, source.callers()), self._block]:
             code = frame.f_code
