@@ -47,7 +47,7 @@ def open_model(recipe: Recipe) -> Opened:
     note(f"Model  {source.name}, from {setup.whose_weights}")
     show_unadapted(source, model)
     tell_of_muon(settings, source, model)
-    tell_of_bits(settings, checkpoint and checkpoint.identity)
+    tell_of_bits(settings, checkpoint)
     setup = replace(setup, settings=fit_to_memory(recipe, *setup.as_held(model)))
     files = checkpoint.model_files() if checkpoint else source.files
     return Opened(setup, own, files, has_plain_head(model), damaged)

@@ -170,7 +170,7 @@ def prepare_training(
         )
     as_held, model = job.as_held(model)
     show_overview(settings, source, model, job.rows, job.validation, job.pretrained is not None)
-    tell_of_bits(settings, checkpoint and checkpoint.identity)
+    tell_of_bits(settings, checkpoint)
     if fit and done < steps:
         job = replace(job, settings=fit(recipe, as_held, model))
     warn_of_left_out(part.corpus for rows in (job.rows, job.validation) if rows for part in rows.parts)

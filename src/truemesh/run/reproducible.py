@@ -2,14 +2,15 @@
 
 import math
 import platform
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from truemesh import devices
+from truemesh.checkpoint.reading import Checkpoint
 from truemesh.console import note, warn
 from truemesh.errors import InputError
+from truemesh.kernels.blas import better_blas
 from truemesh.layers.model import Model
 from truemesh.models.fallback.model import FallbackModel
 from truemesh.parallel.repeatable import fixed_threads
@@ -111,16 +112,15 @@ def conditions(settings: Settings) -> dict[str, Any]:
     train = settings.train
     if train.device == "cpu":
         hardware = {"the device": f"{platform.machine()} with {torch.backends.cpu.get_cpu_capability()}"}
-        hardware["the number of threads"] = str(fixed_threads())
+        hardware |= {"the number of threads": str(fixed_threads()), "BLAS": "OpenBLAS" if better_blas() else "torch's"}
     else:
         hardware = {"the device": devices.gpu_name(devices.current_device(train.device))}
     keys = {f"train.{key}": getattr(train, key) for key in ("dtype", "micro_batch", "compile", "compiler", "kernels")}
     return hardware | {"torch": str(torch.__version__)} | keys
 
 
-def tell_of_bits(settings: Settings, resumed: Mapping[str, Any] | None) -> None:
-    """`resumed` is the identity of the checkpoint that the run goes on from."""
-    train, then = settings.train, resumed and resumed.get("reproducible")
+def tell_of_bits(settings: Settings, resumed: Checkpoint | None) -> None:
+    train, then = settings.train, resumed.identity.get("reproducible", {}) if resumed else {}
     if not train.reproducible:
         if then:
             warn("The run had train.reproducible until now. From here on, its bits depend on the mesh.")
@@ -139,6 +139,6 @@ def tell_of_bits(settings: Settings, resumed: Mapping[str, Any] | None) -> None:
         warn("The run did not have train.reproducible until now. It has the same bits only from this checkpoint on.")
     now = conditions(settings) if then else {}
     if changes := [
-        f"{key} was {was} and is now {now[key]}" for key, was in (then or {}).items() if now.get(key, was) != was
+        f"{key} was {was} and is now {now[key]}" for key, was in then.items() if now.get(key, was) != was
     ]:
         warn(f"The bits will not be those of a run that had not stopped: {'; '.join(changes)}.")
