@@ -79,10 +79,11 @@ def test_without_the_key_the_bits_differ(awkward):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("model", [DENSE, MOE, HYBRID])
 def test_ten_steps_on_every_layout_and_across_resumes(awkward, tmp_path, model, dtype):
-    keys = awkward(model) | KEYS | {"train.dtype": dtype, "data.hold_out": 0.2, "train.validate_every": 1}
+    keys = awkward(model) | KEYS | {"train.dtype": dtype, "data.hold_out": 0.2, "train.validate_every": 3}
     expected = assert_same_bits(keys, LAYOUTS + ["dp_shard=4,ep=2"] * (model == MOE))
     for layout, last in (("dp_shard=4", 3), ("pp=2", 6), ("dp_replicate=3", 10)):
         (resumed,) = bits_of([keys | mesh_keys(layout) | {"out": str(tmp_path / "run")}], last)

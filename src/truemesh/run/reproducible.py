@@ -36,7 +36,7 @@ def fixed_micro_batch(batch: int, seq_len: int) -> int:
         return math.ceil(batch / size / ranks) * (_OVERHEAD + size * seq_len) / (_OVERHEAD + batch * seq_len / ranks)
 
     sizes = divisors(batch, at_most=min(_ENOUGH_TOKENS // seq_len, batch // _FEW_RANKS))
-    return min(sizes, key=lambda size: max(slowdown(size, ranks + 1) for ranks in range(_FEW_RANKS)))
+    return min(sizes, key=lambda size: max(slowdown(size, ranks) for ranks in divisors(batch, at_most=_FEW_RANKS)))
 
 
 def select_keys(recipe: Recipe) -> None:
@@ -138,7 +138,5 @@ def tell_of_bits(settings: Settings, resumed: Checkpoint | None) -> None:
     if resumed and not then:
         warn("The run did not have train.reproducible until now. It has the same bits only from this checkpoint on.")
     now = conditions(settings) if then else {}
-    if changes := [
-        f"{key} was {was} and is now {now[key]}" for key, was in then.items() if now.get(key, was) != was
-    ]:
+    if changes := [f"{key} was {was} and is now {now[key]}" for key, was in then.items() if now.get(key, was) != was]:
         warn(f"The bits will not be those of a run that had not stopped: {'; '.join(changes)}.")
