@@ -5,6 +5,7 @@ import tempfile
 from collections import defaultdict
 from contextlib import ExitStack
 from functools import partial
+from unittest.mock import patch
 
 from tests.fixtures import mesh_keys, metrics
 from tests.tracing import _assemble, _buffers
@@ -45,12 +46,8 @@ def assert_same_bits(keys, layouts):
 
 
 def _run_all(jobs, last):
-    limits = dict(ordered.BUCKET_ELEMENTS)
-    ordered.BUCKET_ELEMENTS.update(cpu=4000, gpu=40_000)  # so that a tiny model has several buckets
-    try:
+    with patch.multiple(ordered, _CPU_BUCKET=4000, _GPU_BUCKET=40_000):  # so that a tiny model has several
         return {number: _run(job, last or job.settings.train.steps) for number, job in jobs.items()}
-    finally:
-        ordered.BUCKET_ELEMENTS.update(limits)
 
 
 def _run(job, last):

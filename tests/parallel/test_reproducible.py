@@ -1,5 +1,6 @@
 """`train.reproducible`: the same bits on any mesh. Floats are compared with ==, and weights by their bytes."""
 
+import json
 import math
 
 import pytest
@@ -58,6 +59,7 @@ def test_an_exact_sum_has_no_order_and_keeps_what_is_not_finite():
     ("layout", "reason"),
     [
         ("tp=2,dp_shard=2", "mesh.tp = 2, since .* --mesh.tp 1 --mesh.dp-shard 4"),
+        ("grpo", "whose sampler"),
         ("cp=2", "mesh.cp = 2, since"),
         ("train.compile=full", "whose graph follows the mesh"),
         ("train.compile=blocks,train.recompute=selective", "--train.recompute full"),
@@ -66,7 +68,8 @@ def test_an_exact_sum_has_no_order_and_keeps_what_is_not_finite():
     ],
 )
 def test_what_is_not_covered_is_refused(layout, reason):
-    keys = {"model.name": "qwen3-moe-tiny", "train.reproducible": True} | mesh_keys(layout)
+    keys = {"model.name": "qwen3-moe-tiny", "train.reproducible": True}
+    keys |= {"task": layout} if layout == "grpo" else mesh_keys(layout)
     with pytest.raises(InputError, match=f"train.reproducible does not cover .*{reason}"):
         resolve(read_recipe(None, keys))
 
@@ -112,7 +115,7 @@ def test_it_is_the_plain_run_but_for_rounding(awkward, model, layout):
         ("gemma4-mixed", {"train.dtype": "bfloat16"}),
         ("nemotron-h", {}),
         ("qwen3-vl-moe-vision", {"data.pack": False, "data.shuffle": False, "train.batch": 4}),
-        ("qwen3", {"data.pack": False, "data.seq_len": 64, "moe.aux_loss": 0.0, "data.hold_out": 0.2}),
+        ("qwen3", {"data.pack": False, "data.seq_len": 128, "moe.aux_loss": 0.0, "data.hold_out": 0.2}),
         ("qwen3-next", {"optim.kind": "muon"}),
         ("gpt-oss", {"optim.kind": "muon", "train.dtype": "bfloat16"}),
         (DENSE, LORA | {"lora.dropout": 0.3}),
@@ -176,6 +179,17 @@ def test_an_engine(awkward, capfd):
     for each in seen[1:]:
         assert_close(each, seen[0], tolerance=0)
     assert "does not cover sampling" in capfd.readouterr().err
+
+
+@pytest.mark.slow
+def test_check_verify_and_plan(truemesh):
+    keys = {"model.name": "qwen3-moe-tiny", "data.seq_len": 48, "train.batch": 10, "train.dtype": "bfloat16"}
+    keys |= {"train.reproducible": True, "lora.rank": 2, "lora.dropout": 0.1, "lora.targets": ["q_proj", "experts"]}
+    for command in ("check", "verify"):
+        assert "random numbers" not in truemesh(command, keys=keys | mesh_keys("dp_shard=2,ep=2")).err
+    layouts = json.loads(truemesh("plan", "--devices", 3, "--hardware", "h100", "--json", keys=keys).out)["layouts"]
+    assert {(each["mesh"]["tp"], each["mesh"]["cp"], each["train"]["micro_batch"]) for each in layouts} == {(1, 1, 2)}
+    assert any(each["mesh"]["dp_shard"] == 3 for each in layouts)
 
 
 @pytest.mark.slow

@@ -29,11 +29,11 @@ from truemesh.spmd import Mesh, R, S, redistribute
 from truemesh.spmd.mesh import group_of
 
 # Gradients travel together until they are so many elements. A CPU's then stay in its cache.
-BUCKET_ELEMENTS = {"cpu": 1 << 20, "gpu": 1 << 26}
+_CPU_BUCKET, _GPU_BUCKET = 1 << 20, 1 << 26
 
 
 def bucket_elements(device_type: str) -> int:
-    return BUCKET_ELEMENTS["cpu" if device_type == "cpu" else "gpu"]
+    return _CPU_BUCKET if device_type == "cpu" else _GPU_BUCKET
 
 
 class _OnlyGathers(GatherPlan):

@@ -41,7 +41,7 @@ class Outcome(NamedTuple):
 def run_reference(trial: Trial, probed: int | None = None) -> Recording:
     """In float64 and in one piece: no accumulation, recomputation, compilation, shortcut, or validation on the way."""
     settings = trial.job.settings.model_copy(update={"mesh": MeshTable(), "checkpoint": CheckpointTable(every=0)})
-    plain: dict[str, Any] = {"dtype": "float64", "recompute": "none", "compile": "none"}
+    plain: dict[str, Any] = {"dtype": "float64", "recompute": "none", "compile": "none", "reproducible": False}
     settings = settings.changed("train", micro_batch=settings.train.batch, **plain)
     job = _in_folder(replace(trial.job, settings=settings, takes_shortcuts=False), trial, f"reference{probed or ''}")
     watch = Watch(trial, Comparison(trial.folder, True, 0, TOLERANCES[trial.dtype]), probed)

@@ -25,6 +25,8 @@ _OF_TENSORS = {
     "spmd.direct._SMALLEST_BYTES": Scaled(1 << 12, 1),
     "kernels.blas._SMALLEST": Scaled(1 << 16, 1),
     "parallel.graph._SMALL_SHARD": Scaled(1 << 8, 0),
+    "parallel.ordered._CPU_BUCKET": Scaled(1 << 12, 1 << 9),
+    "parallel.exact._CPU_SLAB": Scaled(1 << 11, 1 << 9),
     "parallel.packed._SLAB_ELEMENTS": Scaled(1 << 10, 1 << 9),
     "optim.dealing.ROUND_ELEMENTS": Scaled(1 << 12, 1 << 9),
     "hf.pretrained._SLAB_ELEMENTS": Scaled(1 << 8, 1 << 8),

@@ -135,7 +135,8 @@ class _Runner(ExitStack):
         amount = f"by {first.error:.1e} of its size" if math.isfinite(first.error) else "entirely"
         text = f"At step {first.step} the first difference is in the {what}: it differs {amount}, on rank {first.rank}."
         # Examples are packed to suit the mesh, so their activations cannot be compared token by token.
-        can_probe = trial.dtype == "float64" and not trial.job.has_examples
+        # Nor can those of a reproducible run, whose ranks take turns and have empty micro-batches.
+        can_probe = trial.dtype == "float64" and not (trial.job.has_examples or trial.job.settings.train.reproducible)
         if not (self.locate and can_probe and first.stage in ("loss", "gradient")):
             return text
         reference, (_, wrong, _, ranks) = run_reference(trial, first.step), self._layout(trial, first.step)
