@@ -62,3 +62,10 @@ def test_and_with_muon(run, task):
 @pytest.mark.parametrize("task", TASKS)
 def test_and_so_it_does_with_lora(run, task):
     assert_close(run(task, "dense", "pp=2,dp_shard=2,tp=2", 2), run(task, "dense", "", 2))
+
+
+@pytest.mark.slow
+def test_ranks_that_gather_adapters_at_each_use_pick_alike(model, tmp_path):
+    """Only some ranks have few targets here, and with picks the adapters are read in another order."""
+    layout = "dp_shard=3,train.weights=graph,train.hold_weights=false,train.batch=6,lora.rank=3"
+    assert len(runs.trained(runs.keys_of("dpo", model("dense"), tmp_path, layout=layout))["metrics"]) == 3
