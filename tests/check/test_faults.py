@@ -12,7 +12,6 @@ from tests.fixtures import mesh_keys, opened
 from tests.models.test_transformers import LOSS_TOLERANCE, compare_packed_evaluation, compare_three_steps
 from truemesh.batch import Batch
 from truemesh.check.step_types import check
-from truemesh.verifier.verify import verify
 from truemesh.engine import RankEngine
 from truemesh.launch.local import launch
 from truemesh.layers import linear
@@ -23,6 +22,7 @@ from truemesh.parallel.ranks import gather_objects
 from truemesh.run.recipe_file import read_recipe
 from truemesh.run.resolving import resolve_any_batch
 from truemesh.spmd import I, Mesh, P
+from truemesh.verifier.verify import verify
 
 
 def recipe_for(model, layout):

@@ -9,10 +9,10 @@ from tests.check.faults import HYBRID_FAULTS
 from tests.check.test_faults import assert_the_loss_goes_wrong
 from tests.fixtures import mesh_keys
 from truemesh.check.step_types import check
-from truemesh.verifier.verify import verify
 from truemesh.models.source import ModelSource
 from truemesh.run.recipe_file import read_recipe
 from truemesh.run.resolving import resolve_any_batch
+from truemesh.verifier.verify import verify
 
 
 class Planting(ModelSource):

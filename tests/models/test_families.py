@@ -19,6 +19,7 @@ from tests.tracing import assert_same
 from truemesh.errors import InputError
 from truemesh.layers.rope import LongRope
 from truemesh.models.config import config_file, defining_keys, read_config
+from truemesh.models.fit import Fit
 from truemesh.models.miniature import miniature
 from truemesh.spmd import Mesh
 
@@ -125,7 +126,7 @@ def test_a_published_config_is_read_in_silence_and_exported_as_the_same_model(ca
     del older.get("text_config", older)["rope_parameters"]
     for spelling in (exported, older):
         torch.testing.assert_close(rope_of(spelling), rope_of(PUBLISHED[name]), rtol=0, atol=0)
-    fixtures.build_model(miniature(config, 2, 2), Mesh())
+    fixtures.build_model(miniature(config, Fit(Mesh(tp=2), Mesh(tp=2))), Mesh())
 
 
 def test_a_mistral_with_layer_types_has_a_window_only_in_some_layers():

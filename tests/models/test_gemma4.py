@@ -24,6 +24,7 @@ from truemesh.errors import InputError
 from truemesh.files import write_files
 from truemesh.layers.model import reads_named
 from truemesh.models.config import config_file, defining_keys, read_config
+from truemesh.models.fit import Fit
 from truemesh.models.miniature import miniature
 from truemesh.models.registry import PRESETS
 from truemesh.parallel.partition import partition
@@ -165,9 +166,11 @@ def test_a_published_config_is_read_in_silence_and_exported_in_both_spellings(ca
 
 
 def test_a_miniature_shares_keys_and_splits_each_types_heads_as_the_original_does():
-    sliding, full = build_model(miniature(read_config(PRESETS["gemma-4-31b"], "preset"), 8, 4), Mesh()).blocks[:2]
+    sliding, full = build_model(
+        miniature(read_config(PRESETS["gemma-4-31b"], "preset"), Fit(Mesh(tp=8), Mesh(tp=4))), Mesh()
+    ).blocks[4:6]
     assert (sliding.self_attn.kv_heads, full.self_attn.kv_heads) == (4, 2)
-    small = build_model(miniature(read_config(PRESETS["gemma-4-e2b"], "preset"), 2, 2), Mesh())
+    small = build_model(miniature(read_config(PRESETS["gemma-4-e2b"], "preset"), Fit(Mesh(tp=2), Mesh(tp=2))), Mesh())
     read = {name for unit in small.units.values() for name in reads_named(unit)}
     assert {"keys of full_attention", "keys of sliding_attention", "per-layer inputs"} <= read
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any
+from unittest.mock import patch
 
 import truemesh
 from truemesh.check.trace import trace_step
@@ -19,6 +20,7 @@ from truemesh.models.source import ModelSource
 from truemesh.run.recipe import MeshTable
 from truemesh.run.settings import Settings
 from truemesh.spmd.checker.errors import ShardingError
+from truemesh.spmd.checker.mode import Checker
 from truemesh.verifier import thresholds
 from truemesh.verifier.trials import LONG_ROWS, Trial
 from truemesh.verifier.weight_files import is_at_hand
@@ -93,13 +95,13 @@ def _lines_left_out(settings: Settings, source: ModelSource, first: Trial) -> li
 
 
 def _branches(work: Callable[[], object], scaled: thresholds.Thresholds) -> set[Branch]:
-    with thresholds.using(scaled), console.capture(), tracing() as found:
+    with thresholds.using(scaled), console.capture(), _tracing() as found:
         work()
     return found
 
 
 @contextmanager
-def tracing() -> Iterator[set[Branch]]:
+def _tracing() -> Iterator[set[Branch]]:
     """Of truemesh and of the user's own code, in this thread."""
     found: set[Branch] = set()
     is_watched: dict[str, bool] = {}
@@ -120,10 +122,21 @@ def tracing() -> Iterator[set[Branch]]:
 
         return on_line
 
-    before = sys.gettrace()
-    sys.settrace(on_call)
-    try:
+    def untraced(*arguments: Any, dispatch: Callable[..., Any] = Checker.__torch_dispatch__) -> Any:
+        """Most of the time goes in typing each op."""
+        with _traced_by(None):
+            return dispatch(*arguments)
+
+    with patch.object(Checker, "__torch_dispatch__", untraced), _traced_by(on_call):
         yield found
+
+
+@contextmanager
+def _traced_by(function: Any) -> Iterator[None]:
+    before = sys.gettrace()
+    sys.settrace(function)
+    try:
+        yield
     finally:
         sys.settrace(before)
 

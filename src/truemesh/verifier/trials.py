@@ -31,11 +31,11 @@ LONG_ROWS = Scale(SHALLOW, tokens=1100, window=900, vocabulary=300, micro_batch=
 ROUNDED = Scale(SHALLOW, tokens=300, window=40, vocabulary=300, micro_batch=1, passes=3)
 # What a step leaves behind meets a larger step, and then a smaller one.
 _STEPS = (
-    Step(rows="few", has_images=False),
-    Step(is_filled=True, targets="all"),
-    Step(rows="ragged", is_filled=True, targets="in one row"),
+    Step(rows="few", targets="all", has_images=False),
+    Step(length="filled", targets="all"),
+    Step(rows="ragged", length="filled", targets="in one row"),
     Step(),
-    Step(targets="few", has_images=False),
+    Step(length="short", targets="few"),
 )
 
 
@@ -117,7 +117,9 @@ def small_trials(settings: Settings, source: ModelSource, meshes: list[MeshTable
     longest = min(settings.data.seq_len, _longest_row(first.job.source))
     if longest > 2 * SHORT_ROWS.tokens:
         scale = LONG_ROWS._replace(tokens=min(LONG_ROWS.tokens, longest))
-        yield trial(f"with rows of about {scale.tokens} tokens", meshes[0], scale, [Leg(0, 1)], (Step(is_filled=True),))
+        yield trial(
+            f"with rows of about {scale.tokens} tokens", meshes[0], scale, [Leg(0, 1)], (Step(length="filled"),)
+        )
     # Samples, and the choices in a layer that truemesh does not know, may turn on a rounding.
     is_smooth = not first.job.has_examples and first.job.source.build(Mesh()).has_only_known_layers()
     if (dtype := settings.train.dtype) == "bfloat16" or (dtype == "float32" and is_smooth):

@@ -13,8 +13,8 @@ from truemesh.data.rows import Rows
 class Step(NamedTuple):
     # "ragged" ones divide neither between the data ranks nor into micro-batches. The others are then empty.
     rows: Literal["all", "few", "ragged"] = "all"
-    # Whether each row's last document goes on to its end, which leaves nothing to pack again.
-    is_filled: bool = False
+    # Filled rows leave nothing to pack again, and short ones are packed into a few. Those have no images.
+    length: Literal["as given", "filled", "short"] = "as given"
     targets: Literal["as given", "all", "few", "in one row", "none"] = "as given"
     has_images: bool = True
 
@@ -31,9 +31,12 @@ class VariedRows(Rows):
         ragged = self.batch - (2 * self.data_ranks - 1 if self.batch > 2 * self.data_ranks else 1)
         count = max(1, {"all": self.batch, "few": self.batch // 4, "ragged": ragged}[step.rows])
         documents = super().__getitem__(index) if row < count else []
-        if documents and step.is_filled:
+        if step.length == "short":
+            kept = slice(1 + self.seq_len // 4)
+            documents = [Document(each.tokens[kept], each.targets[kept]) for each in documents[:1]]
+        if documents and step.length == "filled":
             documents[-1] = self._longer(documents[-1], self.seq_len - sum(len(each.tokens) for each in documents))
-        kind = step.targets if step.targets != "in one row" else "as given" if row == count // 2 else "none"
+        kind = step.targets if step.targets != "in one row" else "all" if row == count // 2 else "none"
         documents = [each._replace(targets=_targets(each, kind)) for each in documents]
         return documents if step.has_images else [each._replace(images=()) for each in documents]
 
@@ -54,5 +57,6 @@ def _targets(document: Document, kind: str) -> np.ndarray:
     targets = document.targets
     if kind == "all":
         return np.where(targets == NO_TARGET, document.tokens[0], targets)
-    first = {"none": len(targets), "few": len(targets) * 3 // 4}.get(kind, 0)
-    return np.where(np.arange(len(targets)) >= first, targets, NO_TARGET)
+    if kind == "few":
+        return np.where(np.arange(len(targets)) >= len(targets) * 3 // 4, document.tokens[0], NO_TARGET)
+    return np.full_like(targets, NO_TARGET) if kind == "none" else targets
