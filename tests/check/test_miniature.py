@@ -7,6 +7,7 @@ import pytest
 
 import truemesh
 from tests.fixtures import mesh_keys
+from truemesh.models.family import text_of
 from truemesh.models.fit import Fit, traits
 from truemesh.models.miniature import miniature
 from truemesh.models.source import find_model
@@ -68,8 +69,9 @@ def test_a_deep_model_keeps_twelve_layers_of_all_its_kinds(preset):
         return {frozenset(name for name, _ in block.named_parameters()) for block in model.blocks}
 
     source = find_model(preset)
-    small = source.builder.build(miniature(source.config, Fit(Mesh(), Mesh())), Mesh())
-    assert len(small.blocks) == 12
+    config = miniature(source.config, Fit(Mesh(), Mesh()))
+    small = source.builder.build(config, Mesh())
+    assert text_of(config)["num_hidden_layers"] == 12
     assert kinds(small) == kinds(source.build(Mesh()))
 
 
@@ -87,9 +89,9 @@ def test_the_passes_stay_odd_and_stand_to_the_stages_as_they_did(tmp_path, batch
 # Their values are a GPU's or inductor's, the format's or the model's own, or sizes of no tensor.
 _NO_THRESHOLDS = {
     "kernels": "peak cudnn delta_fla cpu_scan four_bit grouped places trials",
-    "layers": "mamba attention vision",
-    "parallel": "partition column_sums exact",
-    "optim": "newton_schulz muon",
+    "layers": "mamba attention vision stacked",
+    "parallel": "partition column_sums exact repeatable",
+    "optim": "newton_schulz muon repeatable",
     "checkpoint": "reading",
     "spmd": "mesh",
     "sampling": "setting",

@@ -88,7 +88,7 @@ class Comparison:
         seen, expected = zip(*gather_objects((self._seen, self._expected)), strict=True)
         findings = [*itertools.chain(*seen)]
         missing = set().union(*expected) - {finding[:3] for finding in findings}
-        findings += [Finding(*key, math.inf, 0) for key in sorted(missing)]
+        findings += [Finding(step, stage, name, math.inf, 0) for step, stage, name in sorted(missing)]
         self._seen, self._expected = [], set()
         self.max_error = max([self.max_error, *(finding.error for finding in findings)])
         self.wrong += [finding for finding in findings if finding.error > self.tolerance.limit]

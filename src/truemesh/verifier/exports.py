@@ -1,6 +1,6 @@
 """What is read from a run's last checkpoint by one process, and what that should be."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -20,6 +20,7 @@ from truemesh.models.source import ModelSource
 from truemesh.parallel.shard import Piece
 from truemesh.run.finding import merged, weights_of
 from truemesh.spmd import Mesh
+from truemesh.verifier.random_weights import read_from
 
 # So that an export has several files.
 _FILES = 3
@@ -58,8 +59,7 @@ def exported_weights(checkpoint: Checkpoint, source: ModelSource, folder: Path) 
                 for path in folder.glob("*.safetensors")
                 for name, each in load_file(path).items()
             }
-        own = {field.name: getattr(source, field.name) for field in fields(ModelSource)}
-        pretrained = weights_of(ModelSource(**own | {"name": str(folder), "folder": folder}), model)
+        pretrained = weights_of(read_from(folder, source), model)
     assert pretrained
     pretrained.load_weights(pieces)
     return pieces

@@ -9,7 +9,6 @@ from types import FrameType
 from typing import Any
 from unittest.mock import patch
 
-import truemesh
 from truemesh.check.trace import trace_step
 from truemesh.console import console
 from truemesh.devices import memory_of_a_rank
@@ -25,7 +24,7 @@ from truemesh.verifier import thresholds
 from truemesh.verifier.trials import LONG_ROWS, Trial
 from truemesh.verifier.weight_files import is_at_hand
 
-_OURS = Path(truemesh.__file__).parent
+_OURS = Path(__file__).parents[1]
 # What types the step is no part of it.
 _NOT_RUN = tuple(str(_OURS / name) for name in ("check", "spmd/checker", "verifier", "run/recipe.py"))
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")} | {"<"})

@@ -27,12 +27,12 @@ def small_meshes(mesh: MeshTable, ranks: int, fits: Callable[[MeshTable], bool])
         return next(filter(fits, sorted(among, key=lambda each: -len(_traits(each) & left))), None)
 
     whole = [each for each in options if _wide_parts(each) == _wide_parts(mesh)]
-    first = best([each for each in whole if each.ranks <= ranks]) or next(filter(fits, [*whole, mesh]), None)
-    chosen = []
-    while first and (gained := _traits(first) & left or not chosen) and len(chosen) < _MOST_MESHES:
-        chosen.append(first)
-        left -= _traits(first)
-        first = best([each for each in options if each.ranks <= ranks and _traits(each) & left]) if gained else None
+    following = best([each for each in whole if each.ranks <= ranks]) or next(filter(fits, [*whole, mesh]), None)
+    chosen: list[MeshTable] = []
+    while following and len(chosen) < _MOST_MESHES:
+        chosen.append(following)
+        left -= _traits(following)
+        following = best([each for each in options if each.ranks <= ranks and _traits(each) & left])
     return chosen, sorted(left)
 
 

@@ -46,8 +46,8 @@ def faults_in_sums(engine: RankEngine, batches: Sequence[Batch], run: RunPart) -
             what = wrong[0] if wrong[0] == _LOSS else f"the gradient of {wrong[0]}"
             faults.append(f"The sum of {what} over micro-batches and data ranks has less than float32's precision")
     dense = [name for name in first if name != _LOSS and name not in experts]
-    for axis, names in ((mesh.cp, dense), (mesh.tp, [name for name in dense if shards[name].declaration.tp is R])):
-        if axis.size > 1 and _is_bfloat16(first[name] for name in names):
+    for axis, summed in ((mesh.cp, dense), (mesh.tp, [name for name in dense if shards[name].declaration.tp is R])):
+        if axis.size > 1 and _is_bfloat16(first[name] for name in summed):
             faults.append(f"The sum of the gradients over {axis.name} has only bfloat16's precision")
     return faults
 

@@ -82,6 +82,9 @@ def first_parting(
     @cache
     def agrees(name: str, what: str) -> bool | None:
         having = [rank for rank in ranks if (name, what) in rank.arrays]
+        if what == "output gradient" and (whole := reference.arrays.get((name, what))) and not whole[0].ndim:
+            # Each term of a sum has the sum's gradient.
+            return all(np.allclose(rank.arrays[name, what], whole[0], _TOLERANCE, 0) for rank in having)
         sharding = having[0].types.get((name, what)) if having else None
         return _agrees(
             reference.arrays.get((name, what)), [rank.arrays[name, what] for rank in having], cp, tp, sharding

@@ -67,8 +67,13 @@ def as_pretrained(source: ModelSource, folder: Path, fixes_routing: bool) -> tup
     folder.mkdir()
     (folder / "config.json").write_bytes(source.files["config.json"])
     _write(weights, source, folder)
-    own = {field.name: getattr(source, field.name) for field in fields(ModelSource)}
-    return ModelSource(**own | {"name": str(folder), "folder": folder}), weights
+    return read_from(folder, source), weights
+
+
+def read_from(folder: Path, source: ModelSource) -> ModelSource:
+    """The same model, with its weights in this Hugging Face folder, also if they were a run's."""
+    plain = ModelSource(*(getattr(source, field.name) for field in fields(ModelSource)))
+    return replace(plain, name=str(folder), folder=folder)
 
 
 def _write(weights: dict[str, Tensor], source: ModelSource, folder: Path) -> None:

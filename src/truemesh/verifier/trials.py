@@ -114,7 +114,7 @@ def small_trials(settings: Settings, source: ModelSource, meshes: list[MeshTable
     # Time grows with ranks times layers.
     deep = next((mesh for mesh in meshes if mesh.ranks <= USUAL_RANKS), meshes[0])
     yield (first := loop("", meshes[0]))
-    longest = min(settings.data.seq_len, _longest_row(first.job.source))
+    longest = int(min(settings.data.seq_len, _longest_row(first.job.source)))
     if longest > 2 * SHORT_ROWS.tokens:
         scale = LONG_ROWS._replace(tokens=min(LONG_ROWS.tokens, longest))
         yield trial(

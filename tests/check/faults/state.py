@@ -85,22 +85,22 @@ def misplace_rows(first_row, resumed_after=0):
     wrap(Job, "share_of", share_of, when=lambda job, *args: job.steps_done > resumed_after)
 
 
-@fault(DP, "verify", r"step 4 .* rows")
+@fault(DP, "verify", r"step 5 .* rows")
 def position_lost_at_the_second_resume():
-    misplace_rows(lambda job, first: first - 2 * job.settings.train.batch, resumed_after=2)
+    misplace_rows(lambda job, first: first - 2 * job.settings.train.batch, resumed_after=3)
 
 
-@fault(DP, "verify", r"step [34] .* rows")
+@fault(DP, "verify", r"step [45] .* rows")
 def epoch_lost_at_a_resume():
     misplace_rows(lambda job, first: first % len(job.rows))
 
 
-@fault(DP, "verify", r"step 3 .* rows")
+@fault(DP, "verify", r"step 4 .* rows")
 def a_held_back_row_is_lost():
     misplace_rows(lambda job, first: first + 1)
 
 
-@fault(DP, "verify", r"step 3 .* updated weights")
+@fault(DP, "verify", r"step 4 .* updated weights")
 def schedule_restarts():
     def step(real, engine, *also):
         resumed_after = vars(engine).setdefault("resumed_after", engine.steps_done)
