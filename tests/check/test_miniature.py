@@ -18,7 +18,7 @@ from truemesh.spmd import Mesh
 from truemesh.verifier import thresholds
 from truemesh.verifier.meshes import small_meshes
 from truemesh.verifier.shrink import shrink
-from truemesh.verifier.trials import SHORT_ROWS
+from truemesh.verifier.trials import LOOP
 
 
 def test_traits_say_which_sizes_are_above_two_differ_and_divide():
@@ -79,7 +79,7 @@ def test_a_deep_model_keeps_twelve_layers_of_all_its_kinds(preset):
 def test_the_passes_stay_odd_and_stand_to_the_stages_as_they_did(tmp_path, batch, passes):
     keys = mesh_keys(f"pp=3,dp_shard=2,schedule=gpipe,train.batch={batch},train.micro_batch=3")
     settings, source, _ = resolve_any_batch(read_recipe(None, keys))
-    small, _ = shrink(settings, source, settings.mesh, SHORT_ROWS, tmp_path)
+    small, _ = shrink(settings, source, settings.mesh, LOOP.scale, tmp_path)
     ratio = {"passes": small.micro_batches, "pp": 3}
     assert traits(ratio) == traits(ratio | {"passes": settings.micro_batches})
     assert small.micro_batches % 2 == settings.micro_batches % 2

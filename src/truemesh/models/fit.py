@@ -15,6 +15,8 @@ DEEP = 12
 # Room for each kind of layer that a family has.
 SHALLOW = 4
 _MOST_KEPT_EXPERTS = 16
+# More than a byte can count.
+_MANY_EXPERTS = 288
 
 
 def traits(sizes: Mapping[str, int]) -> set[str]:
@@ -50,6 +52,7 @@ class Fit:
     # The most tokens in a sliding window.
     window: int = 5
     least_vocabulary: int = 67
+    keeps_experts: bool = False
 
     @property
     def tp(self) -> int:
@@ -69,12 +72,14 @@ class Fit:
             return found | {f"one each: {own == 1}", f"over ten: {count > 10}", f"even: {own % sharers == 0}"}
 
         original, ep = self.all_experts or 12 * self.mesh.ep.size, self.small_mesh.ep.size
+        if self.keeps_experts and min(original, _MANY_EXPERTS) % ep == 0:
+            return min(original, _MANY_EXPERTS)
         counts = [original] * (original <= _MOST_KEPT_EXPERTS) + [*range(12, 49), *range(4, 12), 4 * ep]
         options = (count for count in counts if count % ep == 0)
         return closest(traits_of(original, self.mesh), options, lambda count: traits_of(count, self.small_mesh))
 
     def vocabulary(self, original: int) -> int:
-        return self.width(original, self.least_vocabulary)
+        return min(original, self.width(original, self.least_vocabulary))
 
     def top_k(self, original: int) -> int:
         """Of the experts that a token chooses."""

@@ -11,6 +11,8 @@ from truemesh.models.fit import Fit, closest, traits
 from truemesh.models.registry import FAMILIES
 
 _HEAD_DIM = 8
+# A norm over a few features meets values near 0, and with a smaller one would blow their rounding up.
+_NORM_EPS = 1e-2
 
 
 def miniature(config: Config, fit: Fit) -> dict[str, Any] | None:
@@ -42,6 +44,7 @@ def _of_family(family: Family, config: Config, fit: Fit) -> dict[str, Any] | Non
     }
     for key in config.keys() & {"bos_token_id", "eos_token_id"}:  # transformers warns of those past the vocabulary
         small[key] = None if config[key] is None else 2
+    small |= {key: max(config[key], _NORM_EPS) for key in config.keys() & {"rms_norm_eps", "layer_norm_epsilon"}}
     if config.get("intermediate_size"):
         small["intermediate_size"] = fit.width(config["intermediate_size"], 37)
     small |= (own := family.shrink(config, fit))

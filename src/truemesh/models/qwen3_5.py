@@ -135,7 +135,7 @@ def _settle(config: dict[str, Any]) -> None:
 def shrink_mixers(config: Config, fit: Fit) -> Config:
     key_heads, value_heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
     heads = fit.heads(key_heads)
-    return linear(heads, heads * min(3, value_heads // key_heads), 6, 5)
+    return linear(heads, heads * min(3, value_heads // key_heads), 12, 10)
 
 
 def _shrink(config: Config, fit: Fit) -> Config:

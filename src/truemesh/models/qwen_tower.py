@@ -66,7 +66,7 @@ def shrink(config: Config, fit: Fit) -> Config:
     small: dict[str, Any] = sizes(depth, 8 * heads, hidden, heads) | {"patch_size": 2, "num_position_embeddings": 9}
     small |= {"spatial_merge_size": min(vision["spatial_merge_size"], 2), "out_hidden_size": text["hidden_size"]}
     if tapped := vision.get(DEEPSTACK):
-        small[DEEPSTACK] = [*range(depth)][: len(tapped)]
+        small[DEEPSTACK] = [*range(min(depth, text["num_hidden_layers"]))][: len(tapped)]
     tokens = {key: text["vocab_size"] - index for index, key in enumerate(VISION_TOKENS, start=1)}
     return {"vision_config": {**vision, **small}, **tokens}
 

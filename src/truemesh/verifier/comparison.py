@@ -38,14 +38,21 @@ STAGES = (
 
 
 class Tolerance(NamedTuple):
-    # Of the largest difference, as a share of the tensor's largest value.
+    # Of the difference's size, as a share of the tensor's.
     limit: float
     # A tensor that is zero in theory holds only rounding noise, so it is measured against at least this share of the
-    # largest value of its kind.
+    # largest size of its kind.
     floor: float
+    # A size is the largest value, or the root mean square, in which a few unlucky roundings count for little.
+    is_of_mean: bool = False
+
+    def size_of(self, values: torch.Tensor) -> float:
+        if not values.numel():
+            return 0.0
+        return float(values.square().mean().sqrt() if self.is_of_mean else values.abs().max())
 
 
-TOLERANCES = {"float64": Tolerance(1e-9, 1e-3), "float32": Tolerance(1e-3, 1e-2), "bfloat16": Tolerance(0.2, 0.1)}
+TOLERANCES = {"float64": Tolerance(1e-9, 1e-3), "float32": Tolerance(1e-3, 1e-2), "bfloat16": Tolerance(0.2, 0.1, True)}
 
 
 class Finding(NamedTuple):
@@ -80,7 +87,9 @@ class Comparison:
         stored, scales = set(file.keys()), file.metadata()
         self._expected |= {(step, stage, name) for name in stored}
         for name, piece in pieces.items():
-            error = _difference(piece, file, name) / float(scales[f"scale/{name}"]) if name in stored else math.inf
+            error = math.inf
+            if name in stored:
+                error = _difference(piece, file, name, self.tolerance) / float(scales[f"scale/{name}"])
             self._seen.append(Finding(step, stage, name, error, self.rank))
 
     def has_parted(self) -> bool:
@@ -99,7 +108,7 @@ class Comparison:
             name: piece.values.detach().to("cpu", torch.float64, copy=True).contiguous()
             for name, piece in pieces.items()
         }
-        peaks = {name: float(t.abs().max()) if t.numel() else 0.0 for name, t in tensors.items()}
+        peaks = {name: self.tolerance.size_of(t) for name, t in tensors.items()}
         of_kinds: dict[str, float] = {}
         for name, peak in peaks.items():
             of_kinds[_kind(name)] = max(peak, of_kinds.get(_kind(name), 0))
@@ -113,14 +122,15 @@ def _kind(name: str) -> str:
     return "count" if name.endswith("tokens") else name.rpartition("/")[0].partition("/")[0]
 
 
-def _difference(piece: Piece, file: Any, name: str) -> float:
+def _difference(piece: Piece, file: Any, name: str, tolerance: Tolerance) -> float:
     values = piece.values
     if not values.numel():  # this rank holds none of it
         return 0.0
     expected = file.get_slice(name)[piece.box] if values.ndim else file.get_tensor(name)
     if values.shape != expected.shape or list(piece.shape) != file.get_slice(name).get_shape():
         return math.inf
-    return float((values.detach().cpu().double() - expected).abs().nan_to_num(math.inf, math.inf).max())
+    size = tolerance.size_of(values.detach().cpu().double() - expected)
+    return math.inf if math.isnan(size) else size
 
 
 def documents(batches: Sequence[Batch], mesh: Mesh) -> dict[str, Piece]:
@@ -128,6 +138,8 @@ def documents(batches: Sequence[Batch], mesh: Mesh) -> dict[str, Piece]:
     own = []
     for batch in batches:
         fields = {name: whole_rows(each, mesh.cp).cpu().flatten(0, 1) for name, each in batch.by_token().items()}
+        if "coordinates" not in fields:  # they are the positions, where no document of the step has an image
+            fields["coordinates"] = fields["positions"].unsqueeze(1).expand(-1, 3)
         numbers = fields["places"] // DOCUMENT_STRIDE
         fields["places"] = fields["places"] % DOCUMENT_STRIDE
         rows = torch.arange(len(numbers)) * len(batch.tokens) // len(numbers)
@@ -138,9 +150,7 @@ def documents(batches: Sequence[Batch], mesh: Mesh) -> dict[str, Piece]:
     place = mesh.pp.rank, mesh.cp.rank, mesh.tp.rank
     found = [each for at, part in gather_objects((place, own)) if at == place for each in part]
     found.sort(key=lambda document: [*document.values()])
-    return {
-        name: Piece.whole(torch.tensor([x for each in found for x in each[name]])) for name in batches[0].by_token()
-    }
+    return {name: Piece.whole(torch.tensor([x for each in found for x in each[name]])) for name in fields}
 
 
 def numbers_in(value: Any, name: str) -> dict[str, Piece]:

@@ -1,10 +1,9 @@
 """No two layouts draw the same masks. So dropout only scales, and the random numbers that it would use are compared."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -36,22 +35,27 @@ class Dropout:
 
     @contextmanager
     def replaced(self) -> Iterator[None]:
-        # The alpha dropouts are off by default.
-        own = {name: partial(self._scaled, "alpha" not in name) for name in _DROPOUTS}
-        with _torch.replacing_functions(own):
+        with _torch.replacing_functions({name: self._stand_in(name) for name in _DROPOUTS}):
             yield
 
-    def _scaled(
-        self, default: bool, x: Tensor, p: float = 0.5, training: bool | None = None, *_: bool, **__: bool
-    ) -> Tensor:
-        if not (p and (default if training is None else training)):
-            return x
+    def _stand_in(self, name: str) -> Callable[..., Tensor]:
+        is_on_by_default = "alpha" not in name
+
+        def scaled(input: Tensor, p: float = 0.5, training: bool = is_on_by_default, inplace: bool = False) -> Tensor:
+            if not (p and training):
+                return input
+            if not torch.compiler.is_compiling():
+                self._note(input.device)
+            return input * (1 - p / 2)
+
+        return scaled
+
+    def _note(self, device: torch.device) -> None:
         # Without gradients a training forward is only a rehearsal, which is meant to draw the same.
-        if not torch.compiler.is_compiling() and self.now and (self.is_evaluating or torch.is_grad_enabled()):
+        if self.now and (self.is_evaluating or torch.is_grad_enabled()):
             during = "forward" if _torch.running_autograd_node() is None else "recomputation"
-            value = torch.rand((), dtype=torch.float64, device=x.device).item()
+            value = torch.rand((), dtype=torch.float64, device=device).item()
             self.draws.append(Draw(*self.now, "evaluation" if self.is_evaluating else during, value))
-        return x * (1 - p / 2)
 
 
 def fault_in(of_ranks: Sequence[Sequence[Draw]]) -> str | None:

@@ -12,12 +12,12 @@ from unittest.mock import patch
 from truemesh.check.trace import trace_step
 from truemesh.console import console
 from truemesh.devices import memory_of_a_rank
-from truemesh.errors import InputError
 from truemesh.models.custom import is_custom
 from truemesh.models.family import is_fallback
 from truemesh.models.source import ModelSource
 from truemesh.run.recipe import MeshTable
 from truemesh.run.settings import Settings
+from truemesh.run.tasks.finding import task_class
 from truemesh.spmd.checker.errors import ShardingError
 from truemesh.spmd.checker.mode import Checker
 from truemesh.verifier import thresholds
@@ -50,14 +50,11 @@ def of_miniature(settings: Settings, source: ModelSource, first: Trial, lost_tra
         gaps.append("the GPU's kernels and collectives")
     if train.compile != "none" and train.compiler == "inductor":
         gaps.append("the code that inductor makes: the graphs were traced, and run op by op")
-    if settings.data.seq_len > LONG_ROWS.tokens:
-        gaps.append(f"tokens past the first {LONG_ROWS.tokens} of a row")
+    if settings.data.seq_len > LONG_ROWS.scale.tokens:
+        gaps.append(f"tokens past the first {LONG_ROWS.scale.tokens} of a row")
     if settings.model.pretrained and source.folder and not is_at_hand(source):
         gaps.append(f"reading the files of {source.name}, which were not downloaded: others stood in for them")
-    if lines := _lines_left_out(settings, source, first):
-        more = f" and {len(lines) - _SHOWN_LINES} more" if len(lines) > _SHOWN_LINES else ""
-        gaps.append(f"code that only the true size reaches: {', '.join(lines[:_SHOWN_LINES])}{more}")
-    return gaps
+    return gaps + _code_left_out(settings, source, first)
 
 
 def can_split(settings: Settings, small: ModelSource, mesh: MeshTable) -> bool:
@@ -77,20 +74,24 @@ def _fits_this_machine(mesh: MeshTable) -> bool:
     return memory_of_a_rank("cpu", mesh.ranks) >= 2**30 / 2
 
 
-def _lines_left_out(settings: Settings, source: ModelSource, first: Trial) -> list[str]:
+def _code_left_out(settings: Settings, source: ModelSource, first: Trial) -> list[str]:
     """Both steps are traced on fake tensors, as `check` does it. Kernels do not run on those."""
     if is_fallback(source.config):
         return []
     small = first.job.settings.changed("train", dtype=settings.train.dtype)
+    if task_class(settings)(settings).other_model():  # which a trace takes at its true size
+        settings, small = (each.model_copy(update={"task": "lm"}) for each in (settings, small))
     try:
         # First, so that what runs only once in a process is the miniature's.
         seen = _branches(lambda: trace_step(small, first.job.source, rank=0), thresholds.SOME)
         left = _branches(lambda: trace_step(settings.changed("train", device="cpu"), source, rank=0), {}) - seen
         for scaled in (thresholds.TRUE, thresholds.MOST):
             left -= _branches(lambda: trace_step(small, first.job.source, rank=0), scaled) if left else left
-    except (ShardingError, InputError):  # which `check` reports
-        return []
-    return [f"{_short(file)}:{line}" for file, line in sorted({(file, line) for file, _, line in left})]
+    except Exception:
+        return ["any code that only the true size reaches: the step could not be traced, and `truemesh check` says why"]
+    lines = [f"{_short(file)}:{line}" for file, line in sorted({(file, line) for file, _, line in left})]
+    more = f" and {len(lines) - _SHOWN_LINES} more" if len(lines) > _SHOWN_LINES else ""
+    return [f"code that only the true size reaches: {', '.join(lines[:_SHOWN_LINES])}{more}"] if lines else []
 
 
 def _branches(work: Callable[[], object], scaled: thresholds.Thresholds) -> set[Branch]:

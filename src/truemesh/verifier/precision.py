@@ -6,6 +6,7 @@ gradient is the sum of its parts' gradients to float32's precision, and a float3
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
@@ -20,19 +21,19 @@ _LIMIT = 2**-15
 # Fewer values than this may agree or differ by chance.
 _ENOUGH = 24
 _LOSS = "the loss"
-# Runs these micro-batches, scaled as the whole step is. Returns the loss and each gradient, and leaves no trace.
-RunPart = Callable[[Sequence[Batch]], tuple[Tensor, dict[str, Tensor]]]
+# Within it, the engine has the loss and the gradients of these micro-batches alone, scaled as the whole step's are.
+RunPart = Callable[[Sequence[Batch]], AbstractContextManager[None]]
 
 
 def faults_in_sums(engine: RankEngine, batches: Sequence[Batch], run: RunPart) -> list[str]:
-    """Every rank calls this."""
+    """After the step's `forward_backward`. Every rank calls this."""
 
     def of(is_kept: Callable[[int], bool]) -> dict[str, Tensor]:
-        loss, grads = run([batch if is_kept(index) else _blank(batch) for index, batch in enumerate(batches)])
-        return {_LOSS: loss} | grads
+        with run([batch if is_kept(index) else _blank(batch) for index, batch in enumerate(batches)]):
+            return _results(engine)
 
     mesh, faults, shards = engine.mesh, [], engine.shards
-    whole = first = of(lambda _: True)
+    whole = first = _results(engine)
     experts = {name for name in whole if name != _LOSS and shards[name].declaration.per_expert}
     # Under ep, the tokens of several data ranks meet in one product, which is rounded as a whole.
     are_mixed = math.prod(mesh.atoms[atom] for atom in mesh.ep.atoms if atom in mesh.dp.atoms) > 1
@@ -73,6 +74,15 @@ def gradient_norm(engine: RankEngine) -> float:
 def faults_in_norm(of_step: Tensor, apart: float) -> list[str]:
     is_right = math.isclose(float(of_step), apart, rel_tol=_LIMIT)
     return [] if is_right else [f"The gradient norm is {float(of_step):.7g}, and that of the gradients {apart:.7g}"]
+
+
+def _results(engine: RankEngine) -> dict[str, Tensor]:
+    grads = {
+        name: shard.piece(grad).values.clone()
+        for name, shard in engine.shards.items()
+        if (grad := shard.grad) is not None
+    }
+    return {_LOSS: engine.pending[-1].loss, **grads}
 
 
 def _blank(batch: Batch) -> Batch:

@@ -17,12 +17,12 @@ from truemesh.parallel.ranks import gather_objects
 from truemesh.run.folder import RunFolder, read_lines
 from truemesh.run.job import Job
 from truemesh.run.loop import run_steps
-from truemesh.run.recipe import CheckpointTable, MeshTable
 from truemesh.spmd import Mesh
-from truemesh.verifier import dropout, exports, thresholds
+from truemesh.verifier import dropout, exports, invariants, thresholds
 from truemesh.verifier.comparison import TOLERANCES, Comparison, Finding, numbers_in
 from truemesh.verifier.probe import Recording
 from truemesh.verifier.random_weights import drawing_rough
+from truemesh.verifier.reference import adamw_by_its_formula, plain_job
 from truemesh.verifier.trials import Trial
 from truemesh.verifier.watched import Watch, WatchedEngine
 
@@ -39,17 +39,15 @@ class Outcome(NamedTuple):
 
 
 def run_reference(trial: Trial, probed: int | None = None) -> Recording:
-    """In float64 and in one piece: no accumulation, recomputation, compilation, shortcut, or validation on the way."""
-    settings = trial.job.settings.model_copy(update={"mesh": MeshTable(), "checkpoint": CheckpointTable(every=0)})
-    plain: dict[str, Any] = {"dtype": "float64", "recompute": "none", "compile": "none", "reproducible": False}
-    settings = settings.changed("train", micro_batch=settings.train.batch, **plain)
-    job = _in_folder(replace(trial.job, settings=settings, takes_shortcuts=False), trial, f"reference{probed or ''}")
+    """It validates only at the end, so that what a validation leaves behind shows."""
+    # A probe compares activations row by row.
+    job = _in_folder(plain_job(trial.job, keeps_rows=bool(probed)), trial, f"reference{probed or ''}")
     watch = Watch(trial, Comparison(trial.folder, True, 0, TOLERANCES[trial.dtype]), probed)
     whole = [thresholds.OF_BOTH, thresholds.NONE] if job.source.small else []
-    with thresholds.using(*whole), drawing_rough(), watch.dropout.replaced():
+    with thresholds.using(*whole), drawing_rough(), watch.dropout.replaced(), adamw_by_its_formula():
         engine, last = _engine(job, job.connect(), watch), probed or (trial.steps if trial.dtype == "float64" else 1)
         run_steps(replace(job, validation=None), engine, last, shown=False)
-        if probed or not trial.is_whole_loop:
+        if probed or not trial.plan.goes_to_the_end:
             return watch.recording
         if job.validation:  # row by row, so that no batch is padded
             run_steps(replace(job, settings=job.settings.changed("train", micro_batch=1)), engine, last, shown=False)
@@ -81,7 +79,7 @@ def run_layout(trial: Trial, probed: int | None, rank: Rank) -> Outcome | None:
 
 
 def _run_legs(job: Job, mesh: Mesh, watch: Watch) -> None:
-    legs, probed = watch.trial.legs, watch.probed
+    legs, probed = watch.trial.plan.legs, watch.probed
     for watch.leg, leg in enumerate(legs):
         # Hooks do not run inside a compiled block. Nor is a resumed run compiled otherwise than a new one.
         if probed or leg.start:
@@ -154,10 +152,10 @@ def _read_checkpoints(job: Job, engine: WatchedEngine, watch: Watch) -> None:
     trial, mesh = watch.trial, engine.mesh
     own, state = _newest(job.run, mesh), job.saved_part(engine.state)
     if trial.dtype != "float64":
-        before = engine.copy_of_state()
-        own.load(state)
-        watch.faults += [f"A checkpoint does not give back all bits of {key}" for key in engine.changed_since(before)]
-    if not trial.is_whole_loop:
+        resumed = replace(job, checkpoint=own).build_engine(mesh)
+        lost = invariants.first_changed(invariants.copy_of(engine.state), resumed.state)
+        watch.faults += [f"A resume does not give back all bits of {key}" for key in lost]
+    if not trial.plan.goes_to_the_end:
         return
     watch.see(trial.steps, "final state", state.pieces() | _packed(job, engine))
     for piece in state.pieces().values():
@@ -166,7 +164,7 @@ def _read_checkpoints(job: Job, engine: WatchedEngine, watch: Watch) -> None:
     watch.see(trial.steps, _READ_ELSEWHERE, state.pieces(), like="final state")
     if mesh.rank == 0:
         _see_lines(job, watch)
-        with thresholds.using(trial.legs[0].thresholds):
+        with thresholds.using(thresholds.SOME if job.source.small else {}):
             watch.see(trial.steps, _READ_ELSEWHERE, exports.whole_state(own), like="final state")
             watch.see(trial.steps, "export", exports.exported_weights(own, job.source, trial.folder / "export"))
             if own.base and not job.source.mtp_depths and job.settings.lora.base != "nf4":  # which peft has no form for
@@ -182,4 +180,5 @@ def _packed(job: Job, engine: WatchedEngine) -> dict[str, Any]:
 
 def _see_lines(job: Job, watch: Watch) -> None:
     lines = {"metrics": read_lines(job.run.metrics), "validation": read_lines(job.run.validation)[-1:]}
+    watch.faults += [fault for line in lines["validation"] for fault in invariants.faults_in_means(line)]
     watch.see(watch.trial.steps, "logged lines", {name.strip(): each for name, each in numbers_in(lines, "").items()})

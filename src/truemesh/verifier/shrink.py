@@ -42,7 +42,7 @@ class Scale(NamedTuple):
     vocabulary: int
     micro_batch: int
     passes: int
-    # Whether packed weights keep their whole blocks.
+    # Whether it keeps its hundreds of experts, and packed weights their whole blocks.
     is_wide: bool = False
 
 
@@ -59,15 +59,8 @@ def small_source(settings: Settings, source: ModelSource, mesh: MeshTable, scale
     else:
         experts = replace(source, lora=None).build(Mesh()).expert_multiple if _may_have_experts(source) else 0
         block = _PACKED_BLOCK if scale.is_wide and (source.mxfp4 or settings.lora.base == "nf4") else 1
-        fit = Fit(
-            Mesh(**settings.mesh.layout),
-            Mesh(**mesh.layout),
-            experts,
-            scale.layers,
-            block,
-            scale.window,
-            scale.vocabulary,
-        )
+        meshes = Mesh(**settings.mesh.layout), Mesh(**mesh.layout)
+        fit = Fit(*meshes, experts, scale.layers, block, scale.window, scale.vocabulary, scale.is_wide)
         if not (config := miniature(source.config, fit)):
             return None
     files = default_processor_files(config) if has_tower(config) else dict(source.files)
@@ -130,7 +123,7 @@ def _write_data(small: Recipe, writer: RowWriter, folder: Path) -> None:
         SourceTable(path=writer.write(folder / f"{index}.jsonl", -(-documents // len(entries))), weight=entry.weight)
         for index, entry in enumerate(entries)
     ]
-    counts = (3 * small.train.micro_batch * small.mesh.data_ranks + 1, 1)
+    counts = (5 * small.train.micro_batch * small.mesh.data_ranks + 1, 1)
     data.validation = [
         SourceTable(path=writer.write(folder / f"validation-{count}.jsonl", count))
         for count in counts[: len(data.validation) or bool(data.hold_out)]

@@ -1,14 +1,19 @@
 """The runs that `verify` makes of a recipe. Each is like the real run in another respect."""
 
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from truemesh.check.kinds import kinds_of
+from truemesh.console import console
+from truemesh.models.custom import is_custom
 from truemesh.models.fallback.positions import positions_of
-from truemesh.models.family import is_fallback
+from truemesh.models.family import is_fallback, text_of
 from truemesh.models.fit import DEEP, SHALLOW
 from truemesh.models.source import ModelSource
 from truemesh.parallel.blocks import modes_in_turn
@@ -19,24 +24,10 @@ from truemesh.spmd import Mesh
 from truemesh.verifier import thresholds
 from truemesh.verifier.meshes import USUAL_RANKS
 from truemesh.verifier.random_weights import as_pretrained
-from truemesh.verifier.shrink import Scale, shrink
+from truemesh.verifier.shrink import Scale, shrink, small_source
 from truemesh.verifier.thresholds import Thresholds
 from truemesh.verifier.varied_rows import Step, VariedRows
 from truemesh.verifier.weight_files import has_weights
-
-SHORT_ROWS = Scale(DEEP, tokens=26, window=5, vocabulary=67, micro_batch=3, passes=9)
-# Past every threshold of tokens on a CPU.
-LONG_ROWS = Scale(SHALLOW, tokens=1100, window=900, vocabulary=300, micro_batch=1, passes=2, is_wide=True)
-# Past the whole numbers that bfloat16 has.
-ROUNDED = Scale(SHALLOW, tokens=300, window=40, vocabulary=300, micro_batch=1, passes=3)
-# What a step leaves behind meets a larger step, and then a smaller one.
-_STEPS = (
-    Step(rows="few", targets="all", has_images=False),
-    Step(length="filled", targets="all"),
-    Step(rows="ragged", length="filled", targets="in one row"),
-    Step(),
-    Step(length="short", targets="few"),
-)
 
 
 class Leg(NamedTuple):
@@ -47,17 +38,50 @@ class Leg(NamedTuple):
     thresholds: Thresholds = thresholds.TRUE
 
 
-# The second takes up a checkpoint that was written while the first went on.
-_LOOP = (Leg(0, 4, thresholds.SOME), Leg(3, 4, thresholds.MOST), Leg(4, 5))
+class Plan(NamedTuple):
+    # What it has that the first trial has not, in words.
+    about: str
+    scale: Scale
+    legs: Sequence[Leg]
+    steps: tuple[Step, ...]
+    dtype: str = "float64"
+    # Whether it validates, and its last checkpoint is then read on another mesh and exported.
+    goes_to_the_end: bool = False
+
+    def scaled(self, **sizes: Any) -> "Plan":
+        return self._replace(scale=self.scale._replace(**sizes))
+
+
+_FULL_STEP = Step(length="filled", targets="all")
+LOOP = Plan(
+    "",
+    Scale(layers=3, tokens=26, window=5, vocabulary=67, micro_batch=3, passes=9),
+    # The second takes up a checkpoint that was written while the first went on.
+    (Leg(0, 4, thresholds.SOME), Leg(3, 4), Leg(4, 5, thresholds.MOST)),
+    # What a step leaves behind meets a larger step, and then a smaller one.
+    (
+        Step(rows="few", length="equal", targets="all"),
+        _FULL_STEP,
+        Step(rows="ragged", length="filled", targets="in one row"),
+        Step(length="short", targets="few"),
+        Step(),
+    ),
+    goes_to_the_end=True,
+)
+_MANY_LAYERS = LOOP._replace(legs=[Leg(0, 1)], steps=(Step(),)).scaled(layers=DEEP, micro_batch=1, passes=1)
+# Past every threshold of tokens on a CPU.
+LONG_ROWS = Plan("", Scale(2, 1100, 900, 300, 1, 1, is_wide=True), [Leg(0, 1)], (Step(length="filled"),))
+# Past the whole numbers that bfloat16 has.
+_ROUNDED = Plan(
+    "", Scale(2, 520, 400, 300, 1, 2), [Leg(0, 2, thresholds.OF_LONGER_ROWS)], (_FULL_STEP, Step(targets="none"))
+)
 
 
 @dataclass(frozen=True)
 class Trial:
-    # What it has that the first has not, in words.
-    about: str
+    plan: Plan
     job: Job
     folder: Path
-    legs: Sequence[Leg]
     # What the job's pretrained weights should be read as, if they are made up.
     weights: Mapping[str, Tensor] = field(default_factory=dict)
     # Whether the numbers of both runs can be expected to agree.
@@ -65,86 +89,81 @@ class Trial:
 
     @property
     def dtype(self) -> str:
-        return self.job.settings.train.dtype
+        return self.plan.dtype
 
     @property
     def steps(self) -> int:
-        return self.legs[-1].stop
-
-    @property
-    def is_whole_loop(self) -> bool:
-        return len(self.legs) > 1
+        return self.plan.legs[-1].stop
 
 
 def full_trial(settings: Settings, source: ModelSource, folder: Path) -> Trial:
-    legs = [leg._replace(thresholds=thresholds.TRUE) for leg in _LOOP]
-    return Trial("", _job(settings, source, "float64", legs, validates=False), folder, legs)
+    plan = LOOP._replace(legs=[leg._replace(thresholds=thresholds.TRUE) for leg in LOOP.legs])
+    return Trial(plan, _job(settings, source, plan, validates=False), folder)
 
 
 def small_trials(settings: Settings, source: ModelSource, meshes: list[MeshTable], folder: Path) -> Iterator[Trial]:
     """Each is made when its turn comes."""
-    # Its files would have to be in MXFP4 too.
-    loads = settings.model.pretrained and has_weights(source) and not source.mxfp4
 
-    def trial(
-        about: str, mesh: MeshTable, scale: Scale, legs: Sequence[Leg], steps: tuple[Step, ...], dtype: str = "float64"
-    ) -> Trial:
-        own = folder / str(len([*folder.iterdir()]))
-        own.mkdir()
-        small, model = shrink(
-            settings if not about else settings.changed("train", compile="none"), source, mesh, scale, own
-        )
-        weights: dict[str, Tensor] = {}
-        with thresholds.using(thresholds.OF_BOTH):
-            if loads and not scale.is_wide:
-                model, weights = as_pretrained(model, own / "model", fixes_routing=dtype != "float64")
-            else:
-                small = small.changed("model", pretrained=False)
-        job = _job(small, model, dtype, legs, validates=not scale.is_wide)
-        if not job.has_examples:
-            job = replace(
-                job, rows=VariedRows(job.rows.parts, job.rows.turns, small.train.batch, mesh.data_ranks, steps)
-            )
-        return Trial(about, job, own, legs, weights)
+    def trial(plan: Plan, mesh: MeshTable = meshes[0]) -> Trial:
+        plan = plan.scaled(layers=max(plan.scale.layers, kinds))
+        return _small_trial(settings, source, mesh, plan, Path(tempfile.mkdtemp(dir=folder)))
 
-    def loop(about: str, mesh: MeshTable) -> Trial:
-        layers = DEEP if mesh is deep else max(SHALLOW, len(mesh.stage_ranks))
-        return trial(about, mesh, SHORT_ROWS._replace(layers=layers), _LOOP, _STEPS)
-
-    # Time grows with ranks times layers.
-    deep = next((mesh for mesh in meshes if mesh.ranks <= USUAL_RANKS), meshes[0])
-    yield (first := loop("", meshes[0]))
+    kinds = _layers_for_all_kinds(settings, source, meshes[0])
+    yield (first := trial(LOOP.scaled(layers=max(LOOP.scale.layers, len(meshes[0].stage_ranks) - 1))))
+    own, depth = (text_of(each.config).get("num_hidden_layers", 0) for each in (first.job.source, source))
+    if own < min(depth, DEEP):
+        mesh = next((mesh for mesh in meshes if mesh.ranks <= USUAL_RANKS), meshes[0])
+        yield trial(_MANY_LAYERS._replace(about=f"with {min(depth, DEEP)} layers"), mesh)
     longest = int(min(settings.data.seq_len, _longest_row(first.job.source)))
-    if longest > 2 * SHORT_ROWS.tokens:
-        scale = LONG_ROWS._replace(tokens=min(LONG_ROWS.tokens, longest))
-        yield trial(
-            f"with rows of about {scale.tokens} tokens", meshes[0], scale, [Leg(0, 1)], (Step(length="filled"),)
-        )
+    if (tokens := min(LONG_ROWS.scale.tokens, longest)) > 2 * LOOP.scale.tokens:
+        yield trial(LONG_ROWS._replace(about=f"with rows of about {tokens} tokens").scaled(tokens=tokens))
     # Samples, and the choices in a layer that truemesh does not know, may turn on a rounding.
     is_smooth = not first.job.has_examples and first.job.source.build(Mesh()).has_only_known_layers()
     if (dtype := settings.train.dtype) == "bfloat16" or (dtype == "float32" and is_smooth):
-        scale = ROUNDED._replace(tokens=max(SHORT_ROWS.tokens, min(ROUNDED.tokens, longest)))
-        rounded = trial(
-            f"in {dtype}",
-            meshes[0],
-            scale,
-            [Leg(0, 2, thresholds.SOME_TENSORS)],
-            (_STEPS[1], Step(targets="none")),
-            dtype,
-        )
-        yield replace(rounded, has_reference=is_smooth)
-    yield from (loop(f"on {mesh}", mesh) for mesh in meshes[1:])
+        tokens = max(LOOP.scale.tokens, min(_ROUNDED.scale.tokens, longest))
+        rounded = _ROUNDED._replace(about=f"in {dtype}", dtype=dtype).scaled(tokens=tokens)
+        yield replace(trial(rounded), has_reference=is_smooth)
+    for mesh in meshes[1:]:
+        yield trial(LOOP._replace(about=f"on {mesh}").scaled(layers=max(2, len(mesh.stage_ranks) - 1)), mesh)
+
+
+def _small_trial(settings: Settings, source: ModelSource, mesh: MeshTable, plan: Plan, folder: Path) -> Trial:
+    # Tracing the graphs takes longer than all else, so only the first trial does.
+    small, model = shrink(
+        settings.changed("train", compile="none") if plan.about else settings, source, mesh, plan.scale, folder
+    )
+    weights: dict[str, Tensor] = {}
+    # The files of a model in MXFP4 would have to be in that too.
+    if settings.model.pretrained and has_weights(source) and not (source.mxfp4 or plan.scale.is_wide):
+        model, weights = as_pretrained(model, folder / "model", fixes_routing=plan.dtype != "float64")
+    else:
+        small = small.changed("model", pretrained=False)
+    job = _job(small, model, plan, validates=not plan.scale.is_wide)
+    rows = VariedRows(job.rows.parts, job.rows.turns, small.train.batch, mesh.data_ranks, small.data.pack, plan.steps)
+    return Trial(plan, replace(job, rows=rows), folder, weights)
+
+
+def _layers_for_all_kinds(settings: Settings, source: ModelSource, mesh: MeshTable) -> int:
+    def kinds(layers: int) -> int:
+        small = small_source(settings, replace(source, lora=None, freeze=()), mesh, LOOP.scale._replace(layers=layers))
+        assert small
+        return len({*kinds_of(small.build(Mesh())).values()})
+
+    if is_custom(source.config) or is_fallback(source.config):  # their miniatures have the layers that they have
+        return SHALLOW
+    return max(range(2, SHALLOW + 1), key=lambda layers: (kinds(layers), -layers))
 
 
 def _longest_row(source: ModelSource) -> float:
     return positions_of(source.build(Mesh()).inner).most if is_fallback(source.config) else float("inf")
 
 
-def _job(settings: Settings, source: ModelSource, dtype: str, legs: Sequence[Leg], validates: bool) -> Job:
-    model, steps = source.build(Mesh()), legs[-1].stop
-    settings = settings.changed("train", dtype=dtype, steps=steps, epochs=None, validate_every=2, patience=0)
+def _job(settings: Settings, source: ModelSource, plan: Plan, validates: bool) -> Job:
+    model, steps = source.build(Mesh()), plan.legs[-1].stop
+    settings = settings.changed("train", dtype=plan.dtype, steps=steps, epochs=None, validate_every=2, patience=0)
     settings = settings.changed("optim", warmup=min(settings.optim.warmup, 2, steps - 1))
     if settings.train.recompute == "auto":
         settings = settings.changed("train", block_modes=modes_in_turn(model))
     saving = CheckpointTable(every=1, background=settings.checkpoint.background)
-    return new_job(settings.model_copy(update={"checkpoint": saving}), source, model, validates)
+    with console.capture() if source.small else nullcontext():  # made-up data has nothing to report
+        return new_job(settings.model_copy(update={"checkpoint": saving}), source, model, validates)

@@ -6,57 +6,71 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from truemesh.batch import NO_TARGET
+from truemesh.data.corpus import Corpus
 from truemesh.data.documents import Document
 from truemesh.data.rows import Rows
 
+_EQUAL_DOCUMENTS = 3
+
 
 class Step(NamedTuple):
+    """Of pairs and prompts, only `rows` holds."""
+
     # "ragged" ones divide neither between the data ranks nor into micro-batches. The others are then empty.
     rows: Literal["all", "few", "ragged"] = "all"
-    # Filled rows leave nothing to pack again, and short ones are packed into a few. Those have no images.
-    length: Literal["as given", "filled", "short"] = "as given"
+    # Filled rows leave nothing to pack again, and short ones are packed into a few. Documents of equal length share
+    # their attention's tiles. The last two have no images.
+    length: Literal["as given", "filled", "short", "equal"] = "as given"
     targets: Literal["as given", "all", "few", "in one row", "none"] = "as given"
-    has_images: bool = True
 
 
 @dataclass(frozen=True)
 class VariedRows(Rows):
     batch: int
     data_ranks: int
+    packs: bool
     steps: tuple[Step, ...]
 
     def __getitem__(self, index: int) -> list[Document]:
-        number, row = divmod(index, self.batch)
-        step = self.steps[number] if number < len(self.steps) else Step()
-        ragged = self.batch - (2 * self.data_ranks - 1 if self.batch > 2 * self.data_ranks else 1)
-        count = max(1, {"all": self.batch, "few": self.batch // 4, "ragged": ragged}[step.rows])
-        documents = super().__getitem__(index) if row < count else []
-        if step.length == "short":
-            kept = slice(1 + self.seq_len // 4)
-            documents = [Document(each.tokens[kept], each.targets[kept]) for each in documents[:1]]
+        step, documents = self._step(index), super().__getitem__(index)
         if documents and step.length == "filled":
-            documents[-1] = self._longer(documents[-1], self.seq_len - sum(len(each.tokens) for each in documents))
-        kind = step.targets if step.targets != "in one row" else "all" if row == count // 2 else "none"
-        documents = [each._replace(targets=_targets(each, kind)) for each in documents]
-        return documents if step.has_images else [each._replace(images=()) for each in documents]
+            more = self._made_up(documents[-1], self.seq_len - sum(len(each.tokens) for each in documents))
+            tokens, targets = (np.append(own, added) for own, added in zip(documents[-1][:2], more[:2], strict=True))
+            documents[-1] = documents[-1]._replace(tokens=tokens, targets=targets)
+        elif documents and step.length != "as given":
+            count = _EQUAL_DOCUMENTS if step.length == "equal" and self.packs else 1
+            length = self.seq_len // _EQUAL_DOCUMENTS - (index % 3 if step.length == "short" else 0)
+            documents = [self._made_up(documents[0], length, seed) for seed in range(count)]
+        is_that_row = index % self.batch == self._count(step) // 2
+        kind = step.targets if step.targets != "in one row" else "all" if is_that_row else "none"
+        return [each._replace(targets=_targets(each, kind)) for each in documents]
 
     def lengths(self, index: int) -> list[int]:
         return [len(document.tokens) for document in self[index]]
 
-    def _longer(self, document: Document, by: int) -> Document:
+    def _pieces(self, index: int) -> tuple[Corpus, list[list[int]]]:
+        corpus, pieces = super()._pieces(index)
+        return corpus, pieces if index % self.batch < self._count(self._step(index)) else []
+
+    def _step(self, index: int) -> Step:
+        return self.steps[index // self.batch] if index // self.batch < len(self.steps) else Step()
+
+    def _count(self, step: Step) -> int:
+        ragged = self.batch - (2 * self.data_ranks - 1 if self.batch > 2 * self.data_ranks else 1)
+        return max(1, {"all": self.batch, "few": self.batch // 4, "ragged": ragged}[step.rows])
+
+    def _made_up(self, like: Document, length: int, seed: int = 0) -> Document:
         form = self.parts[0].corpus.image_format
-        text = document.tokens[document.tokens != form.token] if form else document.tokens
-        draw = np.random.default_rng(by)
-        tokens, targets = draw.choice(text, by), np.where(draw.random(by) < 0.6, draw.choice(text, by), NO_TARGET)
-        return document._replace(
-            tokens=np.append(document.tokens, tokens), targets=np.append(document.targets, targets.astype(np.int64))
-        )
+        text, draw = like.tokens[like.tokens != form.token] if form else like.tokens, np.random.default_rng(seed)
+        text = text.astype(np.int64) if len(text) else np.zeros(1, np.int64)
+        targets = np.where(draw.random(length) < 0.6, draw.choice(text, length), NO_TARGET)
+        return Document(draw.choice(text, length), targets)
 
 
 def _targets(document: Document, kind: str) -> np.ndarray:
-    targets = document.targets
+    targets, token = document.targets, int(document.tokens[0])
     if kind == "all":
-        return np.where(targets == NO_TARGET, document.tokens[0], targets)
+        return np.where(targets == NO_TARGET, token, targets)
     if kind == "few":
-        return np.where(np.arange(len(targets)) >= len(targets) * 3 // 4, document.tokens[0], NO_TARGET)
+        return np.where(np.arange(len(targets)) >= len(targets) * 3 // 4, token, NO_TARGET)
     return np.full_like(targets, NO_TARGET) if kind == "none" else targets

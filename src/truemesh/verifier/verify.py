@@ -1,6 +1,7 @@
 """The trials of a recipe, one after another, up to the first difference."""
 
 import math
+import os
 import tempfile
 import traceback
 from collections.abc import Iterable
@@ -26,7 +27,7 @@ from truemesh.verifier.meshes import USUAL_RANKS, small_meshes
 from truemesh.verifier.probe import first_parting
 from truemesh.verifier.runs import Outcome, run_layout, run_reference
 from truemesh.verifier.shrink import changes, small_source
-from truemesh.verifier.trials import SHORT_ROWS, Trial, full_trial, small_trials
+from truemesh.verifier.trials import LOOP, Trial, full_trial, small_trials
 from truemesh.verifier.weight_files import fault_in_slices, is_at_hand
 
 _SHRUNK_SECONDS = 120
@@ -70,7 +71,7 @@ def verify(
 
 
 def _fits(settings: Settings, source: ModelSource, mesh: MeshTable) -> bool:
-    small = small_source(settings, source, mesh, SHORT_ROWS)
+    small = small_source(settings, source, mesh, LOOP.scale)
     return small is not None and gaps.can_split(settings, small, mesh)
 
 
@@ -86,13 +87,17 @@ class _Runner(ExitStack):
     def first_difference(self, trials: Iterable[Trial]) -> str | None:
         for trial in trials:
             if difference := self._run(trial):
-                return f"{trial.about[0].upper()}{trial.about[1:]}: {difference}" if trial.about else difference
+                return (
+                    f"{trial.plan.about[0].upper()}{trial.plan.about[1:]}: {difference}"
+                    if trial.plan.about
+                    else difference
+                )
         return None
 
     def _run(self, trial: Trial) -> str | None:
         settings = trial.job.settings
         first = f"{trial.steps} steps in float64 on one device, then on the layout ({settings.mesh})"
-        note(f"Running {f'again {trial.about}' if trial.about else first}")
+        note(f"Running {f'again {trial.plan.about}' if trial.plan.about else first}")
         self._start(settings)
         try:
             if trial.has_reference:
@@ -105,6 +110,8 @@ class _Runner(ExitStack):
             error, wrong, faults, _ = self._layout(trial)
         except Exception as failure:
             return self._failed("One device runs, and the layout does not.", failure)
+        if os.environ.get("SHOW"):
+            note(f"ERR {trial.dtype} {error:.1e} {__import__('time').strftime('%M:%S')}")
         if (trial.dtype == "float64" or wrong) and self.max_error is not None:
             self.max_error = max(self.max_error, error) if math.isfinite(error) else None
         if wrong:
@@ -143,7 +150,7 @@ class _Runner(ExitStack):
         settings = trial.job.settings
         if not wrong:
             causes = "train.compile, and without " * (settings.train.compile != "none")
-            causes += "a resume, and without " * (first.step == trial.legs[0].stop and trial.is_whole_loop)
+            causes += "a resume, and without " * any(leg.start + 1 == first.step for leg in trial.plan.legs[1:])
             return f"{text} It is gone without {causes}the skipping of padding and of tokens that are no target."
         grads = [finding.name for finding in wrong if (finding.step, finding.stage) == (first.step, "gradient")]
         place = first_parting(reference, ranks, settings.mesh.cp, settings.mesh.tp, grads)

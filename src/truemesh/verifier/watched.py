@@ -1,8 +1,8 @@
 """The real engine, watched at each stage of a step."""
 
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,9 +13,11 @@ from torch import Tensor
 from truemesh.batch import Batch
 from truemesh.engine import RankEngine, Scores, Totals
 from truemesh.errors import SharedRunError
+from truemesh.layers.model import reads_images
 from truemesh.losses import Loss
+from truemesh.optim import gradients
 from truemesh.parallel.shard import Piece
-from truemesh.verifier import precision
+from truemesh.verifier import invariants, precision
 from truemesh.verifier.comparison import Comparison, documents
 from truemesh.verifier.dropout import Dropout, warning_of_random_numbers
 from truemesh.verifier.probe import Recording
@@ -49,41 +51,52 @@ class WatchedEngine(RankEngine):
         super().__init__(*rest)
         self.watch, self.is_rounded = watch, self.options.dtype != torch.float64
         self.whole_step: Sequence[Batch] | None = None
+        self.has_images = False
 
     def begin(self) -> None:
         """Once it has its first weights, and before a task reads them."""
         trial, weights = self.watch.trial, self._weights() | self._buffers()
-        for name in trial.weights.keys() & weights.keys() if self.watch.comparison.is_reference else ():
+        known = trial.weights.keys() & weights.keys() - self.state.packed.keys()
+        for name in known if self.watch.comparison.is_reference else ():
             weights[name].values.copy_(trial.weights[name])
         self.watch.see(1, "initial weights", weights)
+        if not trial.job.pretrained and self.has_only_known_layers:
+            self.watch.faults += invariants.faults_in_draws(self.state)
         for name in router_weights(self.model) if trial.dtype != "float64" else ():
             if name in self.shards:
                 self.shards[name].tensor.zero_()
 
     def forward_backward(self, batches: Sequence[Batch], loss: Loss | None = None) -> Totals:
         watch, number = self.watch, self.steps_done + 1
+        self.has_images = any(batch.images and bool((batch.images.slots >= 0).any()) for batch in batches)
         if number == watch.probed:
             watch.recording.watch(self.model)
         if not watch.trial.job.has_examples:  # which are packed to suit the mesh
             watch.see(number, "rows", documents(batches, self.mesh))
-        if number == 1 and self.options.dtype == torch.bfloat16:
-            watch.faults += precision.faults_in_sums(self, batches, partial(self._part_of, batches, loss is not None))
         if watch.comparison.is_reference:
             with warning_of_random_numbers(self.model) if number == 1 else nullcontext():
                 return super().forward_backward(batches, loss)
         watch.dropout.now = watch.leg, number
         try:
-            return super().forward_backward(batches, loss)
+            totals = super().forward_backward(batches, loss)
         finally:
             watch.dropout.now = None
+        if number == 1 and self.options.dtype == torch.bfloat16 and len(self.pending) == 1:
+            part_of = partial(self._part_of, batches, loss is not None)
+            # A task's own loss cannot be called on a part of its step, so a sum stands in for it.
+            with part_of(batches) if loss else nullcontext():
+                watch.faults += precision.faults_in_sums(self, batches, part_of)
+        return totals
 
     def step(self, also: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
         watch, see = self.watch, partial(self.watch.see, number := self.steps_done + 1)
+        if watch.comparison.is_reference and not self.has_images:
+            self._leave_out_the_tower()
         # Last parameter first, as the backward meets them.
         shards = reversed(self.shards.items())
         see("gradient", {name: shard.piece(grad) for name, shard in shards if (grad := shard.grad) is not None})
         norm = precision.gradient_norm(self) if self.is_rounded else 0.0
-        before = None if sum(each.targets for each in self.pending) else self.copy_of_state()
+        before = None if sum(each.targets for each in self.pending) else invariants.copy_of(self.state)
         metrics = super().step(also)
         see("loss", {name: Piece.whole(value) for name, value in metrics.items() if name != "grad_norm"})
         see("gradient norm", {"gradient norm": Piece.whole(metrics["grad_norm"])})
@@ -91,11 +104,16 @@ class WatchedEngine(RankEngine):
         see("updated weights", self._weights())
         if watch.trial.dtype != "float64":
             see("moments", self._moments())
+        if watch.trial.dtype == "float64" and number == 1:
+            watch.faults += invariants.faults_in_samples(metrics)
         if before is not None:
-            watch.faults += [f"Step {number} has no target, and changes {key}" for key in self.changed_since(before)]
+            watch.faults += [
+                f"Step {number} has no target, and changes {key}"
+                for key in invariants.first_changed(before, self.state)
+            ]
         elif self.is_rounded:
             watch.faults += precision.faults_in_norm(metrics["grad_norm"], norm) + precision.faults_in_state(self)
-        if number in {leg.start for leg in watch.trial.legs} and watch.comparison.is_reference:
+        if number in {leg.start for leg in watch.trial.plan.legs} and watch.comparison.is_reference:
             watch.see(number + 1, "state after resuming", self.state.pieces())
         watch.has_stepped.set()
         if not watch.comparison.is_reference and watch.comparison.has_parted():
@@ -110,28 +128,19 @@ class WatchedEngine(RankEngine):
         finally:
             dropout.now, dropout.is_evaluating = None, False
 
-    def copy_of_state(self) -> dict[str, Tensor]:
-        """Of what is trained or moved."""
-        frozen = {f"weights/{name}" for name, shard in self.shards.items() if not shard.parameter.requires_grad}
-        return {key: piece.values.clone() for key, piece in self.state.pieces().items() if key not in frozen}
+    def _leave_out_the_tower(self) -> None:
+        """It has run on a blank image, and sits the step out as if it had not."""
+        for unit in filter(reads_images, self.model.units.values()):
+            unit.zero_grad()
 
-    def changed_since(self, state: Mapping[str, Tensor]) -> list[str]:
-        """The first of its keys, if any."""
-        return [key for key, values in self.copy_of_state().items() if not torch.equal(values, state[key])][:1]
-
-    def _part_of(
-        self, whole: Sequence[Batch], has_own_loss: bool, part: Sequence[Batch]
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+    @contextmanager
+    def _part_of(self, whole: Sequence[Batch], has_own_loss: bool, part: Sequence[Batch]) -> Iterator[None]:
         restore, self.whole_step = self.snapshot(), whole
-        totals = super().forward_backward(part, (lambda _, y: y.sum()) if has_own_loss else None)
-        grads = {
-            name: shard.piece(grad).values.clone()
-            for name, shard in self.shards.items()
-            if (grad := shard.grad) is not None
-        }
+        gradients.take(self.shards)
+        super().forward_backward(part, (lambda _, y: y.sum()) if has_own_loss else None)
+        yield
         restore()
         self.whole_step = None
-        return totals.loss, grads
 
     def _count(self, batches: Sequence[Batch]) -> tuple[Tensor, ...]:
         return super()._count(self.whole_step or batches)

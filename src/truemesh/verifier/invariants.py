@@ -1,0 +1,49 @@
+"""What must hold of a run by itself. One device would break these as the layout does."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truemesh.checkpoint.state import State
+from truemesh.verifier.comparison import TOLERANCES
+
+_LIMIT = TOLERANCES["float64"].limit
+# So many random float32 values are nearly all different.
+_MOST_DRAWS = 1 << 18
+
+
+def copy_of(state: State) -> dict[str, Tensor]:
+    return {key: piece.values.clone() for key, piece in state.pieces().items()}
+
+
+def first_changed(before: Mapping[str, Tensor], state: State) -> list[str]:
+    """Its key, if there is one."""
+    now = {key: piece.values for key, piece in state.pieces().items()}
+    return [key for key in before if not torch.equal(now[key].double(), before[key].double())][:1]
+
+
+def faults_in_draws(state: State) -> list[str]:
+    """Of initial weights that are all random."""
+    shards = [shard for shard in state.shards.values() if shard.parameter.dtype == torch.float64]
+    drawn = torch.cat([torch.zeros(0), *(shard.piece(shard.tensor).values.flatten().cpu() for shard in shards)])
+    drawn = drawn[:_MOST_DRAWS]
+    return ["The initial weights repeat their random numbers"] * (len(drawn.unique()) < 0.9 * len(drawn))
+
+
+def faults_in_samples(metrics: Mapping[str, Tensor]) -> list[str]:
+    """Of a step on samples of the present weights."""
+    gap = float(metrics.get("sampler_gap", 0))
+    return [f"The sampler's log-probabilities are {gap:.1e} from those of training"] * (gap > _LIMIT)
+
+
+def faults_in_means(line: Mapping[str, Any]) -> list[str]:
+    """Of a validation."""
+    count = "examples" if "examples" in line else "tokens"
+    if "sources" not in line:  # a task of the user's own
+        return []
+    total = sum(source["loss"] * source[count] for source in line["sources"])
+    is_right = math.isclose(line["loss"] * line[count], total, rel_tol=_LIMIT, abs_tol=_LIMIT)
+    return [] if is_right else [f"The validation loss is not the mean over its sources' {count}"]

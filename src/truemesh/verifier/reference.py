@@ -1,0 +1,64 @@
+"""The run on one device, made as plain as it can be. A bug in code that both runs share would not show."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, replace
+from typing import Any
+from unittest.mock import patch
+
+from torch import Tensor
+
+from truemesh.batch import Batch
+from truemesh.data.collate import collate
+from truemesh.data.rows import Rows
+from truemesh.optim.adamw import AdamW
+from truemesh.run.job import Job
+from truemesh.run.recipe import CheckpointTable, MeshTable
+from truemesh.spmd import Mesh
+
+# For a whole group of samples, each with its own prompt.
+_ROOMIER = 8
+
+
+@dataclass(frozen=True)
+class _Unpacked(Job):
+    """Each document has a row to itself, each answer has its own prompt, and a vision tower always runs."""
+
+    shares_prompts = False
+
+    def share_of(self, rows: Rows, indices: range, batch: int, mesh: Mesh) -> list[Batch]:
+        documents = [[document] for index in indices for document in rows[index]] or [[]]
+        form = rows.parts[0].corpus.image_format if rows.parts[0].corpus.images else None
+        return [collate(documents, self.settings.data.seq_len, mesh, form, self.source.mtp_depths)]
+
+
+def plain_job(job: Job, keeps_rows: bool) -> Job:
+    """In float64 and in one pass, with no recomputation, compilation or shortcut."""
+    settings = job.settings.model_copy(update={"mesh": MeshTable(), "checkpoint": CheckpointTable(every=0)})
+    plain: dict[str, Any] = {"dtype": "float64", "recompute": "none", "compile": "none", "reproducible": False}
+    settings = settings.changed("train", micro_batch=settings.train.batch, **plain)
+    job = replace(job, settings=settings, takes_shortcuts=False)
+    # The balancing loss is a mean over rows, and so may be what a user's layer does.
+    if keeps_rows or settings.moe.aux_loss or not job.source.build(Mesh()).has_only_known_layers():
+        return job
+    if job.has_examples:
+        job = replace(job, settings=settings.changed("data", seq_len=_ROOMIER * settings.data.seq_len))
+    return _Unpacked(*(getattr(job, field.name) for field in fields(Job)))
+
+
+@contextmanager
+def adamw_by_its_formula() -> Iterator[None]:
+    with patch.object(AdamW, "step", _adamw_step):
+        yield
+
+
+def _adamw_step(adamw: AdamW, lr_scale: float, is_sound: Tensor, excess: Tensor | None = None) -> None:
+    first, second = adamw.betas
+    for name, shard in adamw.shards.items():
+        if (grad := shard.grad) is None or not is_sound:
+            continue
+        grad, group = grad if excess is None else grad / excess, adamw.groups[name]
+        count, lr = int(adamw.updates[name].add_(1)), group.lr * lr_scale
+        mean = adamw.exp_avg[name].lerp_(grad, 1 - first) / (1 - first**count)
+        square = adamw.exp_avg_sq[name].lerp_(grad.square(), 1 - second) / (1 - second**count)
+        shard.tensor.mul_(1 - lr * group.weight_decay).sub_(lr * mean / (square.sqrt() + adamw.eps))
