@@ -9,7 +9,7 @@ INTERPRETED := .venv/interpreted/installed
 PYTEST_FLAGS := --numprocesses 2 --dist worksteal
 TORCH_VERSIONS ?= 2.9.1 2.11.0 2.13.0 newest
 
-.PHONY: demo test test-slow test-versions lint docs benchmark gpu gpu-simulated gpu-coverage
+.PHONY: demo test test-slow mutation test-versions lint docs benchmark gpu gpu-simulated gpu-coverage
 
 demo: $(INSTALLED)
 	$(BIN)/truemesh train
@@ -21,6 +21,9 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)
 	$(BIN)/pytest $(PYTEST_FLAGS) -m slow
 	$(BIN)/pytest tests/gpu --simulated -m slow
+
+mutation: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.check.mutation
 
 # Goes on after a version that fails. Each has an environment of its own in .venvs, of up to 8 GB.
 # The newest may be past the declared range, which is how that range is raised.

@@ -10,6 +10,7 @@ import time
 
 CHECK = "check --mesh.tp 8 --data.seq-len 8192 --train.dtype bfloat16 --train.recompute selective"
 EVERY_AXIS = "--mesh.pp 8 --mesh.dp-shard 32 --mesh.cp 2 --mesh.ep 64 --mesh.schedule dualpipe"
+ON_GPUS = "verify --train.device cuda --train.batch 64 --mesh.tp 2"
 CASES = {
     "check, Llama 1B (16 layers), 16 ranks": f"{CHECK} --model.name llama-3.2-1b --mesh.dp-shard 2",
     "check, Llama 405B (126 layers), 16 ranks": f"{CHECK} --model.name llama-3.1-405b --mesh.dp-shard 2",
@@ -17,6 +18,8 @@ CASES = {
     "check, DeepSeek-V3 671B, 4,096 ranks": f"{CHECK} --model.name deepseek-v3-671b {EVERY_AXIS}",
     "check, Qwen3.5 397B, 4,096 ranks": f"{CHECK} --model.name qwen3.5-397b-a17b {EVERY_AXIS}",
     "verify, Qwen3 8B, 8 ranks": "verify --model.name qwen3-8b --mesh.dp-replicate 2 --mesh.dp-shard 2 --mesh.tp 2",
+    "verify, Qwen3 8B, 8 GPUs": f"{ON_GPUS} --model.name qwen3-8b --mesh.pp 2 --mesh.dp-shard 2",
+    "verify, Qwen3 30B-A3B, 8 GPUs": f"{ON_GPUS} --model.name qwen3-30b-a3b --mesh.dp-shard 4 --mesh.ep 4",
 }
 # The largest of each other family.
 DENSE = (

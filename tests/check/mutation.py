@@ -1,12 +1,11 @@
 """Changes each collective, size and rank in `layers`, `parallel` and the engine, one at a time.
 
-A mutant is run for real wherever it gives its expression another value. If the run then ends with another result,
-`check` or `verify` must refuse that recipe, or the mutant has survived. Run it with `make mutation`.
+A mutant that `check` passes is run for real wherever it gives its expression another value. If the run then ends with
+another result, `verify` must refuse that recipe, or the mutant has survived. Run it with `make mutation`.
 """
 
 import argparse
 import ast
-import atexit
 import builtins
 import dataclasses
 import importlib.machinery
@@ -18,6 +17,7 @@ import signal
 import sys
 import tempfile
 import time
+import traceback
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -26,7 +26,7 @@ from tests.check import real_runs
 
 SOURCE = Path(importlib.util.find_spec("truemesh").origin).parent
 FILES = [*sorted(SOURCE.glob("layers/*.py")), *sorted(SOURCE.glob("parallel/*.py")), SOURCE / "engine.py"]
-SEQ_LEN, SECONDS = 70, 60
+SEQ_LEN, SECONDS = 50, 60
 NARROWER = {"dp_cp": "dp", "dp": "dp_shard", "shard": "dp_shard", "expert_shard": "shard", "expert_tp": "tp"}
 COLLECTIVES = ("redistribute", "maximum", "overall_maximum", "whole_rows", "own_tokens")
 
@@ -76,7 +76,11 @@ def _other_axis(name):
 
 
 def _rounded_down(function, changes):
-    return lambda size, parts: size // parts if changes(size % parts > 0) else function(size, parts)
+    def call(size, parts, multiple_of=1):
+        own, lower = function(size, parts, multiple_of), size // (parts * multiple_of) * multiple_of
+        return lower if changes(lower != own) else own
+
+    return call
 
 
 # Each takes a value, and `changes`, which is told whether it would change the value and says whether it is to.
@@ -174,13 +178,15 @@ def in_a_copy(mutant, work):
             os.setsid()
             signal.alarm(3 * SECONDS if work.func is refusal else SECONDS)
             tempfile.tempdir, builtins.mutated = name, Switch(mutant)
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+            if mutant:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
             try:
                 from truemesh.launch.local import warm_up
 
                 warm_up(is_fresh=True)
                 Path(name, "result").write_text(json.dumps(work(Path(name))))
-                atexit._run_exitfuncs()
+            except Exception:
+                traceback.print_exc()
             finally:
                 os._exit(0)
         os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)
@@ -201,7 +207,11 @@ def real_result(keys, folder):
         work(rank)
         (folder / f"{os.getpid()}.reached").write_text(json.dumps([*builtins.mutated.reached]))
 
-    lines = real_runs.train(keys | {"train.dtype": "float64", "optim.eps": 1e-6}, folder / "run", noting)
+    lines = real_runs.train(
+        keys | {"train.dtype": "float64", "train.steps": 2, "optim.eps": 1e-6, "train.longest_wait": 15},
+        folder / "run",
+        noting,
+    )
     numbers = {name: float(piece.values) for name, piece in numbers_in(lines, "").items()}
     for name, piece in whole_state(checkpoint_in(folder / "run")).items():
         weights = torch.rand(piece.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
@@ -210,16 +220,20 @@ def real_result(keys, folder):
     return numbers, sorted(reached | builtins.mutated.reached)
 
 
-def refusal(keys, folder):
+def is_ill_typed(keys, folder):
     from truemesh.check.step_types import check
     from truemesh.run.recipe_file import read_recipe
     from truemesh.run.resolving import resolve_any_batch
+
+    return check(*resolve_any_batch(read_recipe(None, keys | {"train.device": "cpu"}))[:2]).verdict == "bug"
+
+
+def refusal(keys, folder):
+    from truemesh.run.recipe_file import read_recipe
     from truemesh.verifier.verify import verify
 
-    recipe = read_recipe(None, keys)
-    if check(*resolve_any_batch(recipe)[:2]).verdict == "bug":
-        return "found by check"
-    return "found by verify" if verify(recipe, seconds=SECONDS, locate=False).first_difference else "SURVIVED"
+    verdict = verify(read_recipe(None, keys), seconds=SECONDS, locate=False)
+    return "found by verify" if verdict.first_difference else "SURVIVED"
 
 
 def fate_of(mutant, recipes, clean):
@@ -228,6 +242,9 @@ def fate_of(mutant, recipes, clean):
         numbers, reached = clean[name]
         if mutant not in reached:
             continue
+        # The quickest way to be rid of most.
+        if fate == "is never reached" and in_a_copy(mutant, partial(is_ill_typed, keys)):
+            return "found by check", name
         if not (result := in_a_copy(mutant, partial(real_result, keys))):
             return "stops the run", name
         own, fate = result[0], "changes no result"

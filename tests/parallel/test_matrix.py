@@ -48,6 +48,14 @@ def test_layout_is_well_typed_and_matches_one_device(awkward, one_device, model,
     assert_same(trace(keys), one_device(model, batch=16), 1e-9)
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("model", "layout"), [*dict.fromkeys(QUICK + SLOW)])
+def test_verify_refuses_no_layout(truemesh, awkward, model, layout):
+    keys = awkward(model) | mesh_keys(layout) | {"train.batch": 16}
+    assert "matches one device" in truemesh("verify", keys=keys).out
+
+
 def test_the_matrix_leaves_out_no_pair_that_any_mesh_allows():
     covered = set().union(*map(matrix.pairs_of, matrix.pairwise()))
     assert covered == set().union(*map(matrix.pairs_of, matrix.possible(most_ranks=32)))

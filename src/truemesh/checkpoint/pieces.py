@@ -3,6 +3,7 @@
 Every rank writes and reads by itself, so no plan travels between ranks.
 """
 
+import functools
 import itertools
 import json
 from collections import defaultdict
@@ -18,6 +19,7 @@ from truemesh.parallel.shard import Piece
 _FILE_BYTES = 64 << 20
 # Of a packed model's frozen weights. They never change, so a background writer reads them where they are.
 SLAB_ELEMENTS = 1 << 21
+_MAPPED_BYTES = 4 << 20
 _OFFSETS = "DCP_SHARDING_INFO"
 _DTYPES = {
     **{getattr(torch, f"float{bits}"): f"F{bits}" for bits in (16, 32, 64)},
@@ -118,11 +120,15 @@ class PieceReader:
 
     def fill(self, pieces: Iterable[tuple[str, Piece]]) -> None:
         """Each comes with the name of its tensor."""
+        # The pages of a mapped file count against the rank until it is closed, and opening it reads its whole header.
+        opened, read = functools.cache(lambda path: safe_open(path, framework="pt")), 0
         for name, piece in pieces:
             filled = 0
             for path, part in self.stored.get(name, ()):
                 if piece.within(part.box):
-                    # Opened anew each time: the pages of a mapped file count against the rank until it is closed.
-                    filled += piece.copy_from(part._replace(values=safe_open(path, framework="pt").get_tensor(name)))
+                    filled += piece.copy_from(part._replace(values=opened(path).get_tensor(name)))
+                    if (read := read + part.values.nbytes) > _MAPPED_BYTES:
+                        opened.cache_clear()
+                        read = 0
             if filled != piece.values.numel() or (filled and self.outline(name).shape != piece.shape):
                 raise ValueError(f"the checkpoint does not hold all of {name}, of shape {piece.shape}")

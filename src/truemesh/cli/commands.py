@@ -146,7 +146,7 @@ def verify(arguments: Namespace) -> Outcome:
         raise InputError("--ranks must be 1 or more.")
     if torchrun.torchrun_ranks():
         raise InputError("verify starts its own ranks. Run it without torchrun.")
-    recipe = _recipe(arguments)
+    recipe = _recipe(arguments, forks="truemesh.verifier.runs", on_cpus=not arguments.full)
     from truemesh.verifier.verify import USUAL_RANKS, verify
 
     if arguments.full:
@@ -253,8 +253,10 @@ def _typed_lines() -> Iterator[str]:
             yield line.removesuffix("\n")
 
 
-def _recipe(arguments: Namespace, starts_ranks: bool = True) -> Recipe:
-    """Also sets this process up to be a rank, or starts what the ranks are forked from."""
+def _recipe(
+    arguments: Namespace, starts_ranks: bool = True, forks: str = "truemesh.run.loop", on_cpus: bool = False
+) -> Recipe:
+    """Also sets this process up to be a rank, or starts what the ranks are forked from, which imports `forks`."""
     recipe = open_recipe(arguments.recipe, recipe_overrides(arguments), or_demo=True)
     os.environ.update(allocator_settings())
     is_fresh, has_ranks = "torch" not in sys.modules, recipe.mesh.ranks > 1 and not torchrun.torchrun_ranks()
@@ -262,8 +264,8 @@ def _recipe(arguments: Namespace, starts_ranks: bool = True) -> Recipe:
         from truemesh.launch.process import tune_process
         from truemesh.run.resolving import device_type
 
-        if starts_ranks and has_ranks and device_type(recipe) == "cpu":
-            warm_up("truemesh.run.loop", is_fresh=is_fresh)
+        if starts_ranks and has_ranks and (on_cpus or device_type(recipe) == "cpu"):
+            warm_up(forks, is_fresh=is_fresh)
     tune_process(device_type(recipe), torchrun.local_ranks())
     _import_modules(arguments)
     return recipe

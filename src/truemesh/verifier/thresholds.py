@@ -31,6 +31,7 @@ _OF_TENSORS = {
     "optim.dealing.ROUND_ELEMENTS": Scaled(1 << 12, 1 << 9),
     "hf.pretrained._SLAB_ELEMENTS": Scaled(1 << 8, 1 << 8),
     "checkpoint.pieces._FILE_BYTES": Scaled(1 << 17, 1 << 16),
+    "checkpoint.pieces._MAPPED_BYTES": Scaled(1 << 18, 1 << 17),
     "checkpoint.pieces.SLAB_ELEMENTS": Scaled(1 << 12, 1 << 12),
     "checkpoint.saving.SLAB_ELEMENTS": Scaled(1 << 10, 1 << 10),
     "run.evaluation._MICRO_BATCHES_BETWEEN_POLLS": Scaled(2, 1),

@@ -1,7 +1,6 @@
 """The trials of a recipe, one after another, up to the first difference."""
 
 import math
-import os
 import tempfile
 import traceback
 from collections.abc import Iterable
@@ -110,8 +109,6 @@ class _Runner(ExitStack):
             error, wrong, faults, _ = self._layout(trial)
         except Exception as failure:
             return self._failed("One device runs, and the layout does not.", failure)
-        if os.environ.get("SHOW"):
-            note(f"ERR {trial.dtype} {error:.1e} {__import__('time').strftime('%M:%S')}")
         if (trial.dtype == "float64" or wrong) and self.max_error is not None:
             self.max_error = max(self.max_error, error) if math.isfinite(error) else None
         if wrong:

@@ -1,0 +1,169 @@
+"""What `verify` finds beyond a step's arithmetic. One device has these faults too, so most need no second rank."""
+
+import json
+import re
+
+import pytest
+import torch
+
+from tests.fixtures import mesh_keys
+from truemesh.checkpoint import saving
+from truemesh.engine import RankEngine
+from truemesh.hf import pretrained
+from truemesh.hf.whole_weights import WholeWeights
+from truemesh.kernels import tiles
+from truemesh.layers import Embedding, Head, Layer, Model, normal
+from truemesh.parallel import blocks, graph, initialise
+from truemesh.run import evaluation
+from truemesh.run.recipe_file import read_recipe
+from truemesh.verifier import gaps
+from truemesh.verifier.dropout import Draw, fault_in
+from truemesh.verifier.verify import verify
+
+
+def instead(monkeypatch, owner, name, wrong):
+    real = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments, **keys: wrong(real, *arguments, **keys))
+
+
+def later_tiles_miss_a_key(monkeypatch):
+    def parts(real, *arguments):
+        for index, tile in enumerate(real(*arguments)):
+            fewer = tile.keys._replace(start=tile.keys.start + 1, length=tile.keys.length - 1)
+            yield tiles.Tile(tile.queries, fewer, tile.count) if index else tile
+
+    instead(monkeypatch, tiles, "_parts", parts)
+
+
+def validation_drops_its_last_batch(monkeypatch):
+    def batches(real, job, rows, *rest):
+        return [*real(job, rows, *rest)][: max(1, len(rows) // job.settings.train.micro_batch)]
+
+    instead(monkeypatch, evaluation, "_micro_batches", batches)
+
+
+def a_background_save_copies_nothing(monkeypatch):
+    monkeypatch.setattr(saving, "copy_to_host", lambda tensors, device: ([*tensors], lambda: None))
+
+
+def the_tenth_layer_is_read_from_the_first(monkeypatch):
+    def load(real, files, pieces):
+        real(files, {name.replace(".10.", ".1."): piece for name, piece in pieces.items() if ".10." in name})
+        real(files, {name: piece for name, piece in pieces.items() if ".10." not in name})
+
+    instead(monkeypatch, pretrained.Pretrained, "load_weights", load)
+
+
+def slices_are_read_from_the_corner(monkeypatch):
+    def read(real, part, tensor, box):
+        return real(part, tensor, (*box[:-1], slice(0, box[-1].stop - box[-1].start)))
+
+    instead(monkeypatch, pretrained, "_read", read)
+
+
+def the_export_leaves_out_the_adapters(monkeypatch):
+    monkeypatch.setattr(WholeWeights, "factors", {})
+
+
+def gradients_are_summed_in_bfloat16(monkeypatch):
+    def add(real, weight, sink):
+        real(weight, sink)
+        weight.summed = weight.summed.bfloat16().float()
+
+    instead(monkeypatch, graph.Gathered, "_add_gradient", add)
+
+
+def recomputation_draws_again(monkeypatch):
+    instead(
+        monkeypatch, blocks, "checkpoint", lambda real, *given, **keys: real(*given, **keys, preserve_rng_state=False)
+    )
+
+
+def every_step_has_one_seed(monkeypatch):
+    monkeypatch.setattr(RankEngine, "_seeded", lambda engine, *place: torch.random.fork_rng([]))
+
+
+def blocks_of_initial_weights_repeat(monkeypatch):
+    instead(monkeypatch, initialise.np.random, "SeedSequence", lambda real, key, spawn_key: real(key))
+
+
+LORA = "lora.rank=2,lora.dropout=0.1"
+HELD = "train.dtype=bfloat16,train.weights=graph,train.micro_batch=1"
+FAULTS = [
+    (later_tiles_miss_a_key, "", "step 1 .* loss"),
+    (validation_drops_its_last_batch, "data.hold_out=0.1,train.micro_batch=3,train.batch=3", r"\(validation"),
+    (a_background_save_copies_nothing, "checkpoint.background=true", "step 4 .* state after resuming"),
+    (the_tenth_layer_is_read_from_the_first, "", r"With 11 layers: .* initial weights \(model.layers.10"),
+    (slices_are_read_from_the_corner, "", "the slice of .* is not read as the whole is"),
+    (the_export_leaves_out_the_adapters, "lora.rank=2", "in the export"),
+    (gradients_are_summed_in_bfloat16, HELD, "In bfloat16: The sum of the gradient of .* less than float32's"),
+    (recomputation_draws_again, f"{LORA},train.recompute=full", "recomputation gives dropout other masks"),
+    (every_step_has_one_seed, LORA, "a mask that it already had at step 1"),
+    (blocks_of_initial_weights_repeat, "model.pretrained=false", "repeat their random numbers"),
+]
+
+
+@pytest.fixture(scope="module")
+def deep_model(tmp_path_factory):
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "vocab_size": 40}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=11, **sizes)).save_pretrained(
+        folder := tmp_path_factory.mktemp("deep")
+    )
+    return {"model.name": str(folder), "data.seq_len": 32, "train.batch": 2}
+
+
+def recipe_of(model, layout):
+    keys = {
+        key: float(value) if re.fullmatch(r"0\.\d", str(value)) else value for key, value in mesh_keys(layout).items()
+    }
+    return read_recipe(None, model | keys)
+
+
+@pytest.mark.parametrize(("plant", "layout", "message"), FAULTS, ids=[plant.__name__ for plant, *_ in FAULTS])
+def test_it_finds(monkeypatch, deep_model, plant, layout, message):
+    plant(monkeypatch)
+    difference = verify(recipe_of(deep_model, layout), locate=False).first_difference
+    assert re.search(message, difference or ""), difference
+
+
+@pytest.mark.timeout(300)
+def test_all_of_that_passes_without_a_fault(deep_model):
+    layout = f"{LORA},{HELD},dp_shard=2,train.batch=4,train.recompute=full,data.hold_out=0.1,checkpoint.background=true"
+    verdict = verify(recipe_of(deep_model, layout))
+    assert (verdict.first_difference, verdict.not_covered) == (None, [])
+
+
+def test_ranks_must_not_share_their_masks():
+    own, other = ([Draw(0, 1, "forward", value)] for value in (0.25, 0.5))
+    assert fault_in([own, other]) is None
+    assert "on rank 1, dropout has a mask that it already had at step 1, on rank 0" in fault_in([own, own])
+    assert "other masks after a resume" in fault_in([[*own, Draw(1, 1, "forward", 0.5)]])
+
+
+class Scaled(Layer):
+    def forward(self, x, batch):
+        if x.shape[-1] > 100:
+            return x * 2
+        return x
+
+
+def wider_than_its_miniature(mesh, small):
+    width = 4 if small else 128
+    units = {
+        "embed": Embedding(mesh, 8, width, normal(1)),
+        "scaled": Scaled(mesh),
+        "head": Head(mesh, 8, width, normal(1)),
+    }
+    return Model(units, 8)
+
+
+def test_it_says_what_it_did_not_cover(truemesh, monkeypatch):
+    monkeypatch.setattr(gaps, "_fits_this_machine", lambda mesh: True)
+    keys = {"model.name": f"{__name__}:wider_than_its_miniature", "mesh.dp_shard": 16, "data.seq_len": 32}
+    result = json.loads(truemesh("verify", "--json", "--ranks", 2, keys=keys).out)
+    mesh, code = result["not_covered"]
+    assert result["ok"]
+    assert "the true mesh (dp_shard=16), and with it that dp_shard > 2. --ranks 16 runs it here" in mesh
+    assert code.endswith(f"tests/check/test_verify.py:{Scaled.forward.__code__.co_firstlineno + 2}")
