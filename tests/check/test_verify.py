@@ -62,7 +62,7 @@ def slices_are_read_from_the_corner(monkeypatch):
 
 
 def the_export_leaves_out_the_adapters(monkeypatch):
-    monkeypatch.setattr(WholeWeights, "factors", {})
+    monkeypatch.setattr(WholeWeights, "fill", lambda weights, pieces: weights._fill_unmerged([*pieces]))
 
 
 def gradients_are_summed_in_bfloat16(monkeypatch):

@@ -21,14 +21,14 @@ class RowWriter:
     # None for documents.
     shape: Shape | None
 
-    def write(self, path: Path, count: int) -> str:
-        """Documents of unequal lengths and masks. So many fill about half as many rows."""
+    def write(self, path: Path, count: int, one_a_row: bool = False) -> str:
+        """Documents of unequal lengths and masks. So many fill about half as many rows, or just as many."""
         draw = random.Random(path.name)
-        rows = [self._row(draw, index, path.with_suffix(f".{index}.png")) for index in range(count)]
+        rows = [self._row(draw, index, path.with_suffix(f".{index}.png"), one_a_row) for index in range(count)]
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
         return str(path)
 
-    def _row(self, draw: random.Random, index: int, image: Path) -> dict[str, Any]:
+    def _row(self, draw: random.Random, index: int, image: Path, is_long: bool) -> dict[str, Any]:
         room, form, images = self.seq_len, self.form, []
         if self.shape:
             ids = self._tokens(draw, 1, room // 3)
@@ -50,6 +50,8 @@ class RowWriter:
             answers = {"prompts": {}, "labelled": {"completion_ids": chosen, "label": index % 2 == 0}}
             row = {"prompt_ids": ids, **answers.get(self.shape, {"chosen_ids": chosen, "rejected_ids": rejected})}
         else:
+            if is_long:
+                ids = [*ids, *self._tokens(draw, room, room)][: draw.randint(2 * room // 3, room)]
             masked = 0.6 * draw.random()
             labels = [NO_TARGET if draw.random() < masked else token for token in ids[:-1]] + ids[-1:]
             row = {"input_ids": ids, "labels": labels}

@@ -123,11 +123,9 @@ def _write_data(small: Recipe, writer: RowWriter, folder: Path) -> None:
         SourceTable(path=writer.write(folder / f"{index}.jsonl", -(-documents // len(entries))), weight=entry.weight)
         for index, entry in enumerate(entries)
     ]
-    counts = (5 * small.train.micro_batch * small.mesh.data_ranks + 1, 1)
-    data.validation = [
-        SourceTable(path=writer.write(folder / f"validation-{count}.jsonl", count))
-        for count in counts[: len(data.validation) or bool(data.hold_out)]
-    ]
+    rows = 2 * small.train.micro_batch * small.mesh.data_ranks + 1
+    held = [writer.write(folder / "held.jsonl", rows, one_a_row=True), writer.write(folder / "more.jsonl", 3)]
+    data.validation = [SourceTable(path=path) for path in held[: len(data.validation) or bool(data.hold_out)]]
     data.hold_out, data.drop_long, data.cache = 0.0, False, str(folder / "cache")
 
 

@@ -5,6 +5,8 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 from unittest.mock import patch
 
+from truemesh.kernels.tiles import plan_tiles
+
 
 class Scaled(NamedTuple):
     # Some of a miniature's tensors, documents or files are past the first, and nearly all are past the second.
@@ -56,6 +58,8 @@ OF_BOTH: Thresholds = {"parallel.initialise._BLOCK": (16, 24)}
 @contextmanager
 def using(*thresholds: Thresholds) -> Iterator[None]:
     with ExitStack() as stack:
+        plan_tiles.cache_clear()
+        stack.callback(plan_tiles.cache_clear)
         for name, value in (item for each in thresholds for item in each.items()):
             stack.enter_context(patch(f"truemesh.{name}", value))
         yield
