@@ -26,6 +26,7 @@ from tests.check import real_runs
 
 SOURCE = Path(importlib.util.find_spec("truemesh").origin).parent
 FILES = [*sorted(SOURCE.glob("layers/*.py")), *sorted(SOURCE.glob("parallel/*.py")), SOURCE / "engine.py"]
+FILES.remove(SOURCE / "layers/lora.py")  # whose ranks are those of adapters
 SEQ_LEN, SECONDS = 50, 60
 NARROWER = {"dp_cp": "dp", "dp": "dp_shard", "shard": "dp_shard", "expert_shard": "shard", "expert_tp": "tp"}
 COLLECTIVES = ("redistribute", "maximum", "overall_maximum", "whole_rows", "own_tokens")
@@ -114,9 +115,11 @@ class Sites(ast.NodeTransformer):
 
     def visit_Call(self, node):
         name, text = getattr(node.func, "id", None), ast.unparse(node)[:60]
+        sides = [*map(ast.unparse, node.args[2:])]
         self.generic_visit(node)
         if name in COLLECTIVES:
-            retyped = ["source retyped", "result retyped"] * (name == "redistribute")
+            types = zip(("source retyped", "result retyped"), sides, strict=False) if name == "redistribute" else ()
+            retyped = [kind for kind, side in types if side != "P" and not side.startswith("S(")]
             node.func = self.wrapped(node.func, "dropped", *retyped, shown=text)
         elif name == "share":
             node.func = self.wrapped(node.func, "rounded down", shown=text)
@@ -256,13 +259,14 @@ def fate_of(mutant, recipes, clean):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="Run only the mutants that have one of these in their names.")
+    parser.add_argument("--runs", nargs="+", default=[*real_runs.RUNS], help="Use only these real runs.")
     parser.add_argument("--part", default="1/1", help="As 1/2 and 2/2, to use two cores.")
     arguments, started = parser.parse_args(), time.time()
     part, parts = map(int, arguments.part.split("/"))
     mutants = [name for name in import_with_mutants() if any(text in name for text in arguments.only or [""])]
     fates = Counter()
     with tempfile.TemporaryDirectory() as folder:
-        recipes = {name: real_runs.keys_of(name, Path(folder, name), SEQ_LEN) for name in real_runs.RUNS}
+        recipes = {name: real_runs.keys_of(name, Path(folder, name), SEQ_LEN) for name in arguments.runs}
         clean = {name: in_a_copy(None, partial(real_result, keys)) for name, keys in recipes.items()}
         if failed := [name for name, result in clean.items() if not result]:
             sys.exit(f"Without a mutant, these runs fail: {', '.join(failed)}")

@@ -8,6 +8,8 @@ from contextlib import ExitStack
 from functools import partial
 
 _LORA = {"lora.rank": 4, "lora.dropout": 0.1, "lora.targets": ["*", "experts"], "lora.tokens": ["e", "t"]}
+_REWARD = "truemesh.verifier.random_rows:reward_of_ids"
+_GRPO = {"task": "grpo", "grpo.rewards": [_REWARD], "grpo.group": 3, "grpo.max_tokens": 6, "train.batch": 2}
 # Each has a model, a layout, and other keys. The cheapest come first.
 RUNS = {
     "tp": ("qwen3-tiny", "tp=3,train.recompute=selective", {}),
@@ -22,6 +24,11 @@ RUNS = {
     "ep": ("deepseek-v3-tiny", "dp_shard=2,tp=2,ep=4", {"model.mtp_weight": 0.2, "moe.aux_loss": 0.01}),
     "images": ("qwen3.5-moe-tiny", "cp=2,tp=2,ep=2", {}),
     "deepstack": ("qwen3-vl-moe-tiny", "pp=2,tp=2,sequence_parallel=false,schedule=zero_bubble", {}),
+    "distill": ("deepseek-v3-tiny", "tp=3", {"task": "distill", "distill.teacher": "llama-tiny"}),
+    "dpo": ("gemma4-moe-tiny", "pp=2,dp_shard=2,ep=2", {"task": "dpo"}),
+    "mamba": ("nemotron-h-tiny", "tp=3", _GRPO),
+    "delta": ("qwen3.5-text-tiny", "tp=3", _GRPO),
+    "patches": ("qwen3.5-tiny", "cp=3,train.weights=graph", {}),
     "nf4": ("llama-tiny", "dp_shard=3,tp=2", {"lora.rank": 4, "lora.base": "nf4"}),
     "replicas": (
         "mixtral-tiny",
@@ -39,7 +46,8 @@ def keys_of(name, folder, seq_len):
     from truemesh.verifier.random_rows import RowWriter
 
     model, layout, others = RUNS[name]
-    writer = RowWriter(256, seq_len, find_model(model).image_format(None), None)
+    shape = {"grpo": "prompts", "dpo": "pairs"}.get(others.get("task"))
+    writer = RowWriter(256, seq_len, find_model(model).image_format(None), shape)
     folder.mkdir(exist_ok=True)
     keys = {
         "model.name": model,

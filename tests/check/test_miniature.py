@@ -111,4 +111,7 @@ def test_every_threshold_of_size_is_scaled():
                 if is_number and any(type(getattr(part, "value", None)) is int for part in parts):
                     names = (each.id for each in ast.walk(node.targets[0]) if isinstance(each, ast.Name))
                     unscaled |= {f"{package}.{path.stem}.{name}" for name in names}
-    assert unscaled - {*thresholds.MOST, *thresholds.OF_BOTH} == {"layers.head._GPU_CHUNK", "parallel.ordered._GPU_BUCKET"}
+    assert unscaled - {*thresholds.MOST, *thresholds.OF_BOTH} == {
+        "layers.head._GPU_CHUNK",
+        "parallel.ordered._GPU_BUCKET",
+    }

@@ -40,8 +40,9 @@ class Outcome(NamedTuple):
 
 def run_reference(trial: Trial, probed: int | None = None) -> Recording:
     """It validates only at the end, so that what a validation leaves behind shows."""
-    # A probe compares activations row by row.
-    job = _in_folder(plain_job(trial.job, keeps_rows=bool(probed)), trial, f"reference{probed or ''}")
+    # A probe compares activations row by row, and a real row may hold hundreds of documents.
+    keeps_rows = bool(probed) or not trial.job.source.small
+    job = _in_folder(plain_job(trial.job, keeps_rows), trial, f"reference{probed or ''}")
     watch = Watch(trial, Comparison(trial.folder, True, 0, TOLERANCES[trial.dtype]), probed)
     whole = [thresholds.OF_BOTH, thresholds.NONE] if job.source.small else []
     with thresholds.using(*whole), drawing_rough(), watch.dropout.replaced(), adamw_by_its_formula():

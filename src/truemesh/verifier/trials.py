@@ -138,7 +138,7 @@ def _small_trial(settings: Settings, source: ModelSource, mesh: MeshTable, plan:
         model, weights = as_pretrained(model, folder / "model", fixes_routing=plan.dtype != "float64")
     else:
         small = small.changed("model", pretrained=False)
-    job = _job(small, model, plan, validates=not plan.scale.is_wide)
+    job = _job(small, model, plan, validates=plan.goes_to_the_end)
     rows = VariedRows(job.rows.parts, job.rows.turns, small.train.batch, mesh.data_ranks, small.data.pack, plan.steps)
     return Trial(plan, replace(job, rows=rows), folder, weights)
 

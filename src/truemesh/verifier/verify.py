@@ -86,11 +86,8 @@ class _Runner(ExitStack):
     def first_difference(self, trials: Iterable[Trial]) -> str | None:
         for trial in trials:
             if difference := self._run(trial):
-                return (
-                    f"{trial.plan.about[0].upper()}{trial.plan.about[1:]}: {difference}"
-                    if trial.plan.about
-                    else difference
-                )
+                about = trial.plan.about
+                return f"{about.capitalize()}: {difference}" if about else difference
         return None
 
     def _run(self, trial: Trial) -> str | None:
@@ -148,7 +145,8 @@ class _Runner(ExitStack):
         if not wrong:
             causes = "train.compile, and without " * (settings.train.compile != "none")
             causes += "a resume, and without " * any(leg.start + 1 == first.step for leg in trial.plan.legs[1:])
-            return f"{text} It is gone without {causes}the skipping of padding and of tokens that are no target."
+            causes += "the skipping of padding and of tokens that are no target"
+            return f"{text} It is gone without {causes}, if one device packs its documents as the run does."
         grads = [finding.name for finding in wrong if (finding.step, finding.stage) == (first.step, "gradient")]
         place = first_parting(reference, ranks, settings.mesh.cp, settings.mesh.tp, grads)
         return f"{text} The runs part in {place}." if place else text
