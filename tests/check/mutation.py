@@ -250,10 +250,20 @@ def fate_of(mutant, recipes, clean):
             return "found by check", name
         if not (result := in_a_copy(mutant, partial(real_result, keys))):
             return "stops the run", name
-        own, fate = result[0], "changes no result"
-        if own.keys() != numbers.keys() or not all(math.isclose(own[key], numbers[key], rel_tol=1e-8) for key in own):
-            return in_a_copy(mutant, partial(refusal, keys)) or "SURVIVED: verify did not finish", name
+        fate = "changes no result"
+        if agree(result[0], numbers):
+            continue
+        verdict = in_a_copy(mutant, partial(refusal, keys)) or "SURVIVED: verify did not finish"
+        if verdict == "SURVIVED" and keys.get("lora.dropout"):  # other masks, which pass all checks, are as right
+            without = partial(real_result, keys | {"lora.dropout": 0.0})
+            if agree(*(in_a_copy(each, without)[0] for each in (mutant, None))):
+                continue
+        return verdict, name
     return fate, ""
+
+
+def agree(own, clean):
+    return own.keys() == clean.keys() and all(math.isclose(own[key], clean[key], rel_tol=1e-8) for key in own)
 
 
 def main():

@@ -25,7 +25,7 @@ RUNS = {
     "images": ("qwen3.5-moe-tiny", "cp=2,tp=2,ep=2", {}),
     "deepstack": ("qwen3-vl-moe-tiny", "pp=2,tp=2,sequence_parallel=false,schedule=zero_bubble", {}),
     "distill": ("deepseek-v3-tiny", "tp=3", {"task": "distill", "distill.teacher": "llama-tiny"}),
-    "dpo": ("gemma4-moe-tiny", "pp=2,dp_shard=2,ep=2", {"task": "dpo"}),
+    "dpo": ("gemma4-moe-tiny", "pp=2,tp=2,ep=2", {"task": "dpo"}),
     "mamba": ("nemotron-h-tiny", "tp=3", _GRPO),
     "delta": ("qwen3.5-text-tiny", "tp=3", _GRPO),
     "patches": ("qwen3.5-tiny", "cp=3,train.weights=graph", {}),

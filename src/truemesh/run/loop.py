@@ -103,7 +103,8 @@ def run_steps(
             is_best = settings.checkpoint.keep_best and stopping.best_line(run, [saver.step, step]) == line
             stops = step < last and stopping.is_out_of_patience(job)
             heading = f"step {step}/{last}  validation {figures_of(means)}" + "  (the best so far)" * is_best
-            note("\n".join([heading, *source_lines(means)]))
+            if shown:
+                note("\n".join([heading, *source_lines(means)]))
             if is_best:  # the one before may have been spared until now
                 saver.prune()
         is_best, stops = map(bool, highest([is_best, stops], mesh.device))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from truemesh.checkpoint.state import State
+from truemesh.data.rows import Rows
 from truemesh.verifier.comparison import TOLERANCES
 
 _LIMIT = TOLERANCES["float64"].limit
@@ -39,11 +40,16 @@ def faults_in_samples(metrics: Mapping[str, Tensor]) -> list[str]:
     return [f"The sampler's log-probabilities are {gap:.1e} from those of training"] * (gap > _LIMIT)
 
 
-def faults_in_means(line: Mapping[str, Any]) -> list[str]:
-    """Of a validation."""
+def faults_in_validation(line: Mapping[str, Any], rows: Rows, is_rounded: bool) -> list[str]:
     count = "examples" if "examples" in line else "tokens"
     if "sources" not in line:  # a task of the user's own
         return []
-    total = sum(source["loss"] * source[count] for source in line["sources"])
-    is_right = math.isclose(line["loss"] * line[count], total, rel_tol=_LIMIT, abs_tol=_LIMIT)
-    return [] if is_right else [f"The validation loss is not the mean over its sources' {count}"]
+    faults, sums = [], [source["loss"] * source[count] for source in line["sources"]]
+    had = [part.corpus.documents if count == "examples" else part.corpus.targets for part in rows.parts]
+    if (counted := [source[count] for source in line["sources"]]) != had:
+        faults.append(f"Validation counts {counted} {count}, of sources that have {had}")
+    if not math.isclose(line["loss"] * line[count], sum(sums), rel_tol=_LIMIT, abs_tol=_LIMIT):
+        faults.append(f"The validation loss is not the mean over its sources' {count}")
+    if is_rounded and sums[0] and math.isclose(sums[0], torch.tensor(sums[0]).bfloat16().item(), rel_tol=1e-12):
+        faults.append("The validation loss is summed with only bfloat16's precision")
+    return faults

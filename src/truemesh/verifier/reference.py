@@ -37,7 +37,7 @@ def plain_job(job: Job, keeps_rows: bool) -> Job:
     settings = job.settings.model_copy(update={"mesh": MeshTable(), "checkpoint": CheckpointTable(every=0)})
     plain: dict[str, Any] = {"dtype": "float64", "recompute": "none", "compile": "none", "reproducible": False}
     settings = settings.changed("train", micro_batch=settings.train.batch, **plain)
-    job = replace(job, settings=settings, takes_shortcuts=False)
+    job = replace(job, settings=settings, takes_shortcuts=False, is_validated=False)
     # The balancing loss is a mean over rows, and so may be what a user's layer does.
     if keeps_rows or settings.moe.aux_loss or not job.source.build(Mesh()).has_only_known_layers():
         return job

@@ -93,7 +93,7 @@ def _run_legs(job: Job, mesh: Mesh, watch: Watch) -> None:
             run_steps(job, engine := _engine(job, mesh, watch), min(leg.stop, probed or leg.stop), shown=False)
         if probed and probed <= leg.stop:
             return
-    _read_checkpoints(job, engine, watch)
+    _read_back(job, engine, watch)
 
 
 def _in_folder(job: Job, trial: Trial, name: str) -> Job:
@@ -148,10 +148,15 @@ def _holding_back_the_writer(has_stepped: threading.Event) -> Iterator[None]:
             has_stepped.set()
 
 
-def _read_checkpoints(job: Job, engine: WatchedEngine, watch: Watch) -> None:
-    """Each run's last, as the other's mesh reads it, and then the export."""
+def _read_back(job: Job, engine: WatchedEngine, watch: Watch) -> None:
+    """What the run has left: its lines, each side's last checkpoint as the other reads it, and the export."""
     trial, mesh = watch.trial, engine.mesh
     own, state = _newest(job.run, mesh), job.saved_part(engine.state)
+    if job.validation and mesh.rank == 0:
+        line = read_lines(job.run.validation)[-1]
+        watch.faults += invariants.faults_in_validation(line, job.validation, trial.dtype != "float64")
+    if job.has_examples and watch.dropout.draws:
+        watch.faults.append("Dropout is on, in a task that compares log-probabilities")
     if trial.dtype != "float64":
         resumed = replace(job, checkpoint=own).build_engine(mesh)
         lost = invariants.first_changed(invariants.copy_of(engine.state), resumed.state)
@@ -181,5 +186,4 @@ def _packed(job: Job, engine: WatchedEngine) -> dict[str, Any]:
 
 def _see_lines(job: Job, watch: Watch) -> None:
     lines = {"metrics": read_lines(job.run.metrics), "validation": read_lines(job.run.validation)[-1:]}
-    watch.faults += [fault for line in lines["validation"] for fault in invariants.faults_in_means(line)]
     watch.see(watch.trial.steps, "logged lines", {name.strip(): each for name, each in numbers_in(lines, "").items()})

@@ -101,10 +101,10 @@ def shrink(
     small.moe.bias_rate = small.moe.bias_rate and _BIAS_RATE
     if reading and reading.shape == "prompts":
         # A group is too long for one row, and the run resumes between two updates.
-        small.grpo.group, small.grpo.max_tokens, small.grpo.updates = 4, 8, 3 if small.grpo.updates > 1 else 1
+        small.grpo.group, small.grpo.max_tokens, small.grpo.updates = 4, 10, 3 if small.grpo.updates > 1 else 1
         small.grpo.rewards, small.grpo.weights = [f"{random_rows.__name__}:{random_rows.reward_of_ids.__name__}"], []
         # So that some samples end, and others are cut.
-        ends = json.dumps({"eos_token_id": [*range(1, vocab_size, 8)]}).encode()
+        ends = json.dumps({"eos_token_id": [*range(5, vocab_size, 24)]}).encode()
         model = replace(model, files=model.files | {GENERATION_CONFIG: ends})
 
     form = None if other_model and not has_tower(other_model.config) else model.image_format(None)
@@ -123,7 +123,8 @@ def _write_data(small: Recipe, writer: RowWriter, folder: Path) -> None:
         SourceTable(path=writer.write(folder / f"{index}.jsonl", -(-documents // len(entries))), weight=entry.weight)
         for index, entry in enumerate(entries)
     ]
-    rows = 2 * small.train.micro_batch * small.mesh.data_ranks + 1
+    # Pairs and prompts are validated a step's worth at a time.
+    rows = 2 * (batch if writer.shape else small.train.micro_batch * small.mesh.data_ranks) + 1
     held = [writer.write(folder / "held.jsonl", rows, one_a_row=True), writer.write(folder / "more.jsonl", 3)]
     data.validation = [SourceTable(path=path) for path in held[: len(data.validation) or bool(data.hold_out)]]
     data.hold_out, data.drop_long, data.cache = 0.0, False, str(folder / "cache")

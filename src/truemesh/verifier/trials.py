@@ -138,9 +138,10 @@ def _small_trial(settings: Settings, source: ModelSource, mesh: MeshTable, plan:
         model, weights = as_pretrained(model, folder / "model", fixes_routing=plan.dtype != "float64")
     else:
         small = small.changed("model", pretrained=False)
-    job = _job(small, model, plan, validates=plan.goes_to_the_end)
+    job = _job(small, model, plan, validates=plan.goes_to_the_end or plan.dtype == "bfloat16")
     rows = VariedRows(job.rows.parts, job.rows.turns, small.train.batch, mesh.data_ranks, small.data.pack, plan.steps)
-    return Trial(plan, replace(job, rows=rows), folder, weights)
+    # Only the loop also validates before its first step.
+    return Trial(plan, replace(job, rows=rows, is_validated=len(plan.legs) == 1), folder, weights)
 
 
 def _layers_for_all_kinds(settings: Settings, source: ModelSource, mesh: MeshTable) -> int:

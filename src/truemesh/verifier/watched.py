@@ -104,7 +104,7 @@ class WatchedEngine(RankEngine):
         see("updated weights", self._weights())
         if watch.trial.dtype != "float64":
             see("moments", self._moments())
-        if watch.trial.dtype == "float64" and number == 1:
+        if watch.trial.dtype == "float64" and (number - 1) % watch.trial.job.settings.grpo.updates == 0:
             watch.faults += invariants.faults_in_samples(metrics)
         if before is not None:
             watch.faults += [
