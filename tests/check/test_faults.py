@@ -8,14 +8,13 @@ import torch
 from tests.check import faults
 from tests.check.faults import FAULTS
 from tests.check.faults.planting import skip_move
-from tests.fixtures import mesh_keys, opened
-from tests.models.test_transformers import LOSS_TOLERANCE, compare_packed_evaluation, compare_three_steps
+from tests.fixtures import mesh_keys
+from tests.models.test_transformers import LOSS_TOLERANCE, compare_packed_evaluation
 from truemesh.batch import Batch
 from truemesh.check.step_types import check
 from truemesh.engine import RankEngine
 from truemesh.launch.local import launch
 from truemesh.layers import linear
-from truemesh.layers.router import ROUTING_BIAS
 from truemesh.parallel.initialise import initialise
 from truemesh.parallel.options import Options
 from truemesh.parallel.ranks import gather_objects
@@ -70,7 +69,7 @@ def test_verify_finds_what_types_cannot_see(name):
     ("name", "place"),
     [
         ("row_output_not_summed", "the forward of model.layers.0.self_attn.o_proj"),
-        ("qk_norm_gradient_not_summed", "the backward of model.layers.0.self_attn.q_norm"),
+        ("qk_norm_gradient_not_summed", "the backward of model.layers.0.self_attn.k_norm"),
         ("backward_slices_and_does_not_sum", "the backward of model.layers.0.mlp,"),
     ],
 )
@@ -102,7 +101,7 @@ def _copies_stay_equal(model):
 
 
 def test_dropout_on_a_replicated_value_parts_the_copies():
-    """`verify` turns dropout off, so this one is shown by itself."""
+    """`verify` applies no masks, so this one is shown by itself."""
     assert [launch(partial(_copies_stay_equal, model), 2, "cpu") for model in ("sound", DROPOUT)] == [True, False]
 
 
@@ -113,10 +112,7 @@ def test_dropout_is_accepted_where_the_value_is_split():
 @pytest.mark.parametrize("name", found_by("transformers"))
 def test_a_wrong_model_passes_both_and_differs_from_transformers(truemesh, awkward, tmp_path, name):
     fault, model = FAULTS[name], "qwen3" if FAULTS[name].model == "sound" else "deepseek"
-    if name == "routing_bias_not_exported":
-        assert_the_export_lacks_the_routing_bias(fault, truemesh, awkward, tmp_path, model)
-    else:
-        assert_the_loss_goes_wrong(fault, truemesh, awkward, tmp_path, model)
+    assert_the_loss_goes_wrong(fault, truemesh, awkward, tmp_path, model)
     assert checked(name, fault.layout).errors == []
     assert verify(recipe_for(name, fault.layout)).first_difference is None
 
@@ -128,17 +124,6 @@ def assert_the_loss_goes_wrong(fault, truemesh, awkward, tmp_path, model):
         compare_packed_evaluation(truemesh, awkward, tmp_path, model, "")
     # The tolerance is itself dozens of float32's roundings.
     assert float(re.search(fault.message, str(raised.value))[1]) > 20 * LOSS_TOLERANCE
-
-
-def assert_the_export_lacks_the_routing_bias(fault, truemesh, awkward, tmp_path, model):
-    """The steps before the export still match. `test_three_steps_match` is the same without the fault."""
-    faults.plant(fault.bug)
-    with pytest.raises(AssertionError, match=fault.message):
-        compare_three_steps(truemesh, awkward, tmp_path, model)
-    # The run does not move the bias, so the export should have the one that it started from.
-    started, exported = (opened(folder).state_dict() for folder in (awkward(model)["model.name"], tmp_path / "export"))
-    errors = [(exported[key] - bias).abs().max() for key, bias in started.items() if key.endswith(ROUTING_BIAS)]
-    assert min(errors) > 0.1
 
 
 def test_a_planting_that_never_fires_is_an_error():

@@ -13,6 +13,7 @@ from tests.check.faults.planting import after_building, watched, wrap
 from tests.check.faults.table import DP, EP, NO_SP, PP, TP, fault, moe_fault
 from truemesh.checkpoint.reading import Checkpoint
 from truemesh.engine import RankEngine
+from truemesh.hf import export
 from truemesh.layers import Block, Router
 from truemesh.layers.router import ROUTING_BIAS
 from truemesh.optim import muon
@@ -165,3 +166,12 @@ def tied_weights_untied():
         real(engine, model, *rest, **options)
 
     wrap(RankEngine, "__init__", untie, when=lambda engine, model, mesh, *rest, **options: mesh.size > 1)
+
+
+@moe_fault(EP, "verify", rf"in the export \(.*{ROUTING_BIAS}")
+def routing_bias_not_exported():
+    def without_it(real, *args):
+        for file, tensors in real(*args):
+            yield file, {key: tensor for key, tensor in tensors.items() if not key.endswith(ROUTING_BIAS)}
+
+    wrap(export, "exported_tensors", without_it)

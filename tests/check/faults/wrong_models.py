@@ -6,9 +6,7 @@ import torch
 
 from tests.check.faults.planting import patch, watched, wrap
 from tests.check.faults.table import EP, TP, fault, moe_fault
-from truemesh.hf import export
 from truemesh.layers import Rope, context
-from truemesh.layers.router import ROUTING_BIAS
 from truemesh.models.registry import FAMILIES
 from truemesh.spmd.mesh import TOKENS
 
@@ -50,12 +48,3 @@ def experts_sorted_as_strings():
 
     wrong = watched("Family.forms", forms, family.forms, when=lambda name, *rest: name.endswith(".experts.down_proj"))
     patch.setitem(FAMILIES, family.model_type, replace(family, forms=wrong))
-
-
-@moe_fault(EP, "transformers", rf"the export has missing_keys: (\S+\.{ROUTING_BIAS} ?){{2}}(\n|$)")
-def routing_bias_not_exported():
-    def without_it(real, *args):
-        for file, tensors in real(*args):
-            yield file, {key: tensor for key, tensor in tensors.items() if not key.endswith(ROUTING_BIAS)}
-
-    wrap(export, "exported_tensors", without_it)
