@@ -52,7 +52,7 @@ def test_check_names_the_cause(name):
 @pytest.mark.parametrize("name", [name for name in found_by("check") if name != DROPOUT])
 def test_what_check_refuses_changes_the_numbers_or_hangs(name):
     verdict = verify(recipe_for(name, FAULTS[name].layout), seconds=30, locate=False)
-    if name in HANGS:
+    if name in (*HANGS, "attention_to_own_keys_alone"):  # which asks for keys that a rank lacks
         assert "the layout does not" in verdict.first_difference
     else:
         assert verdict.max_error > 1e-4, verdict.first_difference
