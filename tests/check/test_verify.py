@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from tests.fixtures import mesh_keys
 from truemesh.checkpoint import saving
@@ -16,6 +17,7 @@ from truemesh.layers import Embedding, Head, Layer, Model, normal
 from truemesh.parallel import blocks, graph, initialise
 from truemesh.run import evaluation
 from truemesh.run.recipe_file import read_recipe
+from truemesh.spmd import I
 from truemesh.verifier import gaps
 from truemesh.verifier.dropout import Draw, fault_in
 from truemesh.verifier.verify import verify
@@ -157,6 +159,32 @@ def wider_than_its_miniature(mesh, small):
         "head": Head(mesh, 8, width, normal(1)),
     }
     return Model(units, 8)
+
+
+class Positions(Layer):
+    def __init__(self, mesh, length):
+        super().__init__(mesh)
+        self.declare("weight", (length, 4), normal(1), I)
+
+    def forward(self, x, batch):
+        x = x + self.weight[batch.positions]
+        return checkpoint(lambda y: torch.nn.functional.dropout(y.tanh(), 0.1, self.training), x, use_reentrant=True)
+
+
+def with_a_short_table(mesh, small):
+    units = {"embed": Embedding(mesh, 8, 4, normal(1)), "positions": Positions(mesh, 24 if small else 512)}
+    return Model(units | {"head": Head(mesh, 8, 4, normal(1))}, 8)
+
+
+def test_a_users_short_table_and_own_recomputation_are_sound():
+    verdict = verify(read_recipe(None, {"model.name": f"{__name__}:with_a_short_table", "data.seq_len": 512}))
+    assert verdict.first_difference is None
+    assert "tokens past the first 23 of a row" in verdict.not_covered
+
+
+def test_weights_that_a_step_does_not_move_are_not_taken_for_rounded(deep_model):
+    keys = deep_model | {"optim.groups": [{"match": "*layers.0*", "lr": 0.0}]}
+    assert verify(read_recipe(None, keys)).first_difference is None
 
 
 def test_it_says_what_it_did_not_cover(truemesh, monkeypatch):

@@ -19,7 +19,7 @@ class Draw(NamedTuple):
     # Counts the times that the run was resumed.
     leg: int
     step: int
-    # "forward", "recomputation" or "evaluation".
+    # "forward", "recomputation", "evaluation", or "rehearsal" for a forward without gradients, which may be repeated.
     during: str
     value: float
 
@@ -51,11 +51,12 @@ class Dropout:
         return scaled
 
     def _note(self, device: torch.device) -> None:
-        # Without gradients a training forward is only a rehearsal, which is meant to draw the same.
-        if self.now and (self.is_evaluating or torch.is_grad_enabled()):
-            during = "forward" if _torch.running_autograd_node() is None else "recomputation"
-            value = torch.rand((), dtype=torch.float64, device=device).item()
-            self.draws.append(Draw(*self.now, "evaluation" if self.is_evaluating else during, value))
+        if not self.now:
+            return
+        during = "forward" if torch.is_grad_enabled() else "rehearsal"
+        during = during if _torch.running_autograd_node() is None else "recomputation"
+        value = torch.rand((), dtype=torch.float64, device=device).item()
+        self.draws.append(Draw(*self.now, "evaluation" if self.is_evaluating else during, value))
 
 
 def fault_in(of_ranks: Sequence[Sequence[Draw]]) -> str | None:
@@ -63,12 +64,15 @@ def fault_in(of_ranks: Sequence[Sequence[Draw]]) -> str | None:
     first_use: dict[float, tuple[int, int]] = {}
     for rank, draws in enumerate(of_ranks):
         if any(draw.during == "evaluation" for draw in draws):
-            return f"Dropout is on in validation, on rank {rank}."
+            return f"Dropout is on in validation, on rank {rank}. Give it training=self.training."
         forward = defaultdict[int, dict[int, list[float]]](lambda: defaultdict(list))
+        rehearsed = set[float]()
         for leg, step, during, value in draws:
             if during == "forward":
                 forward[step][leg].append(value)
-            elif value not in forward[step][leg]:
+            elif during == "rehearsal":
+                rehearsed.add(value)
+            elif value not in rehearsed and value not in forward[step][leg]:
                 return f"At step {step}, on rank {rank}, recomputation gives dropout other masks than the forward had."
         for step, by_leg in forward.items():
             values, *again = by_leg.values()

@@ -21,7 +21,7 @@ from truemesh.run.tasks.finding import task_class
 from truemesh.spmd.checker.errors import ShardingError
 from truemesh.spmd.checker.mode import Checker
 from truemesh.verifier import thresholds
-from truemesh.verifier.trials import LONG_ROWS, Trial
+from truemesh.verifier.trials import Trial, longest_row
 from truemesh.verifier.weight_files import is_at_hand
 
 _OURS = Path(__file__).parents[1]
@@ -50,10 +50,12 @@ def of_miniature(settings: Settings, source: ModelSource, first: Trial, lost_tra
         gaps.append("the GPU's kernels and collectives")
     if train.compile != "none" and train.compiler == "inductor":
         gaps.append("the code that inductor makes: the graphs were traced, and run op by op")
-    if settings.data.seq_len > LONG_ROWS.scale.tokens:
-        gaps.append(f"tokens past the first {LONG_ROWS.scale.tokens} of a row")
+    if settings.data.seq_len > (longest := longest_row(settings, first.job.source)):
+        gaps.append(f"tokens past the first {longest} of a row")
     if settings.model.pretrained and source.folder and not is_at_hand(source):
-        gaps.append(f"reading the files of {source.name}, which were not downloaded: others stood in for them")
+        gaps.append(f"reading the files of {source.name}, which were not downloaded")
+    if settings.model.pretrained and source.mxfp4:
+        gaps.append("loading MXFP4 files onto the ranks: the miniature's weights were drawn there")
     return gaps + _code_left_out(settings, source, first)
 
 
@@ -77,7 +79,7 @@ def _fits_this_machine(mesh: MeshTable) -> bool:
 def _code_left_out(settings: Settings, source: ModelSource, first: Trial) -> list[str]:
     """Both steps are traced on fake tensors, as `check` does it. Kernels do not run on those."""
     if is_fallback(source.config):
-        return []
+        return ["any code of transformers' model that only the true size reaches, which is not looked for"]
     small = first.job.settings.changed("train", dtype=settings.train.dtype)
     if task_class(settings)(settings).other_model():  # which a trace takes at its true size
         settings, small = (each.model_copy(update={"task": "lm"}) for each in (settings, small))

@@ -53,7 +53,7 @@ def router_weights(model: Model) -> list[str]:
     return [f"{name}.weight" for name, module in model.named_modules() if isinstance(module, Router)]
 
 
-def as_pretrained(source: ModelSource, folder: Path, fixes_routing: bool) -> tuple[ModelSource, dict[str, Tensor]]:
+def as_pretrained(source: ModelSource, folder: Path, is_for_rounding: bool) -> tuple[ModelSource, dict[str, Tensor]]:
     """Writes rough weights as a Hugging Face folder. Returns the model that reads it, and what that should read."""
     plain = replace(source, lora=None, freeze=())
     engine = RankEngine(plain.build(Mesh()), Mesh(), Options())
@@ -62,11 +62,12 @@ def as_pretrained(source: ModelSource, folder: Path, fixes_routing: bool) -> tup
     pieces = {name: piece for name, piece in pieces.items() if has_bias or not name.endswith(ROUTING_BIAS)}
     _roughen({name: piece for name, piece in pieces.items() if name in engine.shards or name.endswith(ROUTING_BIAS)})
     weights = {name: piece.values for name, piece in pieces.items()}
-    for name in router_weights(engine.model) if fixes_routing else ():
+    for name in router_weights(engine.model) if is_for_rounding else ():
         weights[name].zero_()
     folder.mkdir()
     (folder / "config.json").write_bytes(source.files["config.json"])
-    _write(weights, source, folder)
+    # Weights that came in bfloat16 could not be told from those that a run has rounded.
+    _write(weights, source, folder, rounds=not is_for_rounding)
     return read_from(folder, source), weights
 
 
@@ -76,12 +77,12 @@ def read_from(folder: Path, source: ModelSource) -> ModelSource:
     return replace(plain, name=str(folder), folder=folder)
 
 
-def _write(weights: dict[str, Tensor], source: ModelSource, folder: Path) -> None:
+def _write(weights: dict[str, Tensor], source: ModelSource, folder: Path, rounds: bool) -> None:
     """A file for each layer. The layers take turns at the forms and the dtypes that such files have."""
     files, family = defaultdict[int, dict[str, Tensor]](dict), family_of(source.config)
     for name, values in weights.items():
         layer = int(match[1]) + 1 if (match := re.search(r"\.(\d+)\.", name)) else 0
-        if is_rounded := layer % 2 and values.is_floating_point():
+        if is_rounded := rounds and layer % 2 and values.is_floating_point():
             values.copy_(values.bfloat16())
         forms = family.forms(name, tuple(values.shape), source.config)
         for part in forms[-1 if layer % 3 == 2 and values.ndim > 2 else 0]:

@@ -92,7 +92,8 @@ def shrink(
     small.mesh, data.seq_len, data.max_pixels = mesh, _seq_len(settings, mesh, scale.tokens), None
     train.micro_batch = min(settings.train.micro_batch, scale.micro_batch)
     train.batch = _passes(settings, mesh, scale.passes) * train.micro_batch * mesh.data_ranks
-    if settings.train.batch // settings.train.micro_batch % settings.mesh.data_ranks:  # only if it is reproducible
+    # Only a reproducible run's may fail to divide.
+    if mesh.data_ranks > 1 and settings.train.batch // settings.train.micro_batch % settings.mesh.data_ranks:
         train.batch -= train.micro_batch
     train.device, train.compiler = "cpu", "aot_eager" if train.compile != "none" else train.compiler
     # A large step shows a wrong update. The epsilon keeps Adam from blowing rounding noise up to such a step.

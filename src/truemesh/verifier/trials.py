@@ -7,16 +7,21 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from truemesh.check.kinds import kinds_of
 from truemesh.console import console
+from truemesh.data.collate import collate
+from truemesh.data.documents import Document
+from truemesh.engine import RankEngine
 from truemesh.models.custom import is_custom
 from truemesh.models.fallback.positions import positions_of
 from truemesh.models.family import is_fallback, text_of
 from truemesh.models.fit import DEEP, SHALLOW
 from truemesh.models.source import ModelSource
 from truemesh.parallel.blocks import modes_in_turn
+from truemesh.parallel.options import Options
 from truemesh.run.job import Job, new_job
 from truemesh.run.recipe import CheckpointTable, MeshTable
 from truemesh.run.settings import Settings
@@ -52,6 +57,7 @@ class Plan(NamedTuple):
         return self._replace(scale=self.scale._replace(**sizes))
 
 
+_SHORTEST_ROW, _MOST_PADDING = 23, 16
 _FULL_STEP = Step(length="filled", targets="all")
 LOOP = Plan(
     "",
@@ -105,24 +111,24 @@ def small_trials(settings: Settings, source: ModelSource, meshes: list[MeshTable
     """Each is made when its turn comes."""
 
     def trial(plan: Plan, mesh: MeshTable = meshes[0]) -> Trial:
-        plan = plan.scaled(layers=max(plan.scale.layers, kinds))
+        tokens = max(_SHORTEST_ROW, min(plan.scale.tokens, longest))
+        plan = plan.scaled(layers=max(plan.scale.layers, kinds), tokens=tokens)
         return _small_trial(settings, source, mesh, plan, Path(tempfile.mkdtemp(dir=folder)))
 
-    kinds = _layers_for_all_kinds(settings, source, meshes[0])
+    small = small_source(settings, source, meshes[0], LOOP.scale)
+    assert small
+    kinds, longest = _layers_for_all_kinds(settings, source, meshes[0]), longest_row(settings, small)
     yield (first := trial(LOOP.scaled(layers=max(LOOP.scale.layers, len(meshes[0].stage_ranks) - 1))))
     own, depth = (text_of(each.config).get("num_hidden_layers", 0) for each in (first.job.source, source))
     if own < min(depth, DEEP):
         mesh = next((mesh for mesh in meshes if mesh.ranks <= USUAL_RANKS), meshes[0])
         yield trial(_MANY_LAYERS._replace(about=f"with {min(depth, DEEP)} layers"), mesh)
-    longest = int(min(settings.data.seq_len, _longest_row(first.job.source)))
-    if (tokens := min(LONG_ROWS.scale.tokens, longest)) > 2 * LOOP.scale.tokens:
-        yield trial(LONG_ROWS._replace(about=f"with rows of about {tokens} tokens").scaled(tokens=tokens))
+    if longest > 2 * LOOP.scale.tokens:
+        yield trial(LONG_ROWS._replace(about=f"with rows of about {longest} tokens"))
     # Samples, and the choices in a layer that truemesh does not know, may turn on a rounding.
     is_smooth = not first.job.has_examples and first.job.source.build(Mesh()).has_only_known_layers()
     if (dtype := settings.train.dtype) == "bfloat16" or (dtype == "float32" and is_smooth):
-        tokens = max(LOOP.scale.tokens, min(_ROUNDED.scale.tokens, longest))
-        rounded = _ROUNDED._replace(about=f"in {dtype}", dtype=dtype).scaled(tokens=tokens)
-        yield replace(trial(rounded), has_reference=is_smooth)
+        yield replace(trial(_ROUNDED._replace(about=f"in {dtype}", dtype=dtype)), has_reference=is_smooth)
     for mesh in meshes[1:]:
         yield trial(LOOP._replace(about=f"on {mesh}").scaled(layers=max(2, len(mesh.stage_ranks) - 1)), mesh)
 
@@ -135,7 +141,7 @@ def _small_trial(settings: Settings, source: ModelSource, mesh: MeshTable, plan:
     weights: dict[str, Tensor] = {}
     # The files of a model in MXFP4 would have to be in that too.
     if settings.model.pretrained and has_weights(source) and not (source.mxfp4 or plan.scale.is_wide):
-        model, weights = as_pretrained(model, folder / "model", fixes_routing=plan.dtype != "float64")
+        model, weights = as_pretrained(model, folder / "model", is_for_rounding=plan.dtype != "float64")
     else:
         small = small.changed("model", pretrained=False)
     job = _job(small, model, plan, validates=plan.goes_to_the_end or plan.dtype == "bfloat16")
@@ -155,8 +161,19 @@ def _layers_for_all_kinds(settings: Settings, source: ModelSource, mesh: MeshTab
     return max(range(2, SHALLOW + 1), key=lambda layers: (kinds(layers), -layers))
 
 
-def _longest_row(source: ModelSource) -> float:
-    return positions_of(source.build(Mesh()).inner).most if is_fallback(source.config) else float("inf")
+def longest_row(settings: Settings, small: ModelSource) -> int:
+    """That a trial has. A miniature may have a table of positions, and a user's says nothing of its size."""
+    tokens = min(settings.data.seq_len, LONG_ROWS.scale.tokens)
+    if is_fallback(small.config):
+        return int(min(tokens, positions_of(small.build(Mesh()).inner).most))
+    if is_custom(small.config):
+        row = np.zeros(max(tokens, LOOP.scale.tokens) + _MOST_PADDING, np.int64)
+        try:
+            engine = RankEngine(small.build(Mesh()), Mesh(), Options())
+            engine.evaluate([collate([[Document(row, row)]], len(row), Mesh(), None)])
+        except Exception:
+            return min(tokens, _SHORTEST_ROW)
+    return tokens
 
 
 def _job(settings: Settings, source: ModelSource, plan: Plan, validates: bool) -> Job:
