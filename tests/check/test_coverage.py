@@ -14,7 +14,6 @@ from tests.check.real_runs import RUNS, keys_of, train
 from truemesh.kernels.blas import better_blas
 from truemesh.run import loop
 from truemesh.run.recipe_file import read_recipe
-from truemesh.run.reports.progress import TrainingProgress
 from truemesh.verifier import verify
 
 SOURCE = Path(truemesh.__file__).parent
@@ -36,7 +35,7 @@ def _covered(folder, work, *arguments):
     measuring.load()
     better_blas()  # which is looked for only once
     # The progress lines count FLOPs, and change no number.
-    quiet = patch.object(loop, "TrainingProgress", lambda *given: TrainingProgress(*given[:-1], False))
+    quiet = patch.object(loop, "run_steps", partial(loop.run_steps, shown=False))
     with quiet, measuring.collect():
         result = work(*arguments)
     measuring.save()
@@ -60,7 +59,7 @@ def _branches(folder):
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(("name", "dtype"), [*zip(RUNS, itertools.cycle(["float32", "bfloat16"]))])
 def test_verify_leaves_out_no_branch_of_a_real_run(tmp_path, monkeypatch, name, dtype):
-    keys = keys_of(name, tmp_path / "data", seq_len=900) | {"train.dtype": dtype}
+    keys = keys_of(name, tmp_path / "data", seq_len=800) | {"train.dtype": dtype}
     real, small = tmp_path / "real", tmp_path / "small"
     train(keys, tmp_path / "run", partial(_covered, real))
     monkeypatch.setattr(verify, "run_layout", partial(_covered, small, verify.run_layout))

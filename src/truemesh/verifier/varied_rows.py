@@ -10,8 +10,6 @@ from truemesh.data.corpus import Corpus
 from truemesh.data.documents import Document
 from truemesh.data.rows import Rows
 
-_EQUAL_DOCUMENTS = 3
-
 
 class Step(NamedTuple):
     """Of pairs and prompts, only `rows` holds."""
@@ -38,9 +36,10 @@ class VariedRows(Rows):
             tokens, targets = (np.append(own, added) for own, added in zip(documents[-1][:2], more[:2], strict=True))
             documents[-1] = documents[-1]._replace(tokens=tokens, targets=targets)
         elif documents and step.length != "as given":
-            count = _EQUAL_DOCUMENTS if step.length == "equal" and self.packs else 1
-            length = self.seq_len // _EQUAL_DOCUMENTS - (index % 3 if step.length == "short" else 0)
-            documents = [self._made_up(documents[0], length, seed) for seed in range(count)]
+            third = self.seq_len // 3
+            lengths = [third - index % 3] if step.length == "short" else [third, third, *[2] * (third // 2)]
+            lengths = lengths if self.packs else lengths[:1]
+            documents = [self._made_up(documents[0], length, seed) for seed, length in enumerate(lengths)]
         is_that_row = index % self.batch == self._count(step) // 2
         kind = step.targets if step.targets != "in one row" else "all" if is_that_row else "none"
         return [each._replace(targets=_targets(each, kind)) for each in documents]
