@@ -12,6 +12,7 @@ from unittest.mock import patch
 from truemesh.check.trace import trace_step
 from truemesh.console import console
 from truemesh.devices import memory_of_a_rank
+from truemesh.layers.model import Model
 from truemesh.models.custom import is_custom
 from truemesh.models.family import is_fallback
 from truemesh.models.source import ModelSource
@@ -112,7 +113,8 @@ def _tracing() -> Iterator[set[Branch]]:
         if (file := frame.f_code.co_filename) not in is_watched:
             is_ours = file.startswith(str(_OURS))
             is_watched[file] = not file.startswith(_NOT_RUN) if is_ours else not file.startswith(_LIBRARIES)
-        if not is_watched[file]:
+        # A trace takes out the blocks that repeat.
+        if not is_watched[file] or frame.f_code is Model.remove_unit.__code__:
             return None
         last = [0]
 
