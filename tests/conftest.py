@@ -62,7 +62,7 @@ def truemesh(capfd):
         capfd.readouterr()
         code = main([*map(str, arguments), *fixtures.flags(keys or {})])
         output = capfd.readouterr()
-        assert code == status, output.err
+        assert code == status, output.err + output.out
         return output
 
     return run

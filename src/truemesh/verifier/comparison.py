@@ -79,7 +79,7 @@ class Comparison:
 
     def see(self, step: int, stage: str, pieces: Mapping[str, Piece], like: str = "") -> None:
         """`like` is the stage that one device had them in, if that is another."""
-        path = self.folder / f"{step}-{STAGES.index(like or stage)}.safetensors"
+        path = self._path(step, like or stage)
         if self.is_reference:
             self._write(pieces, path)
             return
@@ -92,6 +92,13 @@ class Comparison:
                 error = _difference(piece, file, name, self.tolerance) / float(scales[f"scale/{name}"])
             self._seen.append(Finding(step, stage, name, error, self.rank))
 
+    def take_over(self, step: int, stage: str, pieces: Mapping[str, Piece]) -> None:
+        """Give the pieces the values that one device had, so that rounding does not grow from step to step."""
+        file = safe_open(self._path(step, stage), framework="pt")
+        for name, piece in pieces.items():
+            if piece.values.numel():
+                piece.values.copy_(file.get_slice(name)[piece.box] if piece.values.ndim else file.get_tensor(name))
+
     def has_parted(self) -> bool:
         """Takes in what all ranks have seen since the last call. Every rank calls this."""
         seen, expected = zip(*gather_objects((self._seen, self._expected)), strict=True)
@@ -102,6 +109,9 @@ class Comparison:
         self.max_error = max([self.max_error, *(finding.error for finding in findings)])
         self.wrong += [finding for finding in findings if finding.error > self.tolerance.limit]
         return bool(self.wrong)
+
+    def _path(self, step: int, stage: str) -> Path:
+        return self.folder / f"{step}-{STAGES.index(stage)}.safetensors"
 
     def _write(self, pieces: Mapping[str, Piece], path: Path) -> None:
         tensors = {

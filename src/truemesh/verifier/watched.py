@@ -118,6 +118,8 @@ class WatchedEngine(RankEngine):
         watch.has_stepped.set()
         if not watch.comparison.is_reference and watch.comparison.has_parted():
             raise SharedRunError("The runs have parted.")
+        if not (watch.comparison.is_reference or self.is_rounded):
+            watch.comparison.take_over(number, "updated weights", self._weights())
         return metrics
 
     def evaluate(self, batches: Any) -> Scores:
