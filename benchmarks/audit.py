@@ -9,6 +9,8 @@ import sys
 import time
 
 CHECK = "check --mesh.tp 8 --data.seq-len 8192 --train.dtype bfloat16 --train.recompute selective"
+# One row a pass in every check, so that only the model and the number of ranks differ.
+CHECK += " --train.micro-batch 1"
 EVERY_AXIS = "--mesh.pp 8 --mesh.dp-shard 32 --mesh.cp 2 --mesh.ep 64 --mesh.schedule dualpipe"
 ON_GPUS = "verify --train.device cuda --train.batch 64 --mesh.tp 2"
 CASES = {
@@ -37,8 +39,7 @@ FAMILIES = {
 
 def main():
     for name, arguments in (FAMILIES if "--families" in sys.argv else CASES).items():
-        # One row a pass in every case, so that only the model and the number of ranks differ.
-        command = [sys.executable, "-m", "truemesh", *arguments.split(), "--train.micro-batch", "1"]
+        command = [sys.executable, "-m", "truemesh", *arguments.split()]
         started = time.perf_counter()
         process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         _, status, usage = os.wait4(process.pid, 0)
