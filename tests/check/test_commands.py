@@ -29,23 +29,26 @@ def test_every_layout_passes_check(awkward, model, layout):
 
 
 VERIFIED = [
-    ("qwen3", "dp_replicate=2,dp_shard=2,train.recompute=selective"),
     ("nine-heads", "tp=2"),
     ("llama", ""),
-    ("deepseek", "dp_shard=4,ep=2,train.recompute=full"),
     ("gpt-oss", "pp=2,cp=2,ep=2,schedule=zero_bubble"),
+    ("qwen3.5-moe-vision", "dp_shard=2,ep=2"),
+]
+ALSO_VERIFIED = [
+    ("qwen3", "dp_replicate=2,dp_shard=2,train.recompute=selective"),
+    ("deepseek", "dp_shard=4,ep=2,train.recompute=full"),
     ("qwen3.5-moe-vision", "dp_shard=2,tp=2,ep=2"),
     ("qwen3-moe", "dp_shard=2,ep=2"),
 ]
 
 
-@pytest.mark.parametrize(("model", "layout"), with_slow(VERIFIED, QUICK))
+@pytest.mark.parametrize(("model", "layout"), with_slow(VERIFIED, ALSO_VERIFIED + QUICK))
 def test_every_layout_passes_verify(truemesh, awkward, model, layout):
     output = truemesh("verify", "--json", keys=awkward(model) | mesh_keys(layout))
     result = json.loads(output.out)
     assert (result["ok"], result["first_difference"]) == (True, None)
     assert result["max_error"] < 1e-9
-    assert "data.seq_len: 23 -> 2" in output.err
+    assert "train.steps: 3 -> 5" in output.err
 
 
 def test_verify_runs_the_recipe_unshrunk(truemesh, awkward, tmp_path):
