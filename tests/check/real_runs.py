@@ -5,6 +5,7 @@ truemesh is imported only inside the functions, so that the mutation run can cha
 
 import json
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
 _LORA = {"lora.rank": 4, "lora.dropout": 0.1, "lora.targets": ["*", "experts"], "lora.tokens": ["e", "t"]}
@@ -77,5 +78,6 @@ def train(keys, out, around=lambda work, rank: work(rank)):
 
     recipe = read_recipe(None, keys | {"out": str(out)})
     with ExitStack() as held, LocalRanks(recipe.mesh.ranks, "cpu") as ranks:
-        ranks.call(partial(around, partial(loop.train, prepare_training(recipe, held))))
+        job = replace(prepare_training(recipe, held), writes=False)  # which only adds messages and a signal's handler
+        ranks.call(partial(around, partial(loop.train, job)))
     return [json.loads(line) for name in ("metrics", "validation") for line in (out / f"{name}.jsonl").open()]
