@@ -56,6 +56,8 @@ benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/frozen.py
 	$(BIN)/python benchmarks/context.py
 	$(BIN)/python benchmarks/data.py
+	$(BIN)/python benchmarks/corpus_size.py
+	$(BIN)/python benchmarks/checkpoint.py
 	$(BIN)/python benchmarks/chats.py
 	$(BIN)/python benchmarks/plan.py
 	$(BIN)/python benchmarks/sampling.py

@@ -8,6 +8,7 @@ import os
 import resource
 import shutil
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -23,7 +24,7 @@ from torch import Tensor
 GPU_TYPE, GPU_BACKEND = "cuda", "nccl"
 # Where a recipe for GPUs is read on a machine without one, they are taken to be H100s.
 _ASSUMED_MEMORY = 80 * 2**30
-_CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
+_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def _gpus() -> Any:
@@ -123,11 +124,20 @@ def memory_of_a_rank(device_type: str, ranks: int) -> int:
     """Bytes."""
     if device_type != "cpu":
         return _gpus().get_device_properties(0).total_memory if gpu_count() else _ASSUMED_MEMORY
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for path in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):  # "max" stands for no limit
-            limits.append(int(Path(path).read_text()))
-    return min(limits) // int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    shared = min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *_cgroup_limits()])
+    own = [limit for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA) if (limit := resource.getrlimit(kind)[0]) > 0]
+    # A launcher that does not say how many ranks this host has may have put each on its own.
+    return min([shared // int(os.environ.get("LOCAL_WORLD_SIZE", 1 if "RANK" in os.environ else ranks)), *own])
+
+
+def _cgroup_limits() -> Iterator[int]:
+    """A container's is at the root. Slurm's and systemd's are on the way down to the process's own group."""
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        file = "memory.limit_in_bytes" if controllers else "memory.max"
+        for group in (Path(name), *Path(name).parents):
+            with suppress(OSError, ValueError):  # "max" stands for no limit
+                yield int((_CGROUPS / controllers / group.relative_to("/") / file).read_text())
 
 
 def allowed_memory(device_type: str, ranks: int, budget_gib: float | None = None) -> int:
@@ -166,6 +176,18 @@ def copy_to_host(tensors: Iterable[Tensor], device: torch.device) -> tuple[list[
     # For a copy that does not block, torch takes pinned memory.
     copies = [tensor.to("cpu", copy=True, non_blocking=True) for tensor in tensors]
     return copies, _gpus().current_stream().record_event().synchronize if is_gpu(device) else lambda: None
+
+
+def mark_time(device: torch.device) -> Any:
+    """When the device gets this far, for `seconds_between` once it has. Neither makes the host wait."""
+    if not is_gpu(device):
+        return time.perf_counter()
+    (event := _gpus().Event(enable_timing=True)).record()
+    return event
+
+
+def seconds_between(start: Any, end: Any) -> float:
+    return end - start if isinstance(start, float) else start.elapsed_time(end) / 1000
 
 
 def release_free_memory() -> None:

@@ -126,16 +126,17 @@ class RankEngine:
         self.pending.append(Totals(self._sum(terms, sum_dtype(self.options.dtype)), targets, tokens, rows))
         return self.pending[-1]
 
-    def step(self, also: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+    def step(self, also: Mapping[str, Tensor] | None = None, highest_loss: float = torch.inf) -> dict[str, Tensor]:
         """Clip the gradients, apply them, and clear them. Returns the metrics, with a task's own that are `also` given.
 
-        A step that is not finite, or has no target, is counted and changes nothing: not even by decay or momentum.
+        A step that is not finite, has no target or is above `highest_loss` is counted, and changes nothing: not even by
+        decay or momentum.
         """
         assert self.optim and self.optimizer
         totals = Totals(*(torch.stack(values).sum() for values in zip(*self.pending, strict=True)))
         with self._repeatably():
             norm = (exact_norm if self.options.reproducible else gradients.global_norm)(self.shards.values(), self.mesh)
-            is_sound = (totals.loss + norm).isfinite() & (totals.targets > 0)
+            is_sound = (totals.loss + norm).isfinite() & (totals.targets > 0) & (totals.loss.double() <= highest_loss)
             excess = gradients.excess(norm, self.optim.clip) if self.optim.clip else None
             self.steps_done += 1
             self.optimizer.step(self.optim.schedule.scale(self.steps_done), is_sound, excess)

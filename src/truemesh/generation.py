@@ -30,6 +30,7 @@ from truemesh.models.family import has_tower
 from truemesh.models.registry import family_of
 from truemesh.models.source import ModelSource, find_model
 from truemesh.parallel.options import Options
+from truemesh.parallel.room import require_room, weight_bytes
 from truemesh.sampling import Sampling, sample, text_of
 from truemesh.spmd import Mesh
 
@@ -104,13 +105,19 @@ def speaker_of(weights: WholeWeights, checkpoint: Checkpoint | None, function: s
     source = replace(source, freeze=["*"], mxfp4=weights.mxfp4)
     # A packed model has no room for merged weights, so its adapters stay apart.
     is_packed = source.mxfp4 or bool(weights.lora and weights.lora.nf4)
-    engine = RankEngine(replace(source, lora=weights.lora if is_packed else None).build(mesh), mesh, Options(dtype))
+    check_room(source := replace(source, lora=weights.lora if is_packed else None), mesh.device.type, dtype)
+    engine = RankEngine(source.build(mesh), mesh, Options(dtype))
     if is_packed:
         weights.fill_apart(engine.state)
     else:
         weights.fill(engine.state.pieces_of_weights().items())
     run = checkpoint.identity if checkpoint else {}
     return Speaker(engine, source, tokenizer, run.get("chats"), run.get("chat_template_kwargs", {}))
+
+
+def check_room(source: ModelSource, device_type: str, dtype: torch.dtype) -> None:
+    needs = {"weights": weight_bytes(replace(source, freeze=["*"]).build(Mesh()), dtype, dtype)}
+    require_room(needs, device_type, 1, "generate runs on one device. An Engine samples on a mesh.")
 
 
 def _draw(sampling: Sampling, generator: torch.Generator, logits: torch.Tensor) -> int:

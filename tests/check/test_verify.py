@@ -14,12 +14,15 @@ from truemesh.hf import pretrained
 from truemesh.hf.whole_weights import WholeWeights
 from truemesh.kernels import tiles
 from truemesh.layers import Embedding, Head, Layer, Model, normal
+from truemesh.optim import gradients
 from truemesh.parallel import blocks, graph, initialise
 from truemesh.run import evaluation
+from truemesh.run.job import Job
 from truemesh.run.recipe_file import read_recipe
 from truemesh.spmd import I
 from truemesh.verifier import gaps
 from truemesh.verifier.dropout import Draw, fault_in
+from truemesh.verifier.narrowing import Narrowing
 from truemesh.verifier.verify import verify
 
 
@@ -42,6 +45,10 @@ def validation_drops_its_last_batch(monkeypatch):
         return [*real(job, rows, *rest)][: max(1, len(rows) // job.settings.train.micro_batch)]
 
     instead(monkeypatch, evaluation, "_micro_batches", batches)
+
+
+def validation_has_a_loss_of_its_own(monkeypatch):
+    instead(monkeypatch, evaluation, "_means", lambda real, scores: real(scores._replace(loss=scores.loss * 1.01)))
 
 
 def a_background_save_copies_nothing(monkeypatch):
@@ -89,11 +96,24 @@ def blocks_of_initial_weights_repeat(monkeypatch):
     instead(monkeypatch, initialise.np.random, "SeedSequence", lambda real, key, spawn_key: real(key))
 
 
+def a_spike_is_applied(monkeypatch):
+    instead(monkeypatch, RankEngine, "step", lambda real, engine, also, highest_loss: real(engine, also))
+
+
+def the_norm_leaves_out_far_rows(monkeypatch):
+    instead(monkeypatch, gradients, "sum_of_squares", lambda real, grad: real(grad[: 1 << 16]))
+
+
+def late_micro_batches_are_dropped(monkeypatch):
+    instead(monkeypatch, Job, "share_of", lambda real, *given: real(*given)[:20])
+
+
 LORA = "lora.rank=2,lora.dropout=0.1"
 HELD = "train.dtype=bfloat16,train.weights=graph,train.micro_batch=1"
 FAULTS = [
     (later_tiles_miss_a_key, "", "step 1 .* loss"),
     (validation_drops_its_last_batch, "data.hold_out=0.1,train.micro_batch=3,train.batch=3", r"\(validation"),
+    (validation_has_a_loss_of_its_own, "data.hold_out=0.1", r"\(validation 0 sources 0 loss"),
     (a_background_save_copies_nothing, "checkpoint.background=true", "step 4 .* state after resuming"),
     (the_tenth_layer_is_read_from_the_first, "", r"With 11 layers: .* initial weights \(model.layers.10"),
     (slices_are_read_from_the_corner, "", "the slice of .* is not read as the whole is"),
@@ -101,6 +121,8 @@ FAULTS = [
     (gradients_are_summed_in_bfloat16, HELD, "In bfloat16: The sum of the gradient of .* less than float32's"),
     (recomputation_draws_again, f"{LORA},train.recompute=full", "recomputation gives dropout other masks"),
     (every_step_has_one_seed, LORA, "a mask that it already had at step 1"),
+    (a_spike_is_applied, "train.skip_spikes=6", "With spikes: Step 3 is not to be applied"),
+    (late_micro_batches_are_dropped, "train.batch=24,train.micro_batch=1", "With 24 micro-batches"),
     (blocks_of_initial_weights_repeat, "model.pretrained=false", "repeat their random numbers"),
 ]
 
@@ -128,6 +150,24 @@ def test_it_finds(monkeypatch, deep_model, plant, layout, message):
     plant(monkeypatch)
     difference = verify(recipe_of(deep_model, layout), locate=False).first_difference
     assert re.search(message, difference or ""), difference
+
+
+@pytest.mark.slow
+def test_it_tries_a_large_vocabulary(monkeypatch):
+    the_norm_leaves_out_far_rows(monkeypatch)
+    difference = verify(recipe_of({"model.name": "qwen3-0.6b"}, "data.seq_len=32"), locate=False).first_difference
+    assert "With a vocabulary of 70,000: The gradient norm" in difference
+
+
+def test_a_whole_number_that_is_rounded_is_a_fault_in_our_code_and_a_warning_in_other_code(capfd):
+    faults, cast = [], "torch.arange(300).to(torch.bfloat16)"
+    with Narrowing(faults, speaks=True):
+        torch.arange(257).bfloat16(), torch.ones(255, dtype=torch.bool).sum(dtype=torch.uint8)
+        assert not capfd.readouterr().err
+        torch.ones(256, dtype=torch.bool).sum(dtype=torch.uint8)
+        assert "256 does not fit in torch.uint8" in capfd.readouterr().err and not faults
+        eval(compile(cast, blocks.__file__, "eval"))
+    assert faults == [f"257 does not fit in torch.bfloat16, at {blocks.__file__}:1"]
 
 
 @pytest.mark.timeout(300)

@@ -84,7 +84,7 @@ def run(truemesh, keys, tmp_path):
 def test_a_checkpoint_is_safetensors_and_json(run):
     folder = run / "checkpoints" / "step-00000003"
     assert {path.suffix for path in folder.rglob("*") if path.is_file()} == {".safetensors", ".json"}
-    assert json.loads((folder / "manifest.json").read_text())["format_version"] == 1
+    assert json.loads((folder / "manifest.json").read_text())["format_version"] == 2
 
 
 def flip_a_byte(path):
@@ -100,7 +100,7 @@ DAMAGE = {
     "stray": lambda folder: shutil.copy(next(folder.glob("*.safetensors")), folder / "copy.safetensors"),
     "manifest": lambda folder: flip_a_byte(folder / "manifest.json"),
     "version": lambda folder: (path := folder / "manifest.json").write_text(
-        path.read_text().replace('"format_version": 1', '"format_version": 3')
+        path.read_text().replace('"format_version": 2', '"format_version": 3')
     ),
     "config": lambda folder: flip_a_byte(folder / "model" / "config.json"),
 }
@@ -121,7 +121,7 @@ def test_damage_is_found_and_the_run_falls_back(truemesh, keys, run, damage):
 
 def test_a_newer_format_is_refused(truemesh, keys, run):
     path = run / "checkpoints" / "step-00000003" / "manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2, "sha256": "of another kind"}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3, "sha256": "of another kind"}))
     assert "Upgrade truemesh" in truemesh("train", keys=keys, status=2).err
 
 

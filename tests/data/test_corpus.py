@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.data.reading import BYTES, corpus_of
-from truemesh.data import cache, formats
+from truemesh.data import formats, shards, sources
 from truemesh.data.corpus import open_corpus
 from truemesh.data.sources import DataSource, find_files
 from truemesh.data.tokenizer import Tokenizer
@@ -75,7 +75,7 @@ def test_a_text_file_is_one_document_and_a_huge_one_is_cut_between_lines(read, m
 def test_a_bad_row_is_named_by_its_line(read, tmp_path, line, cause):
     with pytest.raises(InputError, match=rf"data\.jsonl:3: .*{cause}"):
         read(CLEAN.encode() + line)
-    assert not [path for path in (tmp_path / "cache").iterdir() if path.name.startswith("corpus")]
+    assert not [path for path in (tmp_path / "cache/tokens").iterdir() if path.suffix != ".lock"]
 
 
 def test_data_that_cannot_be_trained_on_is_refused(read):
@@ -86,17 +86,17 @@ def test_data_that_cannot_be_trained_on_is_refused(read):
 
 
 def test_data_is_read_once_and_again_when_it_changes(read, tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "_SETTLED_SECONDS", 0)
+    monkeypatch.setattr(sources, "_SETTLED_SECONDS", 0)
     first = read('{"text": "aaa"}')
     with monkeypatch.context() as patch:
-        patch.setattr(cache, "file_digest", None)
+        patch.setattr(shards, "_digest", None)
         patch.setattr(Tokenizer, "encode", None)
         assert open_corpus([DataSource(str(tmp_path / "data.jsonl"))], BYTES, 257, tmp_path / "cache") == first
     assert read('{"text": "bbb"}').fingerprint != first.fingerprint
 
 
 def test_a_change_that_keeps_the_size_and_the_time_is_seen(read, tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "_SETTLED_SECONDS", 0)
+    monkeypatch.setattr(sources, "_SETTLED_SECONDS", 0)
     first, path = read('{"text": "aaa"}'), tmp_path / "data.jsonl"
     before = path.stat()
     while path.stat().st_ctime_ns == before.st_ctime_ns:  # within one tick of the clock, the waiting time guards it
@@ -113,7 +113,7 @@ def test_a_file_that_changes_while_it_is_read_is_not_cached(read, tmp_path, monk
     monkeypatch.setattr(Tokenizer, "encode", encode)
     with pytest.raises(InputError, match="changed while"):
         read('{"text": "old"}')
-    assert not list((tmp_path / "cache").glob("corpus*"))
+    assert not list((tmp_path / "cache").glob("tokens/shard*"))
 
 
 def test_files_folders_and_globs(tmp_path):
@@ -122,7 +122,7 @@ def test_files_folders_and_globs(tmp_path):
         (tmp_path / name).touch()
 
     def found(pattern):
-        return [path.name for path in find_files(str(tmp_path / pattern))]
+        return [file.path.name for file in find_files(str(tmp_path / pattern))]
 
     assert found(".") == found("**") == ["a.jsonl", "b.txt", "odd[1].txt", "c.txt"]
     assert found("*.jsonl") == ["a.jsonl"]
@@ -146,6 +146,6 @@ def test_files_that_are_not_read_are_reported(read, tmp_path, capfd):
 def test_a_damaged_cache_is_built_again(read):
     corpus = read(CLEAN)
     expected = documents(corpus, "targets")
-    (corpus.folder / "targets").unlink()
+    corpus.shards[0].table.path.unlink()
     assert documents(read(CLEAN), "targets") == expected
-    assert (corpus.folder / "targets").exists()
+    assert corpus.shards[0].table.path.exists()

@@ -92,7 +92,7 @@ def test_a_mixture_keeps_its_shares_at_every_length_and_each_part_has_its_own_ep
     rows = Rows.of(*parts, weights=[5, 2, 1])
     assert len(rows) == 60
     # The second stretch lies across the end of the pattern.
-    for start in (0, sum(rows.turns) - 200):
+    for start in (0, (1 << 18) - 200):
         tokens = np.array(first_tokens(rows, range(start, start + 400)))
         for part, share in ((1, 5 / 8), (2, 2 / 8), (3, 1 / 8)):
             assert np.abs(np.cumsum(tokens // 1000 == part) - share * np.arange(1, 401)).max() < 2

@@ -13,11 +13,12 @@ from PIL import Image
 from tests.data.chatting import BOS, EOS, TOOLS, Lesson, answer, calling, result, tokenizer_for, user
 from tests.data.reading import BYTES, corpus_of
 from truemesh.data import conversation
-from truemesh.data.corpus import Keeping, open_corpus
+from truemesh.data.corpus import open_corpus
 from truemesh.data.packing import Packing, held_out
 from truemesh.data.shapes import parse_row
 from truemesh.data.sources import DataSource
 from truemesh.data.template import ChatTemplate
+from truemesh.data.tokenising import Keeping
 from truemesh.errors import InputError
 
 TWO_THOUGHTS = [user("Q1"), answer("A1", "R1"), user("Q2"), answer("A2", "R2")]
@@ -233,7 +234,7 @@ def test_bad_and_long_rows_are_left_out_on_request_and_counted(tmp_path):
     assert corpus.left_out["bad"]["count"] == 3 and corpus.left_out["bad"]["first"].startswith(f"{path}:2: no message")
     moved = path.rename(tmp_path / "moved.jsonl")
     again = open_corpus([DataSource(str(moved))], BYTES, 257, tmp_path / "cache", keeping=Keeping(True, 50))
-    assert again.folder == corpus.folder and again.left_out["too_long"]["first"] == f"{moved}:4"
+    assert again.shards[0].table == corpus.shards[0].table and again.left_out["too_long"]["first"] == f"{moved}:4"
 
 
 def test_a_conversations_documents_are_held_out_together_and_no_piece_is_history_alone(tmp_path):
@@ -242,7 +243,7 @@ def test_a_conversations_documents_are_held_out_together_and_no_piece_is_history
     corpus = open_corpus([DataSource(str(path))], tokenizer_for("qwen3"), 999, tmp_path / "cache")
     held = held_out(corpus, 0.5).reshape(12, 2)
     assert held.sum() == 12 and (held[:, 0] == held[:, 1]).all() and corpus.conversations == 12
-    pieces = Packing.of(corpus, 32, pack=True, seed=0).pieces
+    pieces = Packing.of(corpus, 32, pack=True, seed=0).tables[0].read("pieces").tolist()
     targets = [(corpus.piece(*piece).targets >= 0).sum() for piece in pieces]
     assert min(targets) > 0 and sum(targets) == corpus.targets
 

@@ -15,7 +15,7 @@ from truemesh.kernels import grouped
 from truemesh.launch.local import launch
 from truemesh.launch.ranks import Rank
 from truemesh.layers import Rope
-from truemesh.run import loop
+from truemesh.run import loop, stragglers
 from truemesh.run.job import prepare_training
 from truemesh.run.recipe_file import read_recipe
 from truemesh.run.reports.progress import TrainingProgress
@@ -93,3 +93,20 @@ def test_the_profile_of_a_step_is_written(truemesh, tmp_path):
     assert any(
         "cudnn" in each["name"] or "flash" in each["name"] for each in json.loads(trace.read_text())["traceEvents"]
     )
+
+
+@pytest.mark.slow
+def test_comparing_the_ranks_speeds_adds_no_wait(gpu, tmp_path):
+    with ExitStack() as held:
+        keys = keys_of("llama", tmp_path, "cp=2") | {"out": str(tmp_path / "run"), "train.steps": 3}
+        assert launch(partial(_comparing_each_step, prepare_training(read_recipe(None, keys), held)), 2, "cuda") == 2
+
+
+def _comparing_each_step(job):
+    compared = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stragglers, "WINDOW", 1)
+        patch.setattr(stragglers, "slowness", lambda own, others: compared.append(others[0, 0]))
+        waits = _count_waits(job)
+    assert len(compared) == 2 and min(compared) > 0
+    return waits

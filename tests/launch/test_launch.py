@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from datetime import timedelta
 from functools import partial
 
@@ -14,8 +15,9 @@ import torch.distributed as dist
 
 from tests.fixtures import flags, metrics
 from tests.processes import COMMAND, alive, started, wait_for_step, wait_until
+from truemesh import Engine
 from truemesh.errors import RunError
-from truemesh.launch.local import launch
+from truemesh.launch.local import LocalRanks, launch
 from truemesh.launch.torchrun import explain
 
 
@@ -127,3 +129,67 @@ def test_hosts_that_do_not_share_the_run_folder_are_refused(awkward, tmp_path):
         for host in hosts:
             assert "Rank 1 cannot see run/recipe.toml" in host.communicate(timeout=120)[1]
             assert host.returncode == 2
+
+
+def _suspends_itself(which, size, rank):
+    if dist.get_rank() == which:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    dist.barrier()
+
+
+def _pid(rank):
+    return os.getpid()
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize(("which", "moment"), [(0, "in a call"), (2, "between calls"), (1, "with the server")])
+def test_a_suspended_rank_is_named_and_leaves_no_process(which, moment):
+    with LocalRanks(3, "cpu", timeout=0.5) as ranks:
+        family = [*map(psutil.Process, ranks.call(_pid))]
+        if moment != "in a call":
+            family[which].suspend()
+        if moment == "with the server":
+            family[which].parent().suspend()
+        with pytest.raises(RunError, match=rf"^Rank {which} was suspended[^\n]* 0.5 s \(train.timeout\).$"):
+            ranks.call(partial(_suspends_itself, which, bytes(1 << 22)))  # more than a pipe holds
+        assert not any(map(alive, family))
+
+
+def _ranks_of(launcher):
+    ranks = [each for each in launcher.children(recursive=True) if each.ppid() != launcher.pid]
+    return sorted(ranks, key=lambda each: each.pid)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("event", ["nothing", "SIGTERM", "Ctrl-Z"])
+def test_a_run_whose_rank_is_suspended_in_a_save(awkward, tmp_path, event):
+    keys = awkward() | {"mesh.dp_shard": 2, "train.steps": 100_000, "out": str(tmp_path), "checkpoint.every": 1}
+    keys |= {"train.timeout": 100 if event == "SIGTERM" else 5}
+    with started("train", *flags(keys), stderr=subprocess.PIPE, text=True) as launcher:
+        wait_for_step(launcher, tmp_path, 2)
+        family, first = launcher.children(recursive=True), _ranks_of(launcher)[0]
+        wait_until(lambda: any((tmp_path / "checkpoints").glob(".*step*")), seconds=60)
+        if event == "Ctrl-Z":
+            os.killpg(launcher.pid, signal.SIGSTOP)
+            time.sleep(8)
+            os.killpg(launcher.pid, signal.SIGCONT)
+            wait_for_step(launcher, tmp_path, len(metrics(tmp_path)) + 3)
+        else:
+            first.suspend()
+        if event != "nothing":
+            launcher.terminate()
+        said = launcher.communicate(timeout=30)[1]
+        assert not any(map(alive, family))
+    assert launcher.returncode == (1 if event == "nothing" else 143)
+    assert ("Rank 0 was suspended" in said) == (event != "Ctrl-Z") and "Rank 1" not in said
+    assert ("Stopped, and saved" in said) == (event != "nothing")
+
+
+@pytest.mark.slow
+def test_an_engine_names_a_suspended_rank():
+    before = set(psutil.Process().children(recursive=True))
+    with Engine(model={"name": "llama-tiny"}, mesh={"tp": 2}, train={"timeout": 5, "device": "cpu"}) as engine:
+        max(set(psutil.Process().children(recursive=True)) - before, key=lambda each: each.pid).suspend()
+        with pytest.raises(RunError, match="Rank 1 was suspended"):
+            engine.logprobs([{"input_ids": [1, 2, 3]}])

@@ -53,7 +53,10 @@ def test_the_sample_marks_its_targets_and_is_only_text(truemesh, keys):
     ("sources", "cause"),
     [
         ([{"path": "a.jsonl", "weight": 1}, "a.jsonl"], "Give each one, or none"),
-        ([{"path": "a.jsonl", "weight": 0}], "data.train.weight should be greater than 0"),
+        ([{"path": "a.jsonl", "weight": 0}], "no entry with a weight above 0 at the start"),
+        ([{"path": "a.jsonl", "weight": {"0": 1, "7": 0}}], "no entry with a weight above 0 after step 7"),
+        ([{"path": "a.jsonl", "weight": -1}], "data.train.weight should be 0 to 1e18"),
+        ([{"path": "a.jsonl", "weight": {"soon": 1}}], "or a table by step, as { 0 = 3, 5000 = 1 }"),
         ([{"path": "a.jsonl", "wieght": 1}], "Did you mean data.train.weight?"),
         ([{"path": "a.jsonl", "split": "test"}], "only a data set of the hub"),
         ([{"path": "a.jsonl", "columns": {"body": "text"}}], '"body" in columns is no key'),

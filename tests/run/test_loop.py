@@ -48,12 +48,6 @@ def test_the_runs_recipe_is_complete_and_eval_reads_its_checkpoint(truemesh, awk
     assert after["loss"] < before["loss"]
 
 
-def test_a_diverged_run_stops_without_saving(truemesh, awkward, tmp_path):
-    keys = awkward() | {"optim.lr": 1e30, "train.dtype": "float32", "train.steps": 9, "mesh.dp_shard": 2}
-    assert truemesh("train", "--out", tmp_path, keys=keys, status=1).err.count("not finite") == 1
-    assert not (tmp_path / "checkpoints").exists()
-
-
 def test_two_runs_cannot_share_a_folder(truemesh, awkward, tmp_path):
     with RunFolder(tmp_path).locked():
         assert "Another run" in truemesh("train", "--out", tmp_path, keys=awkward(), status=2).err

@@ -90,7 +90,7 @@ def test_epochs_decide_the_steps_and_a_flag_decides_between_the_two(truemesh, aw
     assert "Give one" in truemesh("train", recipe, "--train.epochs", 9, "--train.steps", 30, status=2).err
 
 
-def test_a_mixture_resumes_and_other_weights_are_refused(truemesh, awkward, tmp_path):
+def test_a_mixture_resumes_and_other_files_are_refused(truemesh, awkward, tmp_path):
     (other := tmp_path / "other.jsonl").write_text('{"input_ids": [1, 2, 3]}')
 
     def keys(weight):
@@ -99,7 +99,6 @@ def test_a_mixture_resumes_and_other_weights_are_refused(truemesh, awkward, tmp_
 
     truemesh("train", "--out", tmp_path / "whole", keys=keys(3))
     truemesh("train", "--out", tmp_path / "run", keys=keys(3) | {"train.steps": 1})
-    assert "the mixture was 75.0000%" in truemesh("train", "--out", tmp_path / "run", keys=keys(1), status=2).err
     truemesh("train", tmp_path / "run/recipe.toml", "--train.steps", 3)
     assert metrics(tmp_path / "run") == metrics(tmp_path / "whole")
     other.write_text('{"input_ids": [1, 2, 4]}')

@@ -17,7 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from tests.spmd import megatron
 from tests.spmd.programs import PROGRAMS, outcome, surprise, typed
-from truemesh import _torch
+from truemesh._torch import interop as torch_interop
 from truemesh.launch.local import launch
 from truemesh.spmd import I, Mesh, MissingRule, S, assert_type, typecheck
 from truemesh.spmd.checker.interop import world
@@ -101,7 +101,7 @@ def test_real_ranks_compare_what_was_made_before_the_block():
 
 
 def test_one_fake_rank_looks_for_an_earlier_rank_by_name_and_says_so():
-    with _torch.pretended_world(2), pytest.warns(UserWarning, match="looked for by name"):
+    with torch_interop.pretended_world(2), pytest.warns(UserWarning, match="looked for by name"):
         verdicts = _with_what_is_older_than_the_block()
         for name in ("mlp", "sequence-parallel mlp", "embedding", "cross-entropy", "rank of world"):
             assert surprise(name, dp=1, tp=2) is None
@@ -156,7 +156,7 @@ def test_groups_are_found_by_their_ranks():
 
 
 def test_a_process_group_of_another_size_is_no_mesh():
-    with _torch.pretended_world(4):
+    with torch_interop.pretended_world(4):
         for program in (lambda mesh: dist.all_reduce(typed(mesh, I)), lambda mesh: typed(mesh, I) * dist.get_rank()):
             verdict, message = outcome(program, tp=2)
             assert verdict == "unchecked" and "no axis of the mesh" in message

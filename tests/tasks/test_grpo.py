@@ -188,3 +188,13 @@ def test_a_killed_run_resumes_to_the_same_samples_on_another_mesh(keys, tmp_path
 )
 def test_the_plain_rewards(reward, text, wanted, score):
     assert reward([text, [{"role": "assistant", "content": text}]], [wanted] * 2) == [score] * 2
+
+
+def test_a_prompt_whose_ids_decode_to_no_text_is_judged(tmp_path):
+    data = fixtures.write_jsonl(tmp_path / "rows.jsonl", [{"prompt_ids": [400]}])
+    config = {**fixtures.CONFIGS["llama"], "vocab_size": 401}
+    fixtures.save_model(tmp_path / "model", config)
+    model, grpo = {"name": tmp_path / "model", "tokenizer": "bytes"}, {"rewards": [f"{HERE}:noting"], "max_tokens": 2}
+    CALLS.clear()
+    api.train(task="grpo", model=model, data={"train": [data]}, grpo=grpo, train={"steps": 1, "batch": 1}, out=tmp_path)
+    assert set(CALLS[0]["prompts"]) == {""}

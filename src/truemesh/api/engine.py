@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -21,7 +21,8 @@ from truemesh.api.rows import Call, RowReader, digest_of
 from truemesh.api.sampling import Request, checked_temperature
 from truemesh.api.worker import LossFailed, Worker, merged
 from truemesh.batch import NO_TARGET
-from truemesh.checkpoint.reading import folder_of_step, saved_steps, set_aside_after
+from truemesh.checkpoint.index import DamagedCheckpoint
+from truemesh.checkpoint.reading import falling_back, folder_of_step, set_aside_after
 from truemesh.console import warn
 from truemesh.data.documents import Document
 from truemesh.data.images import ImageFormat
@@ -34,7 +35,9 @@ from truemesh.launch.ranks import Answer, Rank, Ranks, no_answer
 from truemesh.launch.signals import stop_requests
 from truemesh.launch.torchrun import torchrun_ranks
 from truemesh.parallel.shard import Piece
+from truemesh.run.copy import claim_copy, is_copy, steps_anywhere
 from truemesh.run.folder import RunFolder
+from truemesh.run.recipe import Recipe
 from truemesh.run.recipe_file import dotted_keys, open_recipe, recipe_toml
 from truemesh.run.setup import Setup
 from truemesh.sampling import Sample, Sampling
@@ -51,10 +54,13 @@ class Engine:
 
     def __init__(self, recipe: PathLike | None = None, **tables: Any) -> None:
         given = open_recipe(recipe, dotted_keys(tables), or_demo=False)
+        falling_back(partial(self._open, given))
+
+    def _open(self, given: Recipe, damaged: Sequence[DamagedCheckpoint]) -> None:
         with as_a_fresh_process(), ExitStack() as stack:
             self._ranks = stack.enter_context(callers(given))
             start = own_ranks(given, stack, "truemesh.api.worker")
-            self._opened: Opened = self._ranks.once(files_as_input()(partial(open_model, given)))
+            self._opened: Opened = self._ranks.once(files_as_input()(partial(open_model, given, damaged)))
             setup = self._opened.setup
             if started := start():
                 self._ranks = stack.enter_context(started)
@@ -66,6 +72,7 @@ class Engine:
         self._steps_done, self._has_gradients = setup.steps_done, False
         # The newest checkpoint that is this engine's, in each folder.
         self._saved = {setup.run.path.resolve(): setup.checkpoint.step} if setup.checkpoint else {}
+        self._has_saved_in_out = False
         self._turn_ends: set[int] = set()
 
     def sample(
@@ -151,6 +158,7 @@ class Engine:
                 warn("A checkpoint has no gradients, so it leaves out the calls since the last step.")
             self._ranks.once(files_as_input()(partial(self._save, run, self._steps_done)))
             self._saved[run.path.resolve()] = self._steps_done
+            self._has_saved_in_out |= run.path.resolve() == self._opened.setup.run.path.resolve()
             return folder_of_step(run.checkpoints, self._steps_done)
 
     def export(
@@ -256,16 +264,20 @@ class Engine:
 
     def _save(self, run: RunFolder, step: int) -> None:
         own, opened = self._saved.get(run.path.resolve()), self._opened
+        is_out, settings = run.path.resolve() == opened.setup.run.path.resolve(), opened.setup.settings
+        settings = settings.model_copy(update={"out": str(run.path)})
+        settings = settings if is_out else settings.changed("checkpoint", copy_to="")
+        # What it resumed from is then not in its folder yet.
+        from_copy = is_out and is_copy(opened.setup.checkpoint, opened.setup.run) and not self._has_saved_in_out
         with run.locked():
-            others = {*saved_steps(run.checkpoints)} - (opened.damaged if run.path == opened.setup.run.path else set())
-            if max(others, default=None) != own:
+            if max(steps_anywhere(run, settings) - (opened.damaged if is_out else set()), default=None) != own:
                 raise InputError(f"{run.path} holds checkpoints that are not this engine's. Give save another folder.")
-            if own != step:
-                set_aside_after(run.checkpoints, -1 if own is None else own)
-                recipe = recipe_toml(opened.setup.settings.model_copy(update={"out": str(run.path)}))
-                run.start_from(step, recipe, keep_recipe=run.has_own_recipe() and own is not None)
+            if own != step or from_copy:
+                claim = claim_copy(run, settings, own or 0, from_copy)
+                set_aside_after(run.checkpoints, -1 if own is None else own - from_copy)
+                run.start_from(step, recipe_toml(settings), keep_recipe=run.has_own_recipe() and own is not None)
                 identity = opened.identity | {"chats": opened.identity["chats"] or bool(self._turn_ends)}
-                self._call(Worker.save, RunFolder(run.path.resolve()), self._model_files(), identity)
+                self._call(Worker.save, RunFolder(run.path.resolve()), self._model_files(), identity, claim)
                 opened.damaged.clear()
 
 

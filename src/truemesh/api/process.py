@@ -68,4 +68,4 @@ def own_ranks(recipe: Recipe, held: ExitStack, module: str) -> Callable[[], Loca
 
     device, longest_wait = device_type(recipe), timedelta(seconds=recipe.train.longest_wait)
     held.callback(release, server := server_for(device, module))
-    return lambda: LocalRanks(recipe.mesh.ranks, device, longest_wait, server=server)
+    return lambda: LocalRanks(recipe.mesh.ranks, device, longest_wait, server=server, timeout=recipe.train.timeout)

@@ -1,7 +1,7 @@
 """`truemesh.train`, and the way from a recipe to work on its ranks, which the commands share."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -11,11 +11,14 @@ from torch import Tensor
 
 from truemesh.api.process import as_a_fresh_process, callers, files_as_input, own_ranks
 from truemesh.check.before_training import check_before_training
+from truemesh.checkpoint.index import DamagedCheckpoint
+from truemesh.checkpoint.reading import falling_back
 from truemesh.errors import InputError
 from truemesh.launch.ranks import Answer, Rank, no_answer
 from truemesh.plan.gate import fit_to_memory
 from truemesh.run import loop
 from truemesh.run.job import Job, prepare_training
+from truemesh.run.preparing import with_every_host
 from truemesh.run.recipe import Recipe
 from truemesh.run.recipe_file import dotted_keys, open_recipe
 from truemesh.run.reports.trackers import check_reports, reporting
@@ -50,14 +53,15 @@ def run_training(recipe: Recipe, on_step: Callable[[Metrics], Any] | None = None
         # Not just any true value: a lambda that logs returns what `write` does.
         return (answer.tolist() if isinstance(answer, Tensor | np.generic) else answer) is True
 
-    def prepare(recipe: Recipe, held: ExitStack) -> Job:
+    def prepare(damaged: Sequence[DamagedCheckpoint], recipe: Recipe, held: ExitStack) -> Job:
         check_reports(recipe)
         check_stopping(recipe)
-        job = prepare_training(recipe, held, check_before_training, fit_to_memory)
+        job = prepare_training(recipe, held, check_before_training, fit_to_memory, damaged)
         held.enter_context(reporting(job.settings, job.run, job.steps_done))
         return job
 
-    result = on_ranks(recipe, prepare, partial(loop.train, tells_caller=on_step is not None), wants_end)
+    work = partial(loop.train, tells_caller=on_step is not None)
+    result = falling_back(lambda damaged: on_ranks(recipe, partial(prepare, damaged), work, wants_end))
     if failures:
         raise failures[0]
     return result
@@ -73,8 +77,9 @@ def on_ranks(
     with ExitStack() as held:
         ranks = held.enter_context(callers(recipe))
         start = own_ranks(recipe, held, "truemesh.run.loop")
-        job = ranks.once(files_as_input()(partial(prepare, recipe, held)))
+        with with_every_host(ranks):
+            job = ranks.once(files_as_input()(partial(prepare, recipe, held)))
         if started := start():
             ranks = held.enter_context(started)
             held.enter_context(started.passing_on_signals())
-        return ranks.call(partial(work, job), answer)[0]
+        return ranks.first_result(partial(work, job), answer)

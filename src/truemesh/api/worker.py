@@ -13,6 +13,7 @@ from torch import Tensor
 from truemesh import losses
 from truemesh.api.callers_loss import Gradient
 from truemesh.api.rows import PackedCall
+from truemesh.checkpoint.copying import Claim
 from truemesh.checkpoint.pieces import saved_dtype
 from truemesh.data.documents import Document
 from truemesh.data.images import ImageFormat
@@ -23,7 +24,8 @@ from truemesh.launch.ranks import Rank
 from truemesh.parallel.ranks import gather_objects
 from truemesh.parallel.shard import Piece
 from truemesh.run.folder import RunFolder
-from truemesh.run.loop import saver_for, take_step
+from truemesh.run.loop import take_step
+from truemesh.run.saves import saver_for
 from truemesh.run.setup import Setup
 from truemesh.sampling import Sample, Sampling, sample
 from truemesh.spmd import I, P, redistribute
@@ -114,8 +116,10 @@ class Worker:
             )
         return line
 
-    def save(self, run: RunFolder, files: Mapping[str, bytes], identity: Mapping[str, Any]) -> None:
-        with saver_for(run, self.setup.settings.checkpoint, files, identity, self.mesh.rank) as saver:
+    def save(
+        self, run: RunFolder, files: Mapping[str, bytes], identity: Mapping[str, Any], claim: Claim | None
+    ) -> None:
+        with saver_for(run, self.setup.settings.checkpoint, files, identity, self.mesh, claim) as saver:
             saver.begin(self.engine.steps_done, self.setup.saved_part(self.engine.state), background=False)
 
     def entries(self) -> dict[str, Tensor]:

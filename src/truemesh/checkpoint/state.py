@@ -52,6 +52,11 @@ class State:
         }
         return pieces, ((key, slab) for key, own in frozen.items() for slab in own.slabs(elements))
 
+    def cut_tensors(self) -> dict[str, Shard]:
+        """Those that are cut as a parameter is. Any other is saved whole."""
+        kinds = [WEIGHTS, *(f"{kind}/" for kind in (self.optimizer.sharded_state if self.optimizer else ()))]
+        return {kind + name: shard for kind in kinds for name, shard in (self.shards | self.in_full).items()}
+
     def keep_unrounded(self, load: Callable[[Mapping[str, Piece]], None]) -> None:
         """`load` fills pieces from where the weights came."""
         for name, shard in self.shards.items():

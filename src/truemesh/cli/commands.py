@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from rich.text import Text
 
 from truemesh.api.process import files_as_input
+from truemesh.checkpoint.places import place_of
 from truemesh.cli.flags import recipe_overrides
 from truemesh.console import console, note
 from truemesh.errors import InputError
@@ -65,9 +66,12 @@ def train(arguments: Namespace) -> Outcome:
 def data(arguments: Namespace) -> Outcome:
     if arguments.samples < 0:
         raise InputError("--samples must be 0 or more.")
+    if arguments.step is not None and not 1 <= arguments.step < 1 << 40:
+        raise InputError("--step must be a step's number. They count from 1.")
     recipe = _recipe(arguments, starts_ranks=False)
     from truemesh.data.tokenizer import Tokenizer
     from truemesh.run import data
+    from truemesh.run.reports import step_rows
     from truemesh.run.reports.data import described, dumped, figures
     from truemesh.run.resolving import resolve_any_batch
 
@@ -75,6 +79,10 @@ def data(arguments: Namespace) -> Outcome:
         data.check_sources(recipe)
         settings, source, _ = resolve_any_batch(recipe)
         corpora = data.training_corpora(settings, source)
+        if arguments.step:
+            own = step_rows.documents_of_step(settings, data.training_rows(settings, corpora), arguments.step)
+            lines = map(json.dumps, own) if arguments.dump else step_rows.shown(own, Tokenizer(source.files))
+            return Outcome({"step": arguments.step, "dump": own}, lines)
         if arguments.dump:
             data.warn_of_left_out(corpora)
             documents = dumped(corpora)
@@ -83,6 +91,25 @@ def data(arguments: Namespace) -> Outcome:
         found = figures(settings, rows, validation)
         data.warn_of_left_out([*corpora, *(part.corpus for part in (validation.parts if validation else ()))])
     return Outcome(found, described(settings, rows, found, Tokenizer(source.files), arguments.samples))
+
+
+def prepare(arguments: Namespace) -> Outcome:
+    recipe = _recipe(arguments, starts_ranks=False)
+    from truemesh.api.process import callers
+    from truemesh.run import data, preparing
+    from truemesh.run.resolving import resolve_any_batch
+
+    @files_as_input()
+    def work() -> dict[str, Any]:
+        part = preparing.part_named(arguments.part)
+        data.check_sources(recipe)
+        return preparing.prepare(*resolve_any_batch(recipe)[:2], part)
+
+    with callers(recipe.changed("train", device="cpu")) as ranks, preparing.with_every_host(ranks):
+        found = ranks.once(work)
+    whose = f"Part {found['part']}/{found['parts']}: " * (found["parts"] > 1)
+    files = f"{found['files']:,} file{'s' * (found['files'] != 1)}"
+    return Outcome(found, f"{whose}{found['tokens']:,} tokens of {files} are ready in {found['cache']}.")
 
 
 def evaluate(arguments: Namespace) -> Outcome:
@@ -183,8 +210,8 @@ def plan(arguments: Namespace) -> Outcome:
 
 
 def export(arguments: Namespace) -> Outcome:
-    run, dest = user_path(arguments.run), user_path(arguments.dest)
-    if not run.is_dir():
+    run, dest = place_of(arguments.run), user_path(arguments.dest)
+    if isinstance(run, Path) and not run.is_dir():
         raise InputError(f"There is no folder {run}. Name a run's folder, or one checkpoint's.")
     if not 0 < arguments.shard_gb < math.inf:
         raise InputError("--shard-gb must be a positive number.")
@@ -198,7 +225,7 @@ def export(arguments: Namespace) -> Outcome:
     _import_modules(arguments)
     with files_as_input():
         export.check_destination(dest, arguments.overwrite)
-        if dest.resolve() == run.resolve() and (run / "adapter_config.json").exists():
+        if isinstance(run, Path) and dest.resolve() == run.resolve() and (run / "adapter_config.json").exists():
             raise InputError(f"The export would replace the adapter in {run}. Name another folder.")
         weights, checkpoint = (adapters_alone if arguments.adapter else whole_weights)(run, arguments.model)
         weights = replace(weights, files=for_transformers_4(weights.files))

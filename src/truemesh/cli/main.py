@@ -45,7 +45,18 @@ skipped or cut, and a sample with its targets marked. It needs no weights.
 
 examples:
   truemesh data recipe.toml
-  truemesh data recipe.toml --dump | head -1"""
+  truemesh data recipe.toml --dump | head -1
+  truemesh data runs/example/recipe.toml --step 4711"""
+
+_PREPARE = """\
+Tokenise and pack the recipe's data into data.cache, on every core, so that a run starts
+at once. What is there already is kept, and an interrupted preparation goes on. Under
+torchrun the hosts share the files, and in a Slurm job array the tasks do.
+
+examples:
+  truemesh prepare recipe.toml
+  truemesh prepare recipe.toml --part 3/16
+  sbatch --array 0-15 --cpus-per-task 16 --wrap 'truemesh prepare recipe.toml'"""
 
 _GENERATE = """\
 Continue a prompt. A run that was trained on conversations takes it as the user's
@@ -122,7 +133,11 @@ def build_parser() -> Parser:
     sub.add_argument(
         "--dump", action="store_true", help="Print each document as a JSON line of input_ids and labels, in file order."
     )
+    sub.add_argument("--step", type=int, metavar="N", help="Show the rows of this step, each with its file and place.")
     sub.add_argument("--samples", type=int, default=1, metavar="N", help="Documents to show. Default: 1.")
+
+    sub = add_recipe_command("prepare", commands.prepare, "tokenise the data ahead of a run", _PREPARE)
+    sub.add_argument("--part", metavar="I/N", help="One of N shares of the files. Default: the Slurm array's task.")
 
     sub = add_recipe_command("plan", commands.plan, "rank the layouts for so many devices", _PLAN)
     sub.add_argument("--devices", type=int, metavar="N", help="Default: the ranks of the recipe's mesh.")
@@ -153,9 +168,8 @@ def build_parser() -> Parser:
     sub = add_command("export", commands.export, "write a Hugging Face folder", _EXPORT, "RUN DEST [options]")
     sub.add_argument(
         "run",
-        type=Path,
         metavar="RUN",
-        help="A run's folder, for its newest checkpoint; one checkpoint's; or an adapter's.",
+        help="A run's folder or its copy's URL, for its newest checkpoint; one checkpoint's; or an adapter's.",
     )
     sub.add_argument("dest", type=Path, metavar="DEST", help="The folder to write.")
     sub.add_argument(

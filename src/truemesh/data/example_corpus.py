@@ -1,11 +1,11 @@
-"""Examples, tokenised once into a file with a JSON line for each."""
+"""Examples, tokenised once into a table with an item of JSON for each."""
 
 import hashlib
 import itertools
 import json
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,17 +14,18 @@ import numpy as np
 
 from truemesh.batch import NO_TARGET
 from truemesh.data import left_out
-from truemesh.data.cache import mapped
-from truemesh.data.corpus import Corpus, Keeping, cached_corpus, with_progress
+from truemesh.data.corpus import Corpus, listed, warn_of_empty
 from truemesh.data.documents import Document, Image
 from truemesh.data.example_rows import EXAMPLE_KEYS, OTHER_PROMPTS, Record, Shape
 from truemesh.data.example_tokens import ExampleEncoder, TooLong, mismatched
 from truemesh.data.examples import Example, length_of
-from truemesh.data.formats import read_records
-from truemesh.data.image_index import ImageIndex, noting_images
+from truemesh.data.image_index import ImageIndex, add_images, digest_line, noted
 from truemesh.data.messages import BadRow, is_learnt
 from truemesh.data.shapes import FileRow
-from truemesh.data.sources import DataFile, DataSource
+from truemesh.data.shards import COUNTS, Shard, check_unchanged, digests_of, summed, without_names
+from truemesh.data.sources import DataSource
+from truemesh.data.table import Figures, TableWriter, cached_table
+from truemesh.data.tokenising import Keeping, announce, contents_key, own_names, records_of, showing_progress
 from truemesh.errors import InputError
 from truemesh.files import file_digest, json_digest
 
@@ -38,13 +39,12 @@ class ExampleCorpus(Corpus):
     columns: list[str]
 
     def example(self, number: int) -> Example:
-        start, stop = mapped(self.folder / "lines", np.int64)[number : number + 2]
-        where, answers, values, row = json.loads(mapped(self.folder / "examples", np.uint8)[start:stop].tobytes())
+        where, answers, values, row = self.shards[0].table.item("examples", number)
         documents = [[_document(*each) for each in answer] for answer in answers]
         return Example(where, documents, values, row, (self.fingerprint, number))
 
-    def is_longer_than(self, seq_len: int) -> np.ndarray:
-        return np.zeros(self.documents, bool)
+    def where(self, start: int) -> str:
+        return self.example(start).where
 
     def labelled(self, index: int) -> Iterator[tuple[list[int], list[int]]]:
         for tokens, targets, *_ in _own_answers(self.example(index), self.shape).documents:
@@ -58,61 +58,67 @@ class ExampleCorpus(Corpus):
 def open_examples(
     sources: Sequence[DataSource], encoder: ExampleEncoder, cache: Path, keeping: Keeping
 ) -> ExampleCorpus:
-    def records(file: DataFile, on_share: Callable[[float], None]) -> Iterator[Record]:
-        own_names = {key: name.strip().lower() for key, name in file.columns.items()}
-        wanted, wants_all = (
-            {*(own_names.values() or (*EXAMPLE_KEYS, *OTHER_PROMPTS))},
-            encoder.reading.shape == "prompts",
-        )
-        for number, record in read_records(file.path, file.name, wanted, on_share, wants_all):
-            yield Record(record, f"{file.name}:{number}", file.path.parent, cache, own_names)
+    """All files make one shard, since examples trade answers with their neighbours."""
+    (name, groups), shape, empty = listed(sources, cache), encoder.reading.shape, list[int]()
+    files = [file for group in groups for file in group]
+    digests = [digest for group in groups for digest in digests_of(group, cache)]
 
-    def write(folder: Path, name: str, files: list[DataFile]) -> dict[str, Any]:
-        return _Writer(encoder, keeping).write(folder, name, with_progress(files, records))
+    def records() -> Iterator[Record]:
+        with showing_progress(files) as show:
+            for at, line, record in records_of(files, cache, (*EXAMPLE_KEYS, *OTHER_PROMPTS), empty, show, is_prompts):
+                yield Record(record, f"{files[at].name}:{line}", files[at].path.parent, cache, own_names(files[at]))
 
-    key = [encoder.tokenizer.fingerprint, encoder.vocab_size, keeping, encoder.reading, encoder.seq_len]
-    return cached_corpus(ExampleCorpus, sources, cache, encoder.form, key, write, by_name=True)
+    def build(writer: TableWriter) -> Figures:
+        announce(files)
+        figures = _Writer(encoder, keeping).write(writer, name, records())
+        check_unchanged(files, digests, cache)
+        return without_names(figures, files) | {"empty_files": empty}
+
+    is_prompts, named = shape == "prompts", tuple(zip((file.name for file in files), digests, strict=True))
+    key = [named, contents_key(files, digests, encoder.form), encoder.tokenizer.fingerprint, encoder.vocab_size]
+    key += [keeping, encoder.reading, encoder.seq_len]
+    table = cached_table(cache / "tokens", "examples", key, build, lambda built: ImageIndex(built).is_current())
+    figures = (shard := Shard(table, named)).figures
+    own = {key: figures[key] for key in ("fingerprint", "columns")}
+    corpus = ExampleCorpus(name, table.path.parent, (shard,), encoder.form, **summed([figures]), **own, shape=shape)
+    warn_of_empty(corpus)
+    return corpus
 
 
 class _Writer:
     def __init__(self, encoder: ExampleEncoder, keeping: Keeping) -> None:
         self.encoder, self.keeping = encoder, keeping
         self.account: left_out.LeftOut = {}
-        self.counts = Counter(dict.fromkeys(["documents", "conversations", "tokens", "targets", "skipped"], 0))
+        self.counts = Counter(dict.fromkeys(COUNTS, 0))
         self.turn_ends: set[int] = set()
         self.checksums: list[int] = []
 
-    def write(self, folder: Path, name: str, records: Iterator[Record]) -> dict[str, Any]:
-        """Returns the corpus's figures."""
-        shape = self.encoder.reading.shape
-        lines, ends, columns, digest = [0], [], dict[str, Any](), hashlib.sha256()
-        with (folder / "examples").open("wb") as file, noting_images(folder) as note_images:
-            for example in self._with_mismatches(self._examples(records)):
-                own = _own_answers(example, shape)
-                self.counts.update(documents=1, tokens=length_of(own.laid_out(True)), targets=own.targets)
-                ends.append(self.counts["tokens"])
-                columns |= dict.fromkeys(example.row)
-                for document in own.documents:
-                    note_images(document, 0)
-                answers = [
-                    [[*map(np.ndarray.tolist, each[:2]), each.images] for each in answer] for answer in example.answers
-                ]
-                file.write(json.dumps([example.where, answers, example.values, example.row], default=str).encode())
-                lines.append(file.tell())
-                tokens = [[each[:2] for each in answer] for answer in answers[: len(own.answers)]]
-                essence = tokens, example.values, {**example.row, "images": None}
-                digest.update(json.dumps(essence, default=str, sort_keys=True).encode())
+    def write(self, writer: TableWriter, name: str, records: Iterator[Record]) -> Figures:
+        ends, columns, digest, of_images = [], dict[str, Any](), hashlib.sha256(), hashlib.sha256()
+        for example in self._with_mismatches(self._examples(records)):
+            own = _own_answers(example, self.encoder.reading.shape)
+            self.counts.update(documents=1, tokens=length_of(own.laid_out(True)), targets=own.targets)
+            ends.append(self.counts["tokens"])
+            columns |= dict.fromkeys(example.row)
+            add_images(writer, images := [image for document in own.documents for image in noted(document, 0)])
+            of_images.update(b"".join(map(digest_line, images)))
+            answers = [
+                [[*map(np.ndarray.tolist, each[:2]), each.images] for each in answer] for answer in example.answers
+            ]
+            writer.add_item("examples", [example.where, answers, example.values, example.row])
+            tokens = [[each[:2] for each in answer] for answer in answers[: len(own.answers)]]
+            essence = tokens, example.values, {**example.row, "images": None}
+            digest.update(json.dumps(essence, default=str, sort_keys=True).encode())
         if not ends:
             raise InputError(" ".join([f"There is no row to learn from in {name}.", *left_out.described(self.account)]))
-        for array, values, dtype in (("lines", lines, "i8"), ("ends", ends, "i8"), ("checksums", self.checksums, "u4")):
-            np.array(values, dtype).tofile(folder / array)
+        writer.add("ends", np.array(ends, np.int64))
+        writer.add("checksums", np.array(self.checksums, np.uint32))
         return {
             **self.counts,
             "repeats_history": False,
             "left_out": self.account,
             "turn_ends": sorted(self.turn_ends),
-            "fingerprint": json_digest([digest.hexdigest(), ImageIndex(folder).fingerprint]),
-            "shape": shape,
+            "fingerprint": json_digest([digest.hexdigest(), of_images.hexdigest()]),
             "columns": list(columns),
         }
 

@@ -10,8 +10,9 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,6 +20,7 @@ from isal import isal_zlib
 from xopen import xopen
 
 from truemesh.errors import InputError, first_line
+from truemesh.files import IS_LFS_POINTER, LFS_POINTER
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -37,6 +39,23 @@ _TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels."
 _NOT_UNICODE = "the text is not valid Unicode. Save the file as UTF-8."
 _QUOTING = "Put quotes around a cell that holds the delimiter or a line break."
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
+# What a file may expand to: so many bytes, or so many times its size. Text shrinks to a third, or at best a hundredth.
+FREE_EXPANSION, MAX_EXPANSION = 1 << 27, 300
+# A text may start with "BZh", and pzstd starts with a skippable frame. xopen's own guess is wrong for both.
+_PACKED = re.compile(
+    rb"(?P<gz>\x1f\x8b)|(?P<bz2>BZh[1-9](1AY&SY|\x17rE8P\x90))|(?P<xz>\xfd7zXZ\0)|(?P<zst>\(\xb5/\xfd|[P-_]\*M\x18)"
+)
+# How a file starts, the kind that may start so, and what it is.
+_OTHER_KINDS = {
+    re.compile(rb"PK\x03\x04|\xd0\xcf\x11\xe0"): ("", "a zip archive or an Excel workbook. Unpack it, or save as CSV."),
+    re.compile(rb"(?s).{257}ustar[\0 ][\0 0]{2}|7z\xbc\xaf|Rar!\x1a"): ("", "a tar, 7z or rar archive. Unpack it."),
+    re.compile(rb"PAR1\x15"): (".parquet", "a Parquet file. Name it .parquet."),
+    re.compile(rb"ARROW1\0|\xff{4}"): (".arrow", "an Arrow file. Name it .arrow."),
+    re.compile(rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)"): (
+        ".txt",
+        "an HTML or XML page, as a failed download leaves. Download the raw file.",
+    ),
+}
 _FROM_DECOMPRESSORS: tuple[Any, ...] = (EOFError, OSError, isal_zlib.error, zstd.ZstdError, lzma.LZMAError)
 _CHUNK = 1 << 16
 # What starts a row or an array. Files joined with `cat` keep their byte-order marks.
@@ -67,17 +86,25 @@ def read_records(
     with ExitStack() as stack:
         # xopen trusts a name if it sees one, but browsers unpack files, and pandas calls its own Parquet `.gzip`.
         raw = stack.enter_context(os.fdopen(os.open(path, os.O_RDONLY), "rb"))
-        is_pzstd = raw.peek(4)[1:4] == b"\x2a\x4d\x18"  # it starts with a skippable frame, which xopen does not know
         try:
-            content: Any = stack.enter_context(xopen(raw, "rb", threads=0, format="zst" if is_pzstd else None))
+            content: Any = raw
+            if packed := _PACKED.match(raw.peek(10)):
+                unpacked: Any = partial(xopen, raw, "rb", threads=0, format=packed.lastgroup)
+                # A fault is left to the reading proper, which knows its line.
+                with suppress(*_FROM_DECOMPRESSORS), unpacked() as ahead:
+                    _check_expansion(map(len, iter(partial(ahead.read, _CHUNK), b"")), size)
+                raw.seek(0)
+                content = stack.enter_context(unpacked())
+            _check_kind(head := content.peek(300)[:300], kind)
             if kind in (".parquet", ".arrow"):
-                if content is not raw:  # a table is read from its end
-                    content, packed = stack.enter_context(tempfile.TemporaryFile()), content
-                    shutil.copyfileobj(packed, content)
-                records = _table(content, kind, wanted, every_column)
+                if packed:  # a table is read from its end
+                    content, stream = stack.enter_context(tempfile.TemporaryFile()), content
+                    shutil.copyfileobj(stream, content)
+                records = _table(content, kind, wanted, every_column, size)
             else:
-                # Bad bytes pass as surrogates, so that the error can name their line.
-                text = io.TextIOWrapper(content, json.detect_encoding(content.peek(4)), "surrogateescape")
+                # Bad bytes pass as surrogates, so that the error can name their line. Only UTF-8 can go on after one.
+                encoding = json.detect_encoding(head)
+                text = io.TextIOWrapper(content, encoding, "surrogateescape" if "utf-8" in encoding else "strict")
                 if kind in (".csv", ".tsv"):
                     records = _delimited(text, wanted)
                 else:
@@ -96,6 +123,24 @@ def read_records(
                 f"{name}:{number + 1}: the compressed file is cut short or damaged, here or further on "
                 f"({first_line(error)}). Copy or download it again."
             ) from None
+
+
+def _check_expansion(sizes: Iterable[int], packed: int) -> None:
+    """Before the first row, since unpacking is hundreds of times as fast as tokenising."""
+    if any(total > max(FREE_EXPANSION, MAX_EXPANSION * packed) for total in itertools.accumulate(sizes)):
+        raise BadText(
+            1,
+            f"the file's {packed:,} bytes expand beyond the limit, which is {FREE_EXPANSION >> 20} MiB or "
+            f"{MAX_EXPANSION} times a file's size. If it is meant to, save its rows uncompressed.",
+        )
+
+
+def _check_kind(head: bytes, kind: str | None) -> None:
+    if head.startswith(LFS_POINTER):
+        raise BadText(1, f"this {IS_LFS_POINTER}")
+    for start, (right_for, cause) in _OTHER_KINDS.items():
+        if kind != right_for and start.match(head):
+            raise BadText(1, f"the name says {kind}, but this is {cause}")
 
 
 def _lines(file: IO[str]) -> Iterator[str]:
@@ -201,7 +246,8 @@ def _not_json(row: str, cause: str, position: int, line: int) -> str:
     parsed = row if cause.startswith("Unterminated") else row[: position + 1]
     if len(_checked(parsed, line)) > MAX_ROW:
         return _TOO_LONG
-    return f"not valid JSON ({cause}: character {position + 1} of the row that starts on this line)."
+    place = f"character {position + 1} of the row that starts on this line"
+    return f"not valid JSON ({cause}: {place}). There it has {row[position : position + 8]!r}."
 
 
 def _delimited(file: IO[str], wanted: Collection[str]) -> Records:
@@ -289,7 +335,7 @@ def _next_row(reader: Iterator[list[str]]) -> Any:
         csv.field_size_limit(limit)
 
 
-def _table(file: IO[bytes], kind: str | None, wanted: Collection[str], every_column: bool) -> Records:
+def _table(file: IO[bytes], kind: str | None, wanted: Collection[str], every_column: bool, size: int) -> Records:
     import pyarrow as pa
     import pyarrow.parquet
 
@@ -297,16 +343,19 @@ def _table(file: IO[bytes], kind: str | None, wanted: Collection[str], every_col
     try:
         if kind == ".parquet":
             table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-            names = table.schema_arrow.names
-            batches = table.iter_batches(
-                256, columns=None if every_column else _chosen(names, wanted), use_threads=False
-            )
+            names, groups = table.schema_arrow.names, [*map(table.metadata.row_group, range(table.num_row_groups))]
+            _check_expansion((max(group.total_byte_size, 16 * group.num_rows) for group in groups), size)
+            # Each row may repeat one value that is as large as its whole group.
+            rows = max(4, 256 // (1 + max((group.total_byte_size for group in groups), default=0) // (1 << 20)))
+            read = None if every_column else _chosen(names, wanted)
+            batches: Any = partial(table.iter_batches, rows, columns=read, use_threads=False)
         else:
-            batches = _arrow_batches(file)
-            names = batches.schema.names
+            batches = partial(_arrow_batches, file)
+            names = batches().schema.names
         if not (chosen := _chosen(names, wanted)):
             raise BadText(1, _no_columns(names))
-        for batch in batches:
+        _check_expansion((batch.nbytes for batch in batches()), size)
+        for batch in batches():
             is_large = batch.nbytes > MAX_ROW
             columns = batch if every_column else batch.select(chosen)
             with_json = {field.name: field.type for field in columns.schema if "arrow.json" in str(field.type)}

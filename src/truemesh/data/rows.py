@@ -1,40 +1,39 @@
 """The endless sequence of rows that a run trains on. Row k depends only on the data and the seed."""
 
-import functools
+import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
-
-import numpy as np
 
 from truemesh.data.corpus import Corpus
 from truemesh.data.documents import Document
 from truemesh.data.example_corpus import ExampleCorpus
 from truemesh.data.examples import Example
 from truemesh.data.images import ImageFormat
+from truemesh.data.mixture import Phase, phases_of, turns_of
 from truemesh.data.packing import Packing
+from truemesh.data.token_rows import TokenCorpus, TokenRows
 
-# A mixture's pattern repeats after about so many rows. Changing it changes the rows of every run on a mixture.
-_ROUND = 1 << 18
+AnyCorpus = Corpus | TokenCorpus
+# The rows of one corpus, whose indices count on through the epochs. It is pickled for the ranks.
+Part = Packing | TokenRows
 
 
 @dataclass(frozen=True)
 class Rows:
     """The parts take turns, evenly spread, and each goes through epochs of its own."""
 
-    parts: tuple[Packing, ...]
-    # Each part's turns in a round.
-    turns: tuple[int, ...]
+    parts: tuple[Part, ...]
+    phases: tuple[Phase, ...]
 
     @classmethod
-    def of(cls, *parts: Packing, weights: Sequence[float] = ()) -> "Rows":
+    def of(cls, *parts: Part, weights: Sequence[float] = ()) -> "Rows":
         """Without weights, an epoch has each row once."""
-        turns = [max(1, round(_ROUND * (weight / sum(weights)))) for weight in weights] or map(len, parts)
-        return cls(parts, tuple(turns) if len(parts) > 1 else (1,))
+        return cls(parts, phases_of([(0, turns_of(weights) or dict(enumerate(map(len, parts))))]))
 
     def __len__(self) -> int:
-        """Rows in one epoch: as many as the parts have together."""
-        return sum(map(len, self.parts))
+        """Rows in one epoch: as many as the parts that are ever used have together."""
+        return sum(len(self.parts[number]) for number in {number for phase in self.phases for number in phase.turns})
 
     @property
     def seq_len(self) -> int:
@@ -42,16 +41,32 @@ class Rows:
 
     @property
     def shares(self) -> list[float]:
-        return [turns / sum(self.turns) for turns in self.turns]
+        """At the start."""
+        return [self.phases[0].shares.get(number, 0.0) for number in range(len(self.parts))]
+
+    def given(self, count: int) -> list[int]:
+        """How many of the first `count` rows are each part's."""
+        counts = self._phase(count).given(count)
+        return [counts[number] for number in range(len(self.parts))]
 
     def __getitem__(self, index: int) -> list[Document]:
         """The indices count on through the epochs."""
-        corpus, pieces = self._pieces(index)
-        return [corpus.piece(*piece) for piece in pieces]
+        part, own = self._find(index)
+        return part.row(own)
 
     def lengths(self, index: int) -> list[int]:
-        """Of a row's documents, without reading them."""
-        return [length for _, length in self._pieces(index)[1]]
+        """Of a row's pieces. Every rank asks for all of a step's, so none is read."""
+        part, own = self._find(index)
+        return part.lengths(own)
+
+    def pieces(self, index: int) -> list[list[Document]]:
+        """What may move to another row: each document, or all together."""
+        return [self[index]] if len(self.lengths(index)) == 1 else [[document] for document in self[index]]
+
+    def where(self, index: int) -> list[str]:
+        """For each of a row's documents, its file and its place there."""
+        part, own = self._find(index)
+        return part.where(own)
 
     def examples(self, indices: range) -> list[Example]:
         """Of these rows, if the corpora are of examples."""
@@ -64,17 +79,17 @@ class Rows:
 
     def image_format(self, indices: range) -> ImageFormat | None:
         """If one of these rows has an image."""
-        rows = map(self.__getitem__, indices if any(part.corpus.images for part in self.parts) else ())
-        return self.parts[0].corpus.image_format if any(document.images for row in rows for document in row) else None
+        form = next((part.corpus.image_format for part in self.parts if part.corpus.images), None)
+        return form if form and any(document.images for index in indices for document in self[index]) else None
 
     def _pieces(self, index: int) -> tuple[Corpus, list[list[int]]]:
-        rounds, place = divmod(index, sum(self.turns))
-        number, turn = _round(self.turns)[place].tolist()
-        return self.parts[number].corpus, self.parts[number].pieces_of(rounds * self.turns[number] + turn)
+        part, own = cast(tuple[Packing, int], self._find(index))
+        return part.corpus, part.pieces_of(own)
 
+    def _find(self, index: int) -> tuple[Part, int]:
+        """A row's part, and its index there."""
+        number, own = self._phase(index).find(index)
+        return self.parts[number], own
 
-@functools.lru_cache(maxsize=2)
-def _round(turns: tuple[int, ...]) -> np.ndarray:
-    """[rows, 2]: the part that each row comes from, and how many turns that has had before."""
-    parts, own = np.repeat(np.arange(len(turns)), turns), np.concatenate([np.arange(count) for count in turns])
-    return np.stack([parts, own], 1)[np.argsort((own + 0.5) / np.array(turns)[parts], kind="stable")]
+    def _phase(self, index: int) -> Phase:
+        return self.phases[bisect.bisect_right(self.phases, index, key=lambda phase: phase.start) - 1]

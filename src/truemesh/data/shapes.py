@@ -3,16 +3,15 @@
 import ast
 import json
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from truemesh.data.formats import JSON, BadText, read_records
+from truemesh.data.formats import JSON, BadText
 from truemesh.data.image_sources import image_file
 from truemesh.data.messages import HAS_UNREAD, REASONING, BadRow, Message, fold_keys, is_learnt, parse_messages, spoken
-from truemesh.data.sources import DataFile
 
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _PROMPTS, _INPUTS, _ANSWERS = ("prompt", "instruction"), ("input", "context"), ("completion", "output", "response")
@@ -21,6 +20,8 @@ _MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 _WHOLE = ("text", "input_ids", *_CONVERSATIONS)
 _EXTRAS = ("system", "history", "tools", "images", "image", "labels", "attention_mask", "label", "chat_template_kwargs")
 ROW_KEYS = (*_WHOLE, *_PROMPTS, *_INPUTS, *_ANSWERS, *_EXTRAS, *_MASKS)
+# A tokenizer takes over 100 times a text's bytes in memory, and aborts the process if it does not get that.
+MAX_TEXT_BYTES = 1 << 24
 _KEEPING_LISTS = "JSONL and Parquet keep lists as they are."
 _NAMING = 'Name the columns to read as { path = "...", columns = { text = "body" } }.'
 
@@ -44,13 +45,6 @@ class FileRow:
     left_out: list[str] = field(default_factory=list)
     # Why it is a bad row, with its place.
     error: str = ""
-
-
-def read_rows(file: DataFile, cache: Path, on_share: Callable[[float], None]) -> Iterator[FileRow]:
-    """A bad row that does not spoil the rest of the file is given with its `error`."""
-    own_names = {key: name.strip().lower() for key, name in file.columns.items()}
-    for number, record in read_records(file.path, file.name, {*(own_names.values() or ROW_KEYS)}, on_share):
-        yield parse_row(record, f"{file.name}:{number}", file.path.parent, cache, own_names)
 
 
 def parse_row(record: Any, where: str, folder: Path, cache: Path, own_names: Mapping[str, str]) -> FileRow:
@@ -257,9 +251,11 @@ def _answer(row: FileRow) -> str:
 
 def check_unicode(text: str) -> None:
     try:
-        text.encode()
+        size = len(text.encode())
     except UnicodeEncodeError:
         raise BadRow("the text is not valid Unicode. Save the file as UTF-8.") from None
+    if size > MAX_TEXT_BYTES:
+        raise BadRow(f"the text has {size:,} bytes in UTF-8, past the limit of {MAX_TEXT_BYTES:,}. Split it.")
 
 
 def listed_keys(keys: Collection[str]) -> str:

@@ -1,6 +1,7 @@
 """A Hugging Face tokenizer, carried as its files and opened only when there is text to tokenise."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Collection, Mapping
 from functools import cached_property
@@ -22,6 +23,9 @@ class Tokenizer:
     def __init__(self, files: dict[str, bytes], chat_options: ChatOptions | None = None) -> None:
         self.files, self.chat_options = files, chat_options or ChatOptions()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tokenizer, (self.files, self.chat_options)
+
     @cached_property
     def fingerprint(self) -> str:
         digests = {name: hashlib.sha256(content).hexdigest() for name, content in self.files.items()}
@@ -33,7 +37,10 @@ class Tokenizer:
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """Each text's tokens, with whatever the tokenizer puts in front, and one end-of-text token."""
-        rows = self.opened(texts, return_attention_mask=False, verbose=False)["input_ids"]
+        if self._backend:  # a fifth quicker, for leaving out each token's place in the text
+            rows = [each.ids for each in self._backend.encode_batch_fast(texts)]
+        else:
+            rows = self.opened(texts, return_attention_mask=False, verbose=False)["input_ids"]
         return [self._ended(self._started_once(ids), text) for ids, text in zip(rows, texts, strict=True)]
 
     def encode_chat(self, row: FileRow, form: ImageFormat | None) -> list[Labelled]:
@@ -71,6 +78,16 @@ class Tokenizer:
     def _ended(self, ids: list[int], text: str) -> list[int]:
         is_ended = ids[-1:] == [self.end_of_text] or text[-256:].rstrip().endswith(self._end_text)
         return ids if is_ended else [*ids, self.end_of_text]
+
+    @cached_property
+    def _backend(self) -> Any:
+        """That of a class of transformers that does nothing but call it."""
+        own = itertools.takewhile(lambda kind: kind.__name__ != "TokenizersBackend", kinds := type(self.opened).__mro__)
+        methods = [{"__call__", "_encode_plus", "_switch_to_input_mode"} & vars(kind).keys() for kind in own]
+        if len(methods) == len(kinds) or any(methods):
+            return None
+        self.opened("a")  # which turns off the padding and the truncation that its file may ask for
+        return self.opened.backend_tokenizer
 
     @cached_property
     def _added_in_front(self) -> int | None:

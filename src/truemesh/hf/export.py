@@ -211,7 +211,7 @@ def _write_weights(files: Iterator[tuple[str, dict[str, Tensor]]], folder: Path)
         tensors.clear()
     if SINGLE_FILE not in weight_map.values():
         index = {"metadata": {"total_size": size}, "weight_map": weight_map}
-        (folder / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2))
+        write_files(folder, {WEIGHTS_INDEX: json.dumps(index, indent=2).encode()})
 
 
 def _piece_for(part: Part, output: Tensor, shape: tuple[int, ...]) -> Piece:

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truemesh.checkpoint.pieces import PieceReader
 from truemesh.checkpoint.reading import Checkpoint
 from truemesh.checkpoint.state import WEIGHTS, State
 from truemesh.console import console
@@ -59,8 +58,8 @@ class WholeWeights:
 
     @classmethod
     def saved(cls, checkpoint: Checkpoint) -> "WholeWeights":
-        reader = PieceReader(checkpoint.folder)
-        own = {key.removeprefix(WEIGHTS): reader.outline(key) for key in reader.stored if key.startswith(WEIGHTS)}
+        reader = checkpoint.reader
+        own = {key.removeprefix(WEIGHTS): each for key, each in reader.outlines().items() if key.startswith(WEIGHTS)}
         identity = checkpoint.identity["model"]
         lora = identity["lora"] and Lora(**identity["lora"])
 

@@ -33,6 +33,8 @@ _LEVELS = {
 # The place of zero among the levels. Codes count from there, so that padding unpacks to zeros.
 _ZERO = 7
 _WORD = 4
+# The weights that are unpacked at a time: few enough for a CPU's cache, and enough to keep a GPU busy.
+_CPU_CHUNK, _GPU_CHUNK = 1 << 17, 1 << 24
 # The levels lie within so much of zero. With so many cells to a unit, no three cells hold two midpoints.
 _REACH, _CELLS = 8, 64
 # Bytes. Larger blocks are mapped by themselves.
@@ -99,11 +101,6 @@ def unpack(packed: Tensor, lines: Lines, transposed: bool, dtype: torch.dtype) -
     return _unpack(packed, *lines, transposed, dtype)
 
 
-def chunk_weights(device_type: str) -> int:
-    """How many are unpacked at a time: few enough for a CPU's cache, and enough to keep a GPU busy."""
-    return 1 << (17 if device_type == "cpu" else 24)
-
-
 @_torch.custom_op("truemesh::unpack", mutates_args=())
 def _unpack(
     packed: Tensor, format: str, length: int, run: int, are_aligned: bool, transposed: bool, dtype: torch.dtype
@@ -112,7 +109,7 @@ def _unpack(
     if packed.is_cpu:
         _keep_heap_small(packed.shape[:-1].numel() * length * dtype.itemsize)
     weight = _empty_weight(packed, format, length, run, are_aligned, transposed, dtype)
-    rows = max(1, chunk_weights(packed.device.type) // length)
+    rows = max(1, (_CPU_CHUNK if packed.is_cpu else _GPU_CHUNK) // length)
     matrices = weight.view(-1, *weight.shape[-2:]).mT if transposed else weight.view(1, -1, length)
     for matrix, own in zip(matrices, packed.reshape(*matrices.shape[:2], lines.width), strict=True):
         for out, chunk in zip(matrix.split(rows), own.split(rows), strict=True):

@@ -21,6 +21,8 @@ from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from truemesh.imports import importing
 from truemesh.launch.memory import allocator_settings
 
@@ -28,18 +30,32 @@ from truemesh.launch.memory import allocator_settings
 class Child:
     """`connection` leads to the child. It is killed if this object's process ends."""
 
-    def __init__(self, connection: Connection, to_server: Connection) -> None:
-        self.connection, self._to_server = connection, to_server
+    def __init__(self, connection: Connection, to_server: Connection, wake_server: Callable[[], None]) -> None:
+        self.connection, self._to_server, self._wake_server = connection, to_server, wake_server
+        self._pid, self._reading = 0, threading.Lock()
+
+    def is_suspended(self) -> bool:
+        self._wake_server()
+        with self._reading, suppress(EOFError, OSError, psutil.Error):
+            return self._has_pid(0) and psutil.Process(self._pid).status() == psutil.STATUS_STOPPED
+        return False
 
     def signal(self, number: int) -> None:
+        self._wake_server()
         with suppress(OSError):  # it has ended
             self._to_server.send(number)
 
     def exit_code(self, seconds: float) -> int | None:
         """Negative for a signal. None if it still runs, or the server is gone."""
-        with suppress(EOFError, OSError):
-            return self._to_server.recv() if self._to_server.poll(seconds) else None
+        with self._reading, suppress(EOFError, OSError):
+            return self._to_server.recv() if self._has_pid(seconds) and self._to_server.poll(seconds) else None
         return None
+
+    def _has_pid(self, seconds: float) -> bool:
+        """That is the server's first message, and the exit code its second."""
+        if not self._pid and self._to_server.poll(seconds):
+            self._pid = self._to_server.recv()
+        return bool(self._pid)
 
     def close(self) -> None:
         self.connection.close()
@@ -73,10 +89,16 @@ class ForkServer:
         (own_end, its_end), (to_server, servers_end) = Pipe(), Pipe()
         with its_end, servers_end, suppress(ConnectionError):  # a dead server shows as a child that ended
             socket.send_fds(self._socket, [b"."], [its_end.fileno(), servers_end.fileno(), 1, 2])
-        child = Child(own_end, to_server)
+        child = Child(own_end, to_server, self._wake)
         with suppress(ConnectionError):
             own_end.send((str(Path.cwd()), sys.path, dict(os.environ), pickle.dumps(main)))
         return child
+
+    def _wake(self) -> None:
+        """It may have been suspended in a rank's place. Its id is its own until `close` has waited for it."""
+        if self._socket.fileno() >= 0:
+            with suppress(OSError):
+                os.kill(self._process.pid, signal.SIGCONT)
 
     def close(self) -> None:
         self._socket.close()
@@ -92,6 +114,7 @@ class _Copy:
         sys.stdout.flush()
         sys.stderr.flush()
         if pid := os.fork():
+            self.pid = pid
             self.kill, self.wait = partial(os.kill, pid, signal.SIGKILL), partial(os.waitpid, pid, 0)
             return
         try:
@@ -134,6 +157,8 @@ def serve(descriptor: int, caller: int, modules: list[str]) -> None:
             to_caller = Connection(descriptors.pop(1))
             children[to_caller] = child = _FORKING.Process(target=_start, args=descriptors)
             child.start()
+            with suppress(OSError):
+                to_caller.send(child.pid)
             for each in descriptors:
                 os.close(each)
     for child in children.values():

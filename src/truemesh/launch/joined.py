@@ -1,25 +1,26 @@
 """The ranks that torchrun has started. Each is a caller too, and all make the same calls."""
 
 import os
-import pickle
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
+from operator import methodcaller
 from typing import Any, TypeVar
 
-import cloudpickle
 import torch.distributed as dist
 
-from truemesh import devices
-from truemesh.errors import InputError, RunError
+from truemesh import _torch, devices
+from truemesh.console import note
+from truemesh.errors import InputError, RunError, first_line
 from truemesh.launch.heartbeat import RESTART, heartbeat
 from truemesh.launch.process import join_group
 from truemesh.launch.ranks import Answer, Outcome, Rank, Ranks, no_answer
+from truemesh.launch.store import Mailbox
 from truemesh.launch.torchrun import JOINING_LIMIT, explain, local_ranks, name_attempt
 
 T = TypeVar("T")
 
-# The other ranks wait this long while the first one downloads, tokenises or exports.
+# An Engine's ranks wait this long for one whose caller has other work.
 _PATIENCE = timedelta(hours=24)
 
 
@@ -30,20 +31,38 @@ class JoinedRanks(Ranks):
 
     def __init__(self, device_type: str, timeout: float, longest_wait: timedelta) -> None:
         super().__init__()
-        self._longest_wait, self._is_leading = longest_wait, False
+        self._timeout, self._longest_wait, self._is_leading = timeout, longest_wait, False
         self._is_user = bool(JoinedRanks._users) or not dist.is_initialized()
         if not dist.is_initialized():
             _join(device_type, timeout, longest_wait, self._default_group)
         JoinedRanks._users += self._is_user
-        self._patient: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        self._mailbox = Mailbox(_torch.default_store(), dist.get_rank(), dist.get_world_size())
+        self._is_open = True
+        # Only an Engine gathers results. They can be whole weights, which should pass through neither store nor GPU.
+        self._patient: Any = None
+
+    def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
+        # Bad input that one rank alone meets, such as a damaged row, leaves the others waiting in a collective.
+        if self._is_open and isinstance(rest[0], InputError) and not self._mailbox.meet("error", self._timeout):
+            if os.environ.get("LOCAL_RANK", "0") != "0":  # the command prints only each host's first
+                note(f"error: Rank {dist.get_rank()}: {rest[0]}", style="red")
+            self.close(is_orderly=False)
+        super().__exit__(kind, *rest)
 
     def call(self, work: Callable[[Rank], T], answer: Answer = no_answer) -> list[T]:
         with self._explaining():
             if self._is_leading:
-                self._from_first(work)
+                self._mailbox.from_first(methodcaller("call", work))
+            self._patient = self._patient or dist.new_group(backend="gloo", timeout=_PATIENCE)
             results: list[Any] = [None] * dist.get_world_size()
             dist.all_gather_object(results, super().call(work, answer)[0], self._patient)
             return results
+
+    def first_result(self, work: Callable[[Rank], T], answer: Answer = no_answer) -> T:
+        with self._explaining():
+            if self._is_leading:
+                self._mailbox.from_first(methodcaller("first_result", work))
+            return self._mailbox.from_first(super().call(work, answer)[0])
 
     def once(self, work: Callable[[], T]) -> T:
         """On the first rank. Meanwhile the others join in any call that it makes."""
@@ -54,30 +73,29 @@ class JoinedRanks(Ranks):
                 message = Outcome(work())
             except (InputError, RunError, OSError) as error:
                 message = Outcome(error=error)
+            except Exception as error:  # no connection need close, so the others might wait on
+                with suppress(RuntimeError):
+                    self._mailbox.from_first(Outcome(error=RunError(f"the first rank failed: {first_line(error)}")))
+                raise
             finally:
                 self._is_leading = False
         with self._explaining():
-            while not isinstance(message := self._from_first(message), Outcome):
-                self.call(message)
+            while not isinstance(message := self._mailbox.from_first(message), Outcome):
+                message(self)
         if message.error:
             raise message.error
         return message.result
 
     def close(self, is_orderly: bool = True) -> None:
         super().close(is_orderly)
-        patient, self._patient = self._patient, None
-        if patient and is_orderly:  # otherwise the process is on its way out, and torchrun ends the others
-            dist.barrier(patient)
-            dist.destroy_process_group(patient)
+        was_open, self._is_open = self._is_open, False
+        if was_open and is_orderly:  # otherwise the process is on its way out, and torchrun ends the others
+            self._mailbox.meet("end")
+            if self._patient:
+                dist.destroy_process_group(self._patient)
             JoinedRanks._users -= self._is_user
             if not JoinedRanks._users:
                 self._default_group.close()
-
-    def _from_first(self, value: Any) -> Any:
-        is_first = dist.get_rank() == 0
-        box = [cloudpickle.dumps(value) if is_first else b""]
-        dist.broadcast_object_list(box, src=0, group=self._patient)
-        return value if is_first else pickle.loads(box[0])
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

@@ -28,6 +28,8 @@ from truemesh.imports import importing
 from truemesh.launch.fork_server import ForkServer
 from truemesh.launch.ranks import Answer, Outcome, Rank, Ranks, no_answer
 from truemesh.launch.signals import StopRequest, stop_requests
+from truemesh.launch.suspended import watching
+from truemesh.launch.torchrun import is_timeout
 
 T = TypeVar("T")
 
@@ -35,6 +37,8 @@ T = TypeVar("T")
 _ECHO_SECONDS = 0.3
 # And after one that all ranks raise alike, how long to wait for the others'.
 _SHARED_SECONDS = 60
+# And after one rank has given up waiting, for the others to do so.
+_GIVING_UP_SECONDS = 3
 _USUAL_CAUSES: dict[int, str] = {
     signal.SIGKILL: " The usual cause is that the machine ran out of memory.",
     signal.SIGABRT: " On GPUs, NCCL does that to a rank that has waited train.longest_wait for another.",
@@ -93,8 +97,9 @@ class LocalRanks(Ranks):
         longest_wait: timedelta | None = None,
         patience: timedelta | None = None,
         server: ForkServer | None = None,
+        timeout: float = 120,
     ) -> None:
-        self._patience, self._stop, self._has_started = patience, StopRequest(), False
+        self._patience, self._timeout, self._stop, self._has_started = patience, timeout, StopRequest(), False
         self._resources = ExitStack()
         store = Path(self._resources.enter_context(tempfile.TemporaryDirectory(prefix="truemesh-"))) / "store"
         server = server or server_for(device_type)
@@ -108,13 +113,14 @@ class LocalRanks(Ranks):
             raise RunError("The ranks have been stopped, after an error or an interrupt. Start them again.")
         message = cloudpickle.dumps(work)
         try:
-            if not self._has_started:  # or a large message could block on a rank that waits for one that has died
-                self._outcomes(no_answer)
-                self._has_started = True
-            for child in self._children:
-                with suppress(ConnectionError):  # `_outcomes` says why that rank died
-                    child.connection.send_bytes(message)
-            outcomes = self._outcomes(answer)
+            with watching(self._children, self._timeout, lambda: self._stop.signal):
+                if not self._has_started:  # or a large message could block on a rank that waits for one that has died
+                    self._outcomes(no_answer)
+                    self._has_started = True
+                for child in self._children:
+                    with suppress(ConnectionError):  # `_outcomes` says why that rank died
+                        child.connection.send_bytes(message)
+                outcomes = self._outcomes(answer)
         except BaseException:
             self.close()
             raise
@@ -162,6 +168,10 @@ class LocalRanks(Ranks):
                 outcomes[connection] = message
                 if error := error or message.error:
                     limit = _SHARED_SECONDS if isinstance(error, SharedRunError) else _ECHO_SECONDS
+                    limit = _GIVING_UP_SECONDS if is_timeout(error) else limit
+        if error and waiting and is_timeout(error):  # the rank that tells of it is a healthy one
+            silent = ", ".join(str(connections.index(connection)) for connection in waiting)
+            error = RunError(f"Rank {silent} is stuck or suspended: others gave up after train.longest_wait. {error}")
         if isinstance(error, Stopped) and self._stop.signal:
             raise Stopped(self._stop.signal, error.args[1])
         if error and (waiting or not all(isinstance(each.error, SharedRunError) for each in outcomes.values())):
@@ -178,6 +188,7 @@ class LocalRanks(Ranks):
         if code is None or code >= 0:
             raise RunError(f"Rank {rank} exited{f' with status {code}' * (code is not None)} before it had finished.")
         cause = _USUAL_CAUSES.get(-code, "")
+        cause += "".join(f" Rank {at} is suspended." for at, child in enumerate(self._children) if child.is_suspended())
         raise RunError(f"Rank {rank} was killed by signal {-code} ({signal.strsignal(-code)}).{cause}")
 
 

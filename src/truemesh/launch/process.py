@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from truemesh import devices
+from truemesh.data.workers import usable_cores
 from truemesh.launch.memory import keep_free_memory
 
 
@@ -22,10 +23,6 @@ def tune_process(device_type: str, local_ranks: int) -> None:
 def threads_of_a_rank(local_ranks: int) -> int:
     given = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     return max(1, int(given) if given.isdecimal() else usable_cores() // local_ranks)
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def join_group(device_type: str, local_rank: int, **rendezvous: Any) -> None:

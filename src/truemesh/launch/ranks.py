@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, TypeVar
 
-from truemesh.errors import InputError, SharedRunError
+from truemesh.errors import InputError, SharedRunError, Stopped
 
 T = TypeVar("T")
 # Runs in the caller's process, on what a rank asks.
@@ -43,12 +43,16 @@ class Ranks:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
-        self.close(is_orderly=kind is None or issubclass(kind, InputError | SharedRunError))
+        self.close(is_orderly=kind is None or issubclass(kind, InputError | SharedRunError | Stopped))
 
     def call(self, work: Callable[[Rank], T], answer: Answer = no_answer) -> list[T]:
         """Each rank's result."""
         self._own.ask = answer
         return [work(self._own)]
+
+    def first_result(self, work: Callable[[Rank], T], answer: Answer = no_answer) -> T:
+        """Of a call whose other results are of no use."""
+        return self.call(work, answer)[0]
 
     def once(self, work: Callable[[], T]) -> T:
         """Run in one of the processes that make this call. All get its result, or its error."""

@@ -41,6 +41,10 @@ def local_ranks() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
+def is_timeout(error: BaseException) -> bool:
+    return bool(_TIMEOUT.search(str(error)))
+
+
 def explain(error: RuntimeError, longest_wait: timedelta) -> str | None:
     """What became of another rank, if that is what the error is about."""
     import torch.distributed as dist

@@ -18,7 +18,7 @@ from truemesh.data.images import PROCESSOR_FILES, ImageFormat, default_processor
 from truemesh.data.tokenizer_files import for_transformers_4, open_tokenizer, with_tokenizer
 from truemesh.devices import seeded
 from truemesh.errors import InputError
-from truemesh.files import json_digest, read_files, read_json_object
+from truemesh.files import json_digest, read_files, read_json_object, refuse_lfs_pointer
 from truemesh.layers.lora import Lora, add_adapters
 from truemesh.layers.model import Model
 from truemesh.layers.mtp import MTP
@@ -236,6 +236,8 @@ def _find_files(name: str) -> tuple[Path | None, dict[str, bytes]]:
     if (folder / "adapter_config.json").exists():
         warn(f"{name} has an adapter beside its model, which is left out. To merge it, give it a folder of its own.")
     files = read_files(folder, SMALL_FILES)
+    for file in files.keys() - ({"tokenizer.model"} if "tokenizer.json" in files else set()):
+        refuse_lfs_pointer(folder / file)
     for settings in files.keys() & {"config.json", GENERATION_CONFIG, "chat_template.json"}:
         read_json_object(folder / settings)  # now, and not at the end of a run
     if "tokenizer.model" in files and "tokenizer.json" not in files:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from truemesh.console import warn
 from truemesh.errors import InputError, first_line
-from truemesh.files import read_json_object, user_path
+from truemesh.files import read_json_object, refuse_lfs_pointer, user_path
 from truemesh.models import hub
 
 SINGLE_FILE, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -105,6 +105,7 @@ def has_head_of_its_own(folder: Path, embedding_name: str = "embed_tokens", head
 
 
 def _tensors_in(path: Path) -> list[Plain]:
+    refuse_lfs_pointer(path)
     try:
         if path.suffix == ".bin":
             held = _torch_file(path).items()

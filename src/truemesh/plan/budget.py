@@ -9,6 +9,7 @@ from truemesh.data.rows import Rows
 from truemesh.errors import InputError, first_line
 from truemesh.layers.model import Model
 from truemesh.models.source import ModelSource
+from truemesh.parallel.room import size_of
 from truemesh.plan.estimate import Estimate, Estimator, Layout
 from truemesh.plan.hardware import BUDGET_SHARE
 from truemesh.plan.local import unmeasured
@@ -89,12 +90,8 @@ def _ways_to_fit(estimator: Estimator, own: Estimate) -> Iterator[str]:
 
 def _beside_the_room(need: Need) -> str:
     hardware = need.estimator.hardware
-    room, whole = _size(hardware.usable_bytes), _size(hardware.memory_gib * 2**30)
-    return f"about {_size(need.own.memory)} a rank, where {whole} leave room for {room}"
-
-
-def _size(size: float) -> str:
-    return f"{size / 2**30:,.1f} GiB" if size >= 2**32 else f"{size / 2**20:,.1f} MiB"
+    room, whole = size_of(hardware.usable_bytes), size_of(hardware.memory_gib * 2**30)
+    return f"about {size_of(need.own.memory)} a rank, where {whole} leave room for {room}"
 
 
 def _rounded_up(number: float) -> float:

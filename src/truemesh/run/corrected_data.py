@@ -1,13 +1,20 @@
-"""Resuming a run whose files an earlier version turned into other tokens or targets than this one does."""
+"""Resuming a run whose files an earlier version turned into other tokens, targets or rows than this one does."""
 
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from truemesh.checkpoint.reading import Checkpoint
+from truemesh.checkpoint.index import DamagedCheckpoint, read_object
+from truemesh.checkpoint.places import Place
+from truemesh.checkpoint.reading import MANIFEST, Checkpoint, copied_steps, saved_steps
 from truemesh.console import warn
+from truemesh.data.corpus import BY_FILE, Corpus
 from truemesh.data.tokenizer import Tokenizer
-from truemesh.files import read_toml
+from truemesh.errors import InputError
+from truemesh.files import read_toml, user_path
+from truemesh.run.copy import copies_of
 from truemesh.run.folder import RunFolder
 from truemesh.run.recipe import DataTable
 from truemesh.run.settings import Settings
@@ -48,6 +55,22 @@ def warn_if_held_out_anew(checkpoint: Checkpoint, tokens: str, data: DataTable) 
             "data.hold_out chooses documents by their tokens, and those are not what the run began with. It may have "
             "trained on some that are now held out, which makes the validation loss too low. Give data.validation."
         )
+
+
+def was_packed_whole(settings: Settings, corpus: Corpus) -> bool:
+    """Whether the run, or its copy, began on this corpus before large ones were packed by file. It keeps its rows."""
+    run = RunFolder(user_path(settings.out))
+    folders: list[Place] = [*saved_steps(run.checkpoints).values()]
+    with suppress(InputError):  # which matters only to training, and that meets it again
+        if not folders and (copies := copies_of(run, settings)):
+            folders = [*copied_steps(copies).values()]
+    for folder in reversed(folders):
+        with suppress(DamagedCheckpoint, KeyError):  # a damaged one is passed over
+            then = read_object(folder, MANIFEST)["identity"]["data"]["data.train"]
+            return bool(
+                re.search(rf"\b{corpus.documents} documents, {corpus.tokens} tokens, digest (?!{BY_FILE})", then)
+            )
+    return False
 
 
 def _same_keys(data: DataTable, run: RunFolder) -> bool:

@@ -10,12 +10,13 @@ from truemesh.files import user_path
 from truemesh.models.custom import is_custom
 from truemesh.models.source import ModelSource
 from truemesh.run import identity
+from truemesh.run.copy import copies_of
 from truemesh.run.corrected_data import warn_if_held_out_anew
 from truemesh.run.data import check_sources, validation_rows, warn_of_left_out
 from truemesh.run.finding import TrainedSource, checkpoint_in
 from truemesh.run.folder import RunFolder
 from truemesh.run.job import Job
-from truemesh.run.layout import check_machine
+from truemesh.run.layout import check_machine, check_memory
 from truemesh.run.recipe import Recipe
 from truemesh.run.recipe_file import read_recipe
 from truemesh.run.resolving import resolve
@@ -37,6 +38,7 @@ def prepare_evaluation(recipe: Recipe, held: ExitStack, chosen: Path | None = No
     # Without a backward, one stage a rank is best.
     settings, source, model = resolve(recipe.changed("mesh", schedule="gpipe"))
     check_machine(settings)
+    check_memory(settings, model, "eval")
     checkpoint = named if chosen else _checkpoint_of(recipe, settings, source)
     pretrained = None if checkpoint and not (checkpoint.base or needs_start) else find_weights(settings, source, model)
     if checkpoint:  # the weights that the run started from matter only if the checkpoint leaves them out
@@ -69,7 +71,8 @@ def _as_saved(recipe: Recipe, checkpoint: Checkpoint) -> Recipe:
 
 
 def _checkpoint_of(recipe: Recipe, settings: Settings, source: ModelSource) -> Checkpoint | None:
-    checkpoint = newest_checkpoint(RunFolder(user_path(settings.out)).checkpoints)
+    run = RunFolder(user_path(settings.out))
+    checkpoint = newest_checkpoint(run.checkpoints) or newest_checkpoint(None, copies_of(run, settings))
     if isinstance(source, TrainedSource) and checkpoint and checkpoint.identity["model"]["name"] != source.name:
         return None  # the run did not start from what is named, and may be the very one that holds it
     is_of_a_run = recipe.out or recipe.lora.rank or "train" in recipe.data.model_fields_set

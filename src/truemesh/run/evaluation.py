@@ -17,6 +17,10 @@ from truemesh.spmd import Mesh
 _MICRO_BATCHES_BETWEEN_POLLS = 8
 
 
+class NotFinite(SharedRunError):
+    """Of a validation's loss."""
+
+
 def evaluate(job: Job, rank: Rank) -> dict[str, Any]:
     task = job.new_task()
     task.start(job, job.build_engine(job.connect(), trains=False), lambda: None)
@@ -33,8 +37,7 @@ def mean_loss(
     """Of all the rows, and under "sources", of each part's. All ranks call `poll` now and then."""
     parts = (_micro_batches(job, Rows.of(part), engine.mesh, poll) for part in rows.parts)
     scores = [engine.evaluate(batch for batches in part for batch in completed(batches)) for part in parts]
-    sources = [{"name": part.corpus.name, **_means(own)} for part, own in zip(rows.parts, scores, strict=True)]
-    return _means(Scores(*map(sum, zip(*scores, strict=True)))) | {"sources": sources}
+    return _means(Scores(*map(sum, zip(*scores, strict=True)))) | _by_source(rows, [*map(_means, scores)])
 
 
 def of_each_source(rows: Rows, measure: Callable[[Rows], dict[str, Any]]) -> dict[str, Any]:
@@ -43,9 +46,7 @@ def of_each_source(rows: Rows, measure: Callable[[Rows], dict[str, Any]]) -> dic
     counts = {key: sum(part[key] for part in parts) for key in ("examples", "tokens")}
     keys = [key for key in parts[0] if all(key in part for part in parts)]
     means = {key: sum(part[key] * (part["examples"] / counts["examples"]) for part in parts) for key in keys}
-    _require_finite(means["loss"])
-    sources = [{"name": part.corpus.name, **own} for part, own in zip(rows.parts, parts, strict=True)]
-    return means | counts | {"sources": sources}
+    return means | counts | _by_source(rows, parts)
 
 
 def _micro_batches(job: Job, rows: Rows, mesh: Mesh, poll: Callable[[], object]) -> Iterator[list[Batch]]:
@@ -59,14 +60,17 @@ def _micro_batches(job: Job, rows: Rows, mesh: Mesh, poll: Callable[[], object])
 
 
 def _means(scores: Scores) -> dict[str, Any]:
-    _require_finite(loss := scores.loss / scores.targets)
     accuracy = {"accuracy": scores.hits / scores.ranked} if scores.ranked else {}
-    return {"loss": loss, "tokens": scores.targets, **accuracy}
+    return {"loss": scores.loss / scores.targets, "tokens": scores.targets, **accuracy}
 
 
-def _require_finite(loss: float) -> None:
-    if not math.isfinite(loss):
-        raise SharedRunError(f"The validation loss is {loss}: the model's weights or activations are not finite.")
+def _by_source(rows: Rows, means: list[dict[str, Any]]) -> dict[str, Any]:
+    sources = [{"name": part.corpus.name, **own} for part, own in zip(rows.parts, means, strict=True)]
+    if bad := next((source for source in sources if not math.isfinite(source["loss"])), None):
+        raise NotFinite(
+            f"The validation loss is {bad['loss']}: the model's weights or activations are not finite on {bad['name']}."
+        )
+    return {"sources": sources}
 
 
 def figures_of(means: Mapping[str, Any]) -> str:

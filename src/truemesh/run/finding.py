@@ -1,8 +1,11 @@
 """From a model's name to its source and its weights. The name may also be a run's, a checkpoint's or an adapter's."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from truemesh.checkpoint.places import Place, Url
 from truemesh.checkpoint.reading import MANIFEST, Checkpoint, newest_checkpoint, open_checkpoint
 from truemesh.console import console
 from truemesh.data.tokenizer_files import TOKENIZER_FILES
@@ -18,7 +21,6 @@ from truemesh.models.custom import is_custom
 from truemesh.models.folders import is_adapter, is_checkpoint, is_run
 from truemesh.models.source import ModelSource, find_model
 from truemesh.models.untrained import RECORD, moved_to, record_of_checkpoint
-from truemesh.run.folder import RunFolder
 from truemesh.run.recipe import ModelTable
 from truemesh.spmd import Mesh
 
@@ -38,9 +40,12 @@ def is_trained(name: str | Path) -> bool:
 
 
 def find_source(table: ModelTable) -> ModelSource:
-    keys = (_of_files(table.tokenizer), _of_files(table.chat_template), table.new_tokens, table.pretrained)
+    def find(given: tuple[Path, dict[str, bytes]] | None = None) -> ModelSource:
+        with _of_files(table.tokenizer) as tokenizer, _of_files(table.chat_template) as template:
+            return find_model(table.name, tokenizer, template, table.new_tokens, table.pretrained, given)
+
     if not is_trained(table.name):
-        return find_model(table.name, *keys)
+        return find()
     path = user_path(table.name).resolve()
     checkpoint, adapter = (None, WholeWeights.of_adapter(path)) if is_adapter(path) else (checkpoint_in(path), None)
     weights = WholeWeights.saved(checkpoint) if checkpoint else adapter
@@ -50,10 +55,10 @@ def find_source(table: ModelTable) -> ModelSource:
             f"{table.name} is a run of a model of your own, and a checkpoint does not get to choose code to run. "
             "Name the model's function as model.name, and the run as --out."
         )
-    folder, files = checkpoint.folder if checkpoint else path, weights.files
+    folder, files = Path(str(checkpoint.folder)) if checkpoint else path, weights.files
     if weights.has_mtp:
         files = files | record_of_checkpoint(table.name, folder, file_digest(folder / MANIFEST))
-    source = find_model(table.name, *keys, given=(folder, files))
+    source = find((folder, files))
     return TrainedSource(**vars(source), checkpoint=checkpoint, adapter=adapter)
 
 
@@ -102,17 +107,20 @@ def merged(checkpoint: Checkpoint, base_name: str | None = None) -> WholeWeights
     return replace(saved, files=files).on_base(base, source)
 
 
-def checkpoint_in(folder: Path) -> Checkpoint:
-    """The newest sound one of a run's folder, or the one whose folder it is."""
-    if is_checkpoint(folder):
+def checkpoint_in(folder: Place) -> Checkpoint:
+    """The newest sound one of a run's folder or copy, or the one whose folder it is."""
+    if (folder / MANIFEST).exists() if isinstance(folder, Url) else is_checkpoint(folder):
         return open_checkpoint(folder)
-    if not (newest := newest_checkpoint(RunFolder(folder).checkpoints)):
+    parent = folder / "checkpoints"
+    if not (newest := newest_checkpoint(None, parent) if isinstance(parent, Url) else newest_checkpoint(parent)):
         raise InputError(f"{folder} holds no checkpoint. Name the --out folder of a run that has saved one.")
     return newest
 
 
-def _of_files(name: str) -> str:
-    """A run keeps its tokenizer and its template in its checkpoints."""
+@contextmanager
+def _of_files(name: str) -> Iterator[str]:
+    """A run keeps its tokenizer and its template in its checkpoints. That one is not deleted meanwhile."""
     folder = user_path(name)
     is_saved = name and is_trained(name) and not is_adapter(folder) and not read_files(folder, TOKENIZER_FILES)
-    return str(checkpoint_in(folder).folder / "model") if is_saved else name
+    checkpoint = checkpoint_in(folder) if is_saved else None
+    yield str(checkpoint.folder / "model") if checkpoint else name

@@ -26,6 +26,7 @@ class RunFolder:
         self.metrics, self.validation = path / "metrics.jsonl", path / "validation.jsonl"
         self.checkpoints, self.traces = path / "checkpoints", path / "traces"
         self.samples, self.reference = path / "samples.jsonl", path / "reference.npz"
+        self.logs = (self.metrics, self.validation, self.samples)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -45,7 +46,7 @@ class RunFolder:
     def start_from(self, step: int, recipe_text: str, keep_recipe: bool) -> None:
         """Record the recipe, and drop the metrics of the steps after `step`, which will be run again."""
         if not self.has_own_recipe():
-            for path in (self.recipe, *([] if step else [self.metrics, self.validation, self.samples])):
+            for path in (self.recipe, *([] if step else self.logs)):
                 if path.exists():
                     warn(f"{path} was not written by truemesh, and is kept as {set_aside(path, 'orig').name}.")
         if not (keep_recipe and self.recipe.exists()):

@@ -4,13 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from truemesh.checkpoint.reading import Checkpoint
+from truemesh.console import warn
 from truemesh.data.rows import Rows
+from truemesh.data.token_files import HASHED_BYTES
+from truemesh.data.token_rows import TokenCorpus
 from truemesh.errors import InputError
 from truemesh.files import user_path
 from truemesh.hf.pretrained import Pretrained
 from truemesh.layers.lora import Lora
 from truemesh.models.config import defining_keys
 from truemesh.models.source import ModelSource
+from truemesh.run.mixture import history
 from truemesh.run.reproducible import conditions
 from truemesh.run.settings import Settings
 from truemesh.run.setup import Setup
@@ -59,7 +63,6 @@ def of_rows(settings: Settings, rows: Rows) -> dict[str, Any]:
         "data.train": " + ".join(
             f"{each.documents} documents, {each.tokens} tokens, digest {each.fingerprint[:16]}" for each in corpora
         ),
-        "the mixture": ", ".join(f"{share:.4%}" for share in rows.shares),
         "data.hold_out": settings.data.hold_out,
         "data.seq_len": settings.data.seq_len,
         "data.pack": settings.data.pack,
@@ -69,7 +72,12 @@ def of_rows(settings: Settings, rows: Rows) -> dict[str, Any]:
     }
     # Only to say which file it was, once the tokens are known to differ.
     files = {name: digest[:16] for corpus in corpora for name, digest in corpus.files.items()}
-    return {"data": data, "files": files, "chats": any(corpus.conversations for corpus in corpora)}
+    chats = any(corpus.conversations for corpus in corpora)
+    shards = [shard.file for corpus in corpora if isinstance(corpus, TokenCorpus) for shard in corpus.shards]
+    # Large token files are known only by samples.
+    sampled = (each for file in shards if file.size > HASHED_BYTES for each in (file, file.index) if each)
+    stamps = {file.name: file.stamp for file in sampled}
+    return {"data": data, "files": files, "chats": chats, "mixture": history(rows), "stamps": stamps}
 
 
 def check_resumable(checkpoint: Checkpoint, now: Mapping[str, Any]) -> None:
@@ -80,7 +88,16 @@ def check_resumable(checkpoint: Checkpoint, now: Mapping[str, Any]) -> None:
             changes = [*_changed_files(then["files"], now["files"]), *changes]
         raise InputError(
             f"{run} holds a run that was given other rows: {'; '.join(changes)}. "
-            "Restore that to resume. To train on from its weights, export them and use another --out."
+            "Restore that to resume: entries with weights may be added, and one is dropped by weight = 0. "
+            "To train on from its weights, export them and use another --out."
+        )
+    stamps = now.get("stamps", {})
+    if written := [
+        name for name, stamp in then.get("stamps", {}).items() if stamp and stamps.get(name, stamp) != stamp
+    ]:
+        warn(
+            f"{written[0]}{f' and {len(written) - 1:,} more' * (len(written) > 1)} may have been written since the run "
+            "last started. The size and three samples are the same, and the rest of a token file is not compared."
         )
     if (kind := then.get("optimizer", "adamw")) != now["optimizer"]:
         raise InputError(
@@ -122,10 +139,9 @@ def _lora_keys(saved: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def _changed_files(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    changes = [
-        f"{name} {'has changed' if name in then else 'is new'}" for name in now if now[name] not in then.values()
-    ]
-    changes += [f"{name} is gone" for name in then if name not in now and then[name] not in now.values()]
+    old, new = {*then.values()}, {*now.values()}
+    changes = [f"{name} {'has changed' if name in then else 'is new'}" for name in now if now[name] not in old]
+    changes += [f"{name} is gone" for name in then if name not in now and then[name] not in new]
     if not changes:
         return ["the files are the same, so it is their order, the columns, the images, the tokenizer or its template"]
     return changes[:4] + [f"{len(changes) - 4} more files differ"] * (len(changes) > 4)

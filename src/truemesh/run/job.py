@@ -1,7 +1,7 @@
 """A run on data files, made ready before a rank starts. All bad input is found here."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,9 +10,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from truemesh.batch import FEW_TARGETS, Batch, Picking
-from truemesh.checkpoint.reading import newest_checkpoint, set_aside_after
+from truemesh.checkpoint.copying import Claim
+from truemesh.checkpoint.index import DamagedCheckpoint
+from truemesh.checkpoint.pruning import delete_leftovers
+from truemesh.checkpoint.reading import set_aside_after
 from truemesh.console import note, warn
 from truemesh.data.collate import collate
+from truemesh.data.documents import Document
 from truemesh.data.example_corpus import ExampleCorpus
 from truemesh.data.rows import Rows
 from truemesh.data.tokenizer import with_end_tokens
@@ -22,11 +26,14 @@ from truemesh.layers.sharing import why_no_sharing
 from truemesh.models.custom import UsersCode
 from truemesh.models.source import ModelSource
 from truemesh.run import identity
+from truemesh.run.copy import checkpoint_to_resume, claim_copy, is_copy
 from truemesh.run.corrected_data import TARGET_RULES, with_corrected_data
 from truemesh.run.data import check_sources, training_corpora, training_rows, validation_rows, warn_of_left_out
 from truemesh.run.dealing import picks_freely
 from truemesh.run.folder import read_lines
-from truemesh.run.layout import check_machine
+from truemesh.run.layout import check_machine, check_memory
+from truemesh.run.mixture import continued, tell_of_changes
+from truemesh.run.pinning import with_commits
 from truemesh.run.recipe import Recipe
 from truemesh.run.recipe_file import recipe_toml
 from truemesh.run.repacking import as_given, for_any_mesh, repacked
@@ -48,8 +55,8 @@ _MANY_EPOCHS = 10
 class Job(Setup):
     rows: Rows
     validation: Rows | None = None
-    # Whether the ranks will save into the run's folder.
-    writes: bool = False
+    # To the run's copy, if it has one.
+    claim: Claim | None = None
     # Whether the checkpoint's step has its validation loss.
     is_validated: bool = False
     # The task's class, and what its `prepare` gave.
@@ -99,13 +106,12 @@ class Job(Setup):
         return with_end_tokens(self.source.files, turn_ends)
 
     def shared_paths(self) -> list[Path]:
-        own = [*(part.folder for part in self.rows.parts), *([self.run.recipe] if self.writes else [])]
-        return own + super().shared_paths()
+        own = [path for part in self.rows.parts for path in part.shared_paths()]
+        return own + [self.run.recipe] * self.writes + super().shared_paths()
 
     def micro_batches(self, step: int, mesh: Mesh) -> list[Batch]:
         """This rank's share of the rows of `step` (from 1)."""
-        batch = self.settings.train.batch
-        return self.share_of(self.rows, range((step - 1) * batch, step * batch), batch, mesh)
+        return self.share_of(self.rows, self.settings.rows_of_step(step), self.settings.train.batch, mesh)
 
     def share_of(self, rows: Rows, indices: range, batch: int, mesh: Mesh) -> list[Batch]:
         """Of these rows, and of as many empty ones as make `batch`."""
@@ -119,13 +125,12 @@ class Job(Setup):
             own = repacked(lengths, self.settings, mesh, keeps_rows)
         else:
             own = as_given(lengths, self.settings, mesh)
-        read = functools.cache(lambda at: rows[indices[at]])
-        return [
-            collate(
-                [[read(at)[number] for at, number in row] for row in each], length, mesh, form, depths, self.picking
-            )
-            for each, length in own
-        ]
+        read = functools.cache(lambda at: rows.pieces(indices[at]))
+
+        def documents(row: list[tuple[int, int]]) -> list[Document]:
+            return [document for at, number in row for document in read(at)[number]]
+
+        return [collate([*map(documents, each)], length, mesh, form, depths, self.picking) for each, length in own]
 
 
 def new_job(settings: Settings, source: ModelSource, model: Model, validates: bool = False) -> Job:
@@ -141,18 +146,23 @@ def prepare_training(
     held: ExitStack,
     check: Callable[[Settings, ModelSource], None] | None = None,
     fit: Callable[[Recipe, Setup, Model], Settings] | None = None,
+    damaged: Sequence[DamagedCheckpoint] = (),
 ) -> Job:
     """Locks the run's folder until `held` closes. The folder is not changed unless the job can start."""
     check_sources(recipe)
     settings, source, model = resolve(recipe)
     check_machine(settings)
+    check_memory(settings, model, "train")
     if check:
         check(settings, source)
+    settings = with_commits(settings)
     job = new_job(settings, source, model, validates=True)
     run = job.run
     held.enter_context(run.locked())
-    if checkpoint := newest_checkpoint(run.checkpoints):
+    if checkpoint := checkpoint_to_resume(run, settings, damaged):
         corrected = with_corrected_data(checkpoint, job.identity, settings, source.files, run)
+        rows, corrected = continued(job.rows, settings, corrected, job.identity["data"]["data.train"])
+        job = replace(job, rows=rows)
         identity.check_resumable(corrected, job.identity)
         if corrected is not checkpoint and "steps" in recipe.train.model_fields_set:
             # The run's own recipe has its length in both units, and an epoch may now have other rows.
@@ -170,6 +180,7 @@ def prepare_training(
         )
     as_held, model = job.as_held(model)
     show_overview(settings, source, model, job.rows, job.validation, job.pretrained is not None)
+    tell_of_changes(job.rows, settings, done)
     tell_of_bits(settings, checkpoint)
     if fit and done < steps:
         job = replace(job, settings=fit(recipe, as_held, model))
@@ -178,7 +189,11 @@ def prepare_training(
     if not (settings.data.pack or job.may_repack or job.has_examples):
         note("Rows   are run with all their padding, since layers of your own may not keep documents apart")
     note(f"Run    {run.path}" + (f", resumed after step {done}" if done else ""))
-    set_aside_after(run.checkpoints, done)
+    delete_leftovers(run.checkpoints)  # they may be what has filled the disk
+    job = replace(job, claim=claim_copy(run, settings, done, from_copy := is_copy(checkpoint, run)))
+    if job.claim:
+        note(f"Copy   {job.claim.place}" + f", from which step {done} is read" * from_copy)
+    set_aside_after(run.checkpoints, done - from_copy)
     run.start_from(done, recipe_toml(settings), keep_recipe=done == steps)
     return replace(job, is_validated=any(line["step"] == done for line in read_lines(run.validation)))
 

@@ -3,15 +3,22 @@
 import itertools
 import math
 import os
+import resource
 import shutil
+from typing import Literal
 
 from truemesh import devices
 from truemesh.errors import InputError
 from truemesh.launch.torchrun import torchrun_ranks
 from truemesh.layers.model import Model
 from truemesh.models.family import Config
+from truemesh.parallel.room import features_of_a_token, require_room, weight_bytes
 from truemesh.run.recipe import MeshTable, Recipe
 from truemesh.run.settings import Settings
+
+# What a rank has of its own, at least: bytes, and files that are open in the process that it is forked from.
+_RANK_BYTES, _RANK_FILES = 40 * 2**20, 3
+_LONGEST_ROW = 2**20
 
 
 def check_machine(recipe: Recipe) -> None:
@@ -29,6 +36,11 @@ def check_machine(recipe: Recipe) -> None:
             f"The mesh ({mesh}) needs {mesh.ranks} GPUs on this machine, which has {gpus}. "
             f"This would work: {_flags_for(recipe, gpus, mesh.tp)}, or --train.device cpu."
         )
+    if given is None and mesh.ranks > 1:
+        advice = "Start so many with torchrun or Slurm, on several hosts. `check` and `plan` take any mesh here."
+        require_room({"its own process": _RANK_BYTES}, "cpu", mesh.ranks, advice)
+        if (files := _RANK_FILES * mesh.ranks) > (allowed := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) > 0:
+            raise InputError(f"{mesh.ranks:,} ranks need {files:,} open files, and ulimit -n is {allowed:,}. {advice}")
     train = recipe.train
     if train.compile == "none" or train.compiler != "inductor":
         return
@@ -36,6 +48,27 @@ def check_machine(recipe: Recipe) -> None:
         raise InputError(f'train.compile cannot run here: {fault}. Install it, or set train.compile = "none".')
     if train.device == "cpu" and not any(shutil.which(name) for name in (os.environ.get("CXX", "g++"), "clang++")):
         raise InputError('train.compile needs a C++ compiler on a CPU. Install g++, or set train.compile = "none".')
+
+
+def check_memory(settings: Settings, model: Model, use: Literal["train", "eval", "engine"]) -> None:
+    """Before any weights or data are read. `model` is on one device."""
+    mesh, train, options, seq_len = settings.mesh, settings.train, settings.options, settings.data.seq_len
+    trains, moments = use == "train", 1 if settings.optim.kind == "muon" else 2
+    copies = 1 + moments * (use != "eval") + trains  # an Engine may never make a gradient
+    weights = weight_bytes(model, options.frozen_dtype or options.dtype, options.dtype, copies)
+    # For other rows seq_len is only a limit. One that no model could reach is taken at its word.
+    is_taken = (trains and settings.task == "lm" and settings.data.pack) or seq_len > _LONGEST_ROW
+    tokens = train.micro_batch * seq_len * is_taken / mesh.cp / mesh.tp
+    of_weights = weights * mesh.dp_replicate / mesh.ranks
+    of_rows = tokens * features_of_a_token(model, copies > 1, mesh.pp) * options.dtype.itemsize
+    needs = {
+        "weights" + ", gradients" * trains + " and optimizer state" * (copies > 1): of_weights,
+        f"the activations of {train.micro_batch:,} x {seq_len:,} tokens": of_rows,
+    }
+    advice = "Use a smaller model, more devices, or LoRA on a packed base (--lora.rank 16 --lora.base nf4)."
+    advice = advice if copies > 1 and settings.lora.base != "nf4" else "Use a smaller model, or more devices."
+    advice = advice if of_weights > of_rows else "Lower data.seq_len or train.micro_batch, or use more devices."
+    require_room(needs, train.device, mesh.ranks, f"{advice} `truemesh plan` shows what fits where.")
 
 
 def check_mesh(recipe: Recipe, config: Config) -> None:

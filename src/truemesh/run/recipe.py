@@ -6,9 +6,11 @@ that `--help` and mistakes in a recipe are answered at once.
 
 import itertools
 import math
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_serializer, model_validator
+from pydantic_core import PydanticCustomError
 
 from truemesh.data.builtin import PYTHON_DOCS
 from truemesh.parallel.stage_ranks import ranks_of_stages
@@ -66,14 +68,41 @@ class LoraTable(Table):
     )
 
 
+def _as_weight(value: Any) -> Any:
+    by_step = {str(step): each for step, each in value.items()} if isinstance(value, dict) else {"0": value}
+    are_valid = (
+        re.fullmatch("0|[1-9][0-9_]{0,15}(?<!_)", step) and type(each) in (int, float) and 0 <= each <= 1e18
+        for step, each in by_step.items()
+    )
+    if value is not None and not (by_step and all(are_valid)):
+        raise PydanticCustomError("weight", "It should be 0 to 1e18, or a table by step, as { 0 = 3, 5000 = 1 }")
+    return by_step if isinstance(value, dict) else value
+
+
 class SourceTable(Table):
     """One entry of a list of data. A string stands for a table with only a path."""
 
-    path: Name = Field(description="A file, a folder, a glob, or a data set of the hub as OWNER/NAME.")
-    weight: float | None = _key(None, "Its share of the rows, relative to the other entries' weights.", gt=0, le=1e18)
+    path: Name = Field(description="A file, folder or glob, here or as a URL, or a hub data set as OWNER/NAME.")
+    weight: Annotated[float | dict[str, float] | None, BeforeValidator(_as_weight)] = _key(
+        None, "Its share of the rows, relative to the others. { 0 = 3, 5000 = 1 } changes it after step 5000."
+    )
     config: Name | None = _key(None, "Of a data set. Default: its own default.")
     split: Name | None = _key(None, "Of a data set. Default: train, or for data.validation, validation or else test.")
+    files: Name | None = _key(None, "Of a data set: a glob in its repository, in place of the files of its split.")
+    revision: Name | None = _key(None, "Of a data set: a commit, tag or branch. A run keeps the commit it began with.")
     columns: dict[str, Name] | None = _key(None, 'The columns to read, as { text = "body" }.')
+    dtype: Literal["uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64"] | None = _key(
+        None, "Of token arrays that have no header, as Dolma's .npy and nanoGPT's .bin."
+    )
+    end_token: int | None = _key(
+        None, "The id that ends a document in token arrays, or -1 for none. Default: the end-of-text token.", ge=-1
+    )
+
+    @property
+    def weights(self) -> dict[int, float]:
+        """By the step after which each holds. Empty if it has none."""
+        given = self.weight if isinstance(self.weight, dict) else {} if self.weight is None else {"0": self.weight}
+        return {int(step.replace("_", "")): weight for step, weight in given.items()}
 
     @model_validator(mode="before")
     @classmethod
@@ -82,7 +111,7 @@ class SourceTable(Table):
 
     @model_serializer(mode="wrap")
     def _to_a_string(self, as_table: Any) -> Any:
-        return as_table(self) if self.weight or self.config or self.split or self.columns else self.path
+        return as_table(self) if any(value is not None for key, value in self if key != "path") else self.path
 
 
 Sources = Annotated[list[SourceTable], _OneOrMore]
@@ -101,6 +130,7 @@ class DataTable(Table):
     pack: bool = _key(True, "Fill each row with several documents. false: one document a row, cut if too long.")
     drop_long: bool = _key(False, "Drop the documents that are longer than a row, and count them, in place of cutting.")
     skip_bad: bool = _key(False, "Skip the rows that cannot be read, and count them, in place of refusing the file.")
+    repeat_files: bool = _key(False, "Read a file as often as the links in a folder lead to it, in place of once.")
     chat_template_kwargs: dict[str, Any] = _key(
         {}, "Arguments of the chat template, as { enable_thinking = false }. A row's own win over them."
     )
@@ -162,8 +192,12 @@ class TrainTable(Table):
     )
     patience: int = _key(0, "End the run after so many validations in a row bring no lower loss. 0 never does.", ge=0)
     min_improvement: float = _key(0.0, "What the validation loss must fall by, to count for train.patience.", ge=0)
+    skip_spikes: float = _key(
+        0.0, "Skip a step whose loss is so many standard deviations above the last 100 steps' mean. 0 never does.", ge=0
+    )
+    stop_after_skips: int = _key(3, "Save and stop after so many steps in a row are not finite, or are spikes.", ge=1)
     check: bool = _key(True, "Type-check the step before starting more than one rank, as `truemesh check` does.")
-    timeout: float = _key(120.0, "Under torchrun: seconds after which a rank that gives no sign of life is lost.", ge=5)
+    timeout: float = _key(120.0, "Seconds after which a rank that gives no sign of life is lost.", ge=5)
     longest_wait: float = _key(1800.0, "Seconds that a rank waits for the others in a collective.", ge=1, le=1e6)
     profile: list[Annotated[int, Field(ge=1)]] = _key([], "Steps of which to write a profiler trace, into OUT/traces.")
     reproducible: bool = _key(
@@ -288,6 +322,7 @@ class CheckpointTable(Table):
     keep: int = _key(0, "Delete all but so many of the newest. 0 keeps them all.", ge=0)
     keep_best: bool = _key(False, "Also save and keep the step with the lowest validation loss.")
     background: bool = _key(False, "Write while training goes on, from a copy of the state in the host's memory.")
+    copy_to: str = _key("", "Also copy the checkpoints to this URL or folder, and resume from it if it is ahead.")
 
 
 class ReportTable(Table):
@@ -361,6 +396,11 @@ class Recipe(Table):
     def rows_per_step(self) -> float:
         """Of the data, on average."""
         return self.train.batch / self.grpo.updates
+
+    def rows_of_step(self, step: int) -> range:
+        """Steps count from 1. GRPO's updates on the same samples have the same rows."""
+        start = (step - 1) // self.grpo.updates * self.train.batch
+        return range(start, start + self.train.batch)
 
     def unused_tables(self) -> list[str]:
         """Those of other tasks. A user's own task may read any."""

@@ -1,6 +1,7 @@
 """Reading a recipe from a TOML file and flags, and writing one back."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,15 @@ import tomli_w
 from pydantic import ValidationError
 
 from truemesh.errors import InputError, did_you_mean
-from truemesh.files import read_toml, user_path
+from truemesh.files import BACKSLASHES, read_toml, user_path
 from truemesh.launch.torchrun import torchrun_ranks
 from truemesh.run.folder import RunFolder
 from truemesh.run.recipe import GroupTable, Recipe, SourceTable, recipe_keys
 
+_PATHS = {
+    *("out", "model.name", "model.tokenizer", "data.cache", "checkpoint.copy_to"),
+    *("data.train", "data.train.path", "data.validation", "data.validation.path"),
+}
 _DEMO = {
     "out": "runs/demo",
     "data.seq_len": 256,
@@ -76,6 +81,7 @@ def read_recipe(path: Path | None, overrides: Mapping[str, Any]) -> Recipe:
         target = tables.setdefault(table, {}) if table else tables
         if isinstance(target, dict):  # anything else is refused below
             target[name] = value
+    _refuse_windows_paths(tables)
     try:
         return Recipe.model_validate(tables)
     except ValidationError as errors:
@@ -85,6 +91,17 @@ def read_recipe(path: Path | None, overrides: Mapping[str, Any]) -> Recipe:
         if error["type"] == "extra_forbidden":
             raise InputError(f"{origin}Unknown key {key}.{nearest_key(key)}") from None
         raise InputError(origin + what_is_wrong(key, error)) from None
+
+
+def _refuse_windows_paths(value: Any, key: str = "") -> None:
+    if isinstance(value, dict | list) and any(each.startswith(key) for each in _PATHS):
+        for name, each in value.items() if isinstance(value, dict) else (("", each) for each in value):
+            _refuse_windows_paths(each, f"{key}.{name}".strip("."))
+    elif isinstance(value, str) and key in _PATHS and not os.path.lexists(value):
+        if re.search("[\b\t\n\f\r]", value):  # what became of the \t in "data\train.jsonl"
+            raise InputError(f"{key} is {value!r}, with a control character. {BACKSLASHES}")
+        if re.match(r"[A-Za-z]:[\\/]|.*\w\\\w", value):
+            raise InputError(f"{key} is the Windows path {value}. Write it with /, and under WSL, C: as /mnt/c.")
 
 
 def recipe_toml(recipe: Recipe) -> str:

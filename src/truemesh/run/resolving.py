@@ -24,6 +24,7 @@ from truemesh.run.finding import find_source
 from truemesh.run.folder import RunFolder
 from truemesh.run.layout import batch_for, check_ep, check_mesh, check_pipeline
 from truemesh.run.lora import resolve_lora
+from truemesh.run.pinning import with_sources_of
 from truemesh.run.recipe import MoeTable, Recipe, TrainTable
 from truemesh.run.reproducible import check_covered, fixed_micro_batch, must_hold, select_keys
 from truemesh.run.settings import Settings
@@ -40,6 +41,7 @@ def resolve(recipe: Recipe, resumes: bool = True) -> tuple[Settings, ModelSource
     source = replace(find_source(recipe.model), freeze=recipe.model.freeze).with_mtp(recipe.model.mtp_weight)
     source = source.with_scores() if task.scores else source
     checkpoints = RunFolder(user_path(_out(recipe))).checkpoints if resumes else None
+    recipe = with_sources_of(RunFolder(checkpoints.parent), recipe) if checkpoints else recipe
     table, lora = resolve_lora(recipe, source, checkpoints)
     recipe, source = recipe.model_copy(update={"lora": table}), replace(source, lora=lora)
     model = source.build(Mesh())

@@ -52,6 +52,10 @@ class Settings(Recipe):
     optim: OptimSettings
     moe: MoeSettings
 
+    def rows_before(self, step: int) -> int:
+        """Of the data, that are taken once so many steps are done."""
+        return math.ceil(step / self.grpo.updates) * self.train.batch
+
     def steps_for(self, rows: int) -> int:
         """Of the whole run, on data with so many rows in an epoch."""
         if not (epochs := self.train.epochs):

@@ -1,26 +1,30 @@
 """All that a rank needs to build its engine. It takes neither transformers nor any data."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Self
 
-from truemesh.checkpoint.reading import Checkpoint
+from truemesh.checkpoint.reading import Checkpoint, read_together
 from truemesh.checkpoint.state import State
 from truemesh.console import note
-from truemesh.data.cache import content_digest
+from truemesh.data.shards import digests_of
+from truemesh.data.sources import local_file
 from truemesh.devices import current_device
 from truemesh.engine import RankEngine
 from truemesh.errors import InputError
 from truemesh.files import user_path
 from truemesh.hf.pretrained import Pretrained
+from truemesh.launch.torchrun import torchrun_ranks
 from truemesh.layers.model import Model
 from truemesh.models.source import ModelSource
 from truemesh.parallel.initialise import draw_pieces, initialise
 from truemesh.parallel.packed import Fill
-from truemesh.parallel.ranks import gather_objects
+from truemesh.parallel.ranks import from_any_rank
 from truemesh.run.finding import weights_of
 from truemesh.run.folder import RunFolder
 from truemesh.run.reports import weights as whose
@@ -34,6 +38,8 @@ class Setup:
     source: ModelSource
     pretrained: Pretrained | None
     checkpoint: Checkpoint | None
+    # Whether the ranks will save into the run's folder.
+    writes: bool = field(default=False, kw_only=True)
 
     @property
     def run(self) -> RunFolder:
@@ -52,20 +58,24 @@ class Setup:
     def shared_paths(self) -> list[Path]:
         """What every rank must see."""
         pretrained = self._needed_pretrained
-        return [*([self.checkpoint.folder] if self.checkpoint else ()), *(pretrained.paths if pretrained else ())]
+        paths = [self.checkpoint and self.checkpoint.folder, *(pretrained.paths if pretrained else ())]
+        return [path for path in paths if isinstance(path, Path)]
 
     def connect(self) -> Mesh:
         """Every rank calls this first."""
-        unseen = [str(path) for path in self.shared_paths() if not path.exists()]
-        for rank, missing in enumerate(gather_objects(unseen)):
-            if missing:
-                raise InputError(
-                    f"Rank {rank} cannot see {missing[0]}. Put out, data.cache and the model (HF_HOME, for the hub's) "
-                    "on a file system that all hosts share."
-                )
         train = self.settings.train
         device, timeout = current_device(train.device), timedelta(seconds=train.longest_wait)
-        return Mesh.connect(**self.settings.mesh.layout, device=device, timeout=timeout)
+        mesh = Mesh.connect(**self.settings.mesh.layout, device=device, timeout=timeout)
+        with _new_file_in(self.run.path, mesh) if self.writes and torchrun_ranks() else nullcontext() as new:
+            unseen = [f"cannot see {path}" for path in self.shared_paths() if not path.exists()]
+            unseen += [f"cannot see what rank 0 writes in {self.run.path}"] * bool(new and not new.exists())
+            fault = from_any_rank(f"Rank {mesh.rank} {unseen[0]}" if unseen else None, mesh)
+        if fault:
+            raise InputError(
+                f"{fault}. Put out, data.cache and the model (HF_HOME, for the hub's) on a file system that all hosts "
+                "share."
+            )
+        return mesh
 
     def build_engine(self, mesh: Mesh, trains: bool = True, kind: Callable[..., RankEngine] = RankEngine) -> RankEngine:
         """With the checkpoint's state, else the model's own weights, else those of the seed."""
@@ -74,7 +84,13 @@ class Setup:
             note("Frozen experts are not held in MXFP4, since the checkpoint's may have been trained.")
         model = replace(self.source, mxfp4=self.keeps_mxfp4).build(mesh)
         engine = kind(model, mesh, settings.options, settings.optim_options if trains else None, seed)
-        state, engine.steps_done = engine.state, self.steps_done
+        engine.steps_done = self.steps_done
+        with read_together(mesh) if self.checkpoint else nullcontext():
+            self._fill(engine.state, trains)
+        return engine
+
+    def _fill(self, state: State, trains: bool) -> None:
+        seed = self.settings.train.seed
         plain_values = cache(partial(self.source.plain_values, seed))
         if pretrained := self._needed_pretrained:
             pretrained.load_weights(state.pieces_of_weights())
@@ -87,7 +103,6 @@ class Setup:
         self._load_packed(state, partial(draw_pieces, state.shards, seed, plain_values))
         if trains and not self.source.lora and (origin := self.checkpoint or self.pretrained):
             state.keep_unrounded(origin.load_weights)
-        return engine
 
     def build_frozen(self, mesh: Mesh) -> RankEngine:
         """A second model, such as a teacher. Its weights are held in the dtype that they are computed in."""
@@ -132,6 +147,21 @@ class Setup:
         return self.pretrained if not self.checkpoint or self.checkpoint.base else None
 
 
+@contextmanager
+def _new_file_in(folder: Path, mesh: Mesh) -> Iterator[Path | None]:
+    """The first rank makes it. An old file would not do: each host may have a stale folder of that name."""
+    new = None
+    if mesh.rank == 0:
+        with suppress(OSError):  # an Engine may never write, and makes its folder only when it does
+            (path := next(filter(Path.exists, (folder, *folder.parents))) / f".shared-{uuid.uuid4().hex}").touch()
+            new = path
+    try:
+        yield from_any_rank(new, mesh)
+    finally:
+        if new:
+            new.unlink()
+
+
 def find_weights(settings: Settings, source: ModelSource, model: Model) -> Pretrained | None:
     pretrained = weights_of(source, model) if settings.model.pretrained else None
     if pretrained and source.mxfp4 and not pretrained.in_mxfp4 >= source.packed_declarations(model, nf4=False).keys():
@@ -144,5 +174,6 @@ def find_weights(settings: Settings, source: ModelSource, model: Model) -> Pretr
     if not pretrained:
         whose.warn_of_random_weights(settings, source)
     elif source.lora:
-        return pretrained.by_every_byte(lambda path: content_digest(path, user_path(settings.data.cache)))
+        cache = user_path(settings.data.cache)
+        return pretrained.by_every_byte(lambda path: digests_of([local_file(str(path))], cache)[0])
     return pretrained

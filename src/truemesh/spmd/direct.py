@@ -53,5 +53,7 @@ def _exchange(messages: dict[int, tuple[Tensor, Tensor]], group: Any) -> None:
     """For each peer, what to send it and where to put what it sends."""
     pending = [dist.irecv(into, group=group, group_src=peer) for peer, (_, into) in messages.items()]
     pending += [dist.isend(sent, group=group, group_dst=peer) for peer, (sent, _) in messages.items()]
+    _torch.mark_wait()
     for work in filter(None, pending):
         work.wait()
+    _torch.mark_wait()

@@ -26,6 +26,7 @@ STAGES = (
     "loss",
     "gradient",
     "gradient norm",
+    "spike",
     "buffer",
     "updated weights",
     "moments",

@@ -6,7 +6,6 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from truemesh.checkpoint.pieces import PieceReader
 from truemesh.checkpoint.reading import Checkpoint
 from truemesh.console import console
 from truemesh.engine import RankEngine
@@ -41,8 +40,8 @@ def merged_weights(engine: RankEngine, lora: Lora | None) -> dict[str, Piece]:
 
 
 def whole_state(checkpoint: Checkpoint) -> dict[str, Piece]:
-    reader = PieceReader(checkpoint.folder)
-    pieces = {key: Piece.whole(torch.zeros_like(reader.outline(key), device="cpu")) for key in reader.stored}
+    reader = checkpoint.reader
+    pieces = {key: Piece.whole(torch.zeros_like(each, device="cpu")) for key, each in reader.outlines().items()}
     reader.fill(pieces.items())
     return pieces
 

@@ -9,6 +9,8 @@ from types import FrameType
 from typing import Any
 from unittest.mock import patch
 
+import torch
+
 from truemesh.check.trace import trace_step
 from truemesh.console import console
 from truemesh.devices import memory_of_a_rank
@@ -28,7 +30,7 @@ from truemesh.verifier.weight_files import is_at_hand
 _OURS = Path(__file__).parents[1]
 # What types the step is no part of it.
 _NOT_RUN = tuple(str(_OURS / name) for name in ("check", "spmd/checker", "verifier", "run/recipe.py"))
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")} | {"<"})
+_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), *torch.__path__, "<")
 _SHOWN_LINES = 8
 # A file, and a line of it with the line that ran before.
 Branch = tuple[str, int, int]

@@ -59,6 +59,7 @@ def faults_in_state(engine: RankEngine) -> list[str]:
     # Muon's first momentum may be one gradient as it is.
     kept = {key: piece for key, piece in engine.state.pieces().items() if key.startswith(("weights/", "exp_avg"))}
     short = [key for key, piece in kept.items() if key.partition("/")[2] in trained and _is_bfloat16([piece.values])]
+    short += [name for name, buffer in engine.model.saved_buffers().items() if buffer.dtype == torch.bfloat16]
     return [f"{key} has only bfloat16's precision" for key in short[:1]]
 
 

@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,9 @@ class RowWriter:
 
     def _row(self, draw: random.Random, index: int, image: Path, is_long: bool) -> dict[str, Any]:
         room, form, images = self.seq_len, self.form, []
-        if self.shape:
-            ids = self._tokens(draw, 1, room // 3)
+        if self.shape:  # prompts to sample from have a row each anyway
+            is_over_half = is_long and self.shape != "prompts"
+            ids = self._tokens(draw, *((room // 2, room // 2) if is_over_half else (1, room // 3)))
         else:  # one that is cut, one that fills a row, and a few short ones of one length
             usual = draw.randint(2, room * 3 // 4)
             ids = self._tokens(draw, *[{1: room + room // 3, 2: room, 4: 4, 5: 4, 7: 4}.get(index % 12, usual)] * 2)
@@ -57,9 +59,13 @@ class RowWriter:
             row = {"input_ids": ids, "labels": labels}
         return row | {"images": [path.name for path in reversed(images)]}
 
+    @cached_property
+    def _text_tokens(self) -> list[int]:
+        return [token for token in range(self.vocab_size) if not (self.form and token == self.form.token)]
+
     def _tokens(self, draw: random.Random, fewest: int, most: int) -> list[int]:
         """A few are common, in different slices of the vocabulary, so that a model soon guesses some right."""
-        others = [token for token in range(self.vocab_size) if not (self.form and token == self.form.token)]
+        others = self._text_tokens
         common = others[len(others) // 8 :: max(1, len(others) // 3)]
         return [draw.choice(draw.choice([common, others])) for _ in range(draw.randint(fewest, most))]
 

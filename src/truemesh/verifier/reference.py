@@ -1,5 +1,6 @@
 """The run on one device, made as plain as it can be. A bug in code that both runs share would not show."""
 
+import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
@@ -11,6 +12,7 @@ from torch import Tensor
 from truemesh.batch import Batch
 from truemesh.data.collate import collate
 from truemesh.data.rows import Rows
+from truemesh.engine import RankEngine
 from truemesh.optim.adamw import AdamW
 from truemesh.run.job import Job
 from truemesh.run.recipe import CheckpointTable, MeshTable
@@ -45,7 +47,31 @@ def plain_job(job: Job, keeps_rows: bool) -> Job:
         if model.routers:  # which count a prompt as often as it is read
             return job
         job = replace(job, settings=settings.changed("data", seq_len=_ROOMIER * settings.data.seq_len))
-    return _Unpacked(*(getattr(job, field.name) for field in fields(Job)))
+    return _Unpacked(**{field.name: getattr(job, field.name) for field in fields(Job)})
+
+
+def losses_as_trained(job: Job, engine: RankEngine) -> list[float]:
+    """Of each source to validate on, by the training step and not by validation's own code. Samples have none."""
+    if not (job.validation and job.settings.task in ("lm", "distill", "dpo", "kto", "reward")):
+        return []
+    if not engine.has_only_known_layers:  # which may treat a row otherwise beside other rows
+        return []
+    task, batch, undo = job.new_task(), job.settings.train.batch, engine.snapshot()
+    task.start(job, engine, lambda: None)
+    engine.model.eval()
+
+    def mean_loss(rows: Rows) -> float:
+        losses, weights = [], []
+        for indices in (range(len(rows))[start : start + batch] for start in range(0, len(rows), batch)):
+            loaded = rows.examples(indices) if job.has_examples else job.share_of(rows, indices, batch, engine.mesh)
+            task.forward_backward(1, loaded)
+            losses.append(float(engine.pending[-1].loss))
+            weights.append(len(loaded) if job.has_examples else int(engine.pending[-1].targets))
+        return statistics.fmean(losses, weights)
+
+    found = [mean_loss(Rows.of(part)) for part in job.validation.parts]
+    undo()
+    return found
 
 
 @contextmanager

@@ -2,8 +2,8 @@
 
 import shutil
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -17,12 +17,14 @@ from truemesh.parallel.ranks import gather_objects
 from truemesh.run.folder import RunFolder, read_lines
 from truemesh.run.job import Job
 from truemesh.run.loop import run_steps
+from truemesh.run.mixture import continued
 from truemesh.spmd import Mesh
 from truemesh.verifier import dropout, exports, invariants, thresholds
 from truemesh.verifier.comparison import TOLERANCES, Comparison, Finding, numbers_in
+from truemesh.verifier.narrowing import Narrowing
 from truemesh.verifier.probe import Recording
 from truemesh.verifier.random_weights import drawing_rough
-from truemesh.verifier.reference import adamw_by_its_formula, plain_job
+from truemesh.verifier.reference import adamw_by_its_formula, losses_as_trained, plain_job
 from truemesh.verifier.trials import Trial
 from truemesh.verifier.watched import Watch, WatchedEngine
 
@@ -52,7 +54,8 @@ def run_reference(trial: Trial, probed: int | None = None) -> Recording:
             return watch.recording
         if job.validation:  # row by row, so that no batch is padded
             run_steps(replace(job, settings=job.settings.changed("train", micro_batch=1)), engine, last, shown=False)
-    _see_lines(job, watch)
+        by_training = losses_as_trained(job, engine)
+    _see_lines(job, watch, by_training)
     watch.see(last, "final state", job.saved_part(engine.state).pieces() | _packed(job, engine))
     watch.see(last, "export", exports.merged_weights(engine, job.source.lora))
     return watch.recording
@@ -67,7 +70,8 @@ def run_layout(trial: Trial, probed: int | None, rank: Rank) -> Outcome | None:
     watch = Watch(trial, comparison, probed)
     with thresholds.using(thresholds.OF_BOTH if job.source.small else {}), drawing_rough(), watch.dropout.replaced():
         try:
-            _run_legs(job, mesh, watch)
+            with Narrowing(watch.faults, mesh.rank == 0) if trial.plan.has_large_numbers else nullcontext():
+                _run_legs(job, mesh, watch)
         except SharedRunError:
             if not comparison.wrong:
                 raise
@@ -88,7 +92,8 @@ def _run_legs(job: Job, mesh: Mesh, watch: Watch) -> None:
         if leg.start:
             is_last = leg is legs[-1]
             checkpoint = _taken_up(job, leg.start, mesh, keeps_caches=not is_last)
-            job = replace(job, checkpoint=checkpoint, is_validated=not is_last)
+            rows, _ = continued(job.rows, job.settings, checkpoint, job.identity["data"]["data.train"])
+            job = replace(job, rows=rows, checkpoint=checkpoint, is_validated=not is_last)
         with thresholds.using(leg.thresholds), _holding_back_the_writer(watch.has_stepped):
             run_steps(job, engine := _engine(job, mesh, watch), min(leg.stop, probed or leg.stop), shown=False)
         if probed and probed <= leg.stop:
@@ -184,6 +189,9 @@ def _packed(job: Job, engine: WatchedEngine) -> dict[str, Any]:
     return {f"weights/{name}": shard.piece(shard.tensor) for name, shard in packed.items()}
 
 
-def _see_lines(job: Job, watch: Watch) -> None:
+def _see_lines(job: Job, watch: Watch, validation_losses: Sequence[float] = ()) -> None:
+    """The `validation_losses` take the place of the sources' own."""
     lines = {"metrics": read_lines(job.run.metrics), "validation": read_lines(job.run.validation)[-1:]}
+    for number, loss in enumerate(validation_losses):
+        lines["validation"][0]["sources"][number]["loss"] = loss
     watch.see(watch.trial.steps, "logged lines", {name.strip(): each for name, each in numbers_in(lines, "").items()})

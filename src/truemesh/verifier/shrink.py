@@ -29,7 +29,7 @@ from truemesh.verifier.random_rows import RowWriter
 _CLIP = 1e-2
 _BIAS_RATE = 0.02
 _PACKED_BLOCK = 64
-_MOST_PASSES = 16
+MOST_PASSES = 33
 
 
 class Scale(NamedTuple):
@@ -44,6 +44,8 @@ class Scale(NamedTuple):
     passes: int
     # Whether it keeps its hundreds of experts, and packed weights their whole blocks.
     is_wide: bool = False
+    # Whether it has as many passes as it may, and not as few as will do.
+    has_most_passes: bool = False
 
 
 def small_source(settings: Settings, source: ModelSource, mesh: MeshTable, scale: Scale) -> ModelSource | None:
@@ -91,7 +93,7 @@ def shrink(
     train, data, optim, vocab_size = small.train, small.data, small.optim, text_of(model.config)["vocab_size"]
     small.mesh, data.seq_len, data.max_pixels = mesh, _seq_len(settings, mesh, scale.tokens), None
     train.micro_batch = min(settings.train.micro_batch, scale.micro_batch)
-    train.batch = _passes(settings, mesh, scale.passes) * train.micro_batch * mesh.data_ranks
+    train.batch = _passes(settings, mesh, scale) * train.micro_batch * mesh.data_ranks
     # Only a reproducible run's may fail to divide.
     if mesh.data_ranks > 1 and settings.train.batch // settings.train.micro_batch % settings.mesh.data_ranks:
         train.batch -= train.micro_batch
@@ -119,10 +121,13 @@ def _write_data(small: Recipe, writer: RowWriter, folder: Path) -> None:
     data, batch = small.data, small.train.batch
     assert small.train.micro_batch
     documents = max(8, (5 if data.pack and not writer.shape else 2) * batch - 1)
-    entries = data.train[:3] if data.train[0].weight else data.train[:1]
+    entries = data.train[:3] if data.train[0].weights else data.train[:1]
+    weights: list[Any] = [max(entry.weights.values()) or 1.0 if entry.weights else None for entry in entries]
+    if any(step for entry in data.train for step in entry.weights):  # it then changes after the loop's first resume
+        weights[0] = {"0": weights[0], "4": weights[0] / 8}
     data.train = [
-        SourceTable(path=writer.write(folder / f"{index}.jsonl", -(-documents // len(entries))), weight=entry.weight)
-        for index, entry in enumerate(entries)
+        SourceTable(path=writer.write(folder / f"{index}.jsonl", -(-documents // len(weights))), weight=weight)
+        for index, weight in enumerate(weights)
     ]
     # Pairs and prompts are validated a step's worth at a time.
     rows = 2 * (batch if writer.shape else small.train.micro_batch * small.mesh.data_ranks) + 1
@@ -138,15 +143,17 @@ def _seq_len(settings: Settings, mesh: MeshTable, least: int) -> int:
     return next(length for length in itertools.count(least) if (length % multiple > 0) == is_padded)
 
 
-def _passes(settings: Settings, mesh: MeshTable, most: int) -> int:
+def _passes(settings: Settings, mesh: MeshTable, scale: Scale) -> int:
     """The micro-batches of a data rank's step."""
 
     def traits_of(count: int, pp: int) -> set[str]:
         stages = {"stages": 2 * pp} if pp > 1 and len(mesh.stage_ranks) > mesh.pp else {}
         return traits({"passes": count, "pp": pp, **stages}) | {f"odd: {count % 2}", f"one: {count == 1}"}
 
-    possible = [count for count in range(1, max(_MOST_PASSES, 2 * mesh.pp) + 1) if mesh.takes(count)]
-    options = [count for count in possible if count <= min(most, settings.micro_batches)] or possible[:1]
+    possible = [count for count in range(1, max(MOST_PASSES, 2 * mesh.pp) + 1) if mesh.takes(count)]
+    options = [count for count in possible if count <= min(scale.passes, settings.micro_batches)] or possible[:1]
+    if scale.has_most_passes:
+        return options[-1]
     return closest(traits_of(settings.micro_batches, settings.mesh.pp), options, lambda n: traits_of(n, mesh.pp))
 
 

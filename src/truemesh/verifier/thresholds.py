@@ -26,6 +26,7 @@ _OF_TOKENS = {
 _OF_TENSORS = {
     "spmd.direct._SMALLEST_BYTES": Scaled(1 << 12, 1),
     "kernels.blas._SMALLEST": Scaled(1 << 16, 1),
+    "kernels.four_bit._CPU_CHUNK": Scaled(1 << 9, 1 << 8),
     "parallel.graph._SMALL_SHARD": Scaled(1 << 8, 0),
     "parallel.ordered._CPU_BUCKET": Scaled(1 << 12, 1 << 9),
     "parallel.exact._CPU_SLAB": Scaled(1 << 11, 1 << 9),
@@ -33,7 +34,9 @@ _OF_TENSORS = {
     "optim.dealing.ROUND_ELEMENTS": Scaled(1 << 12, 1 << 9),
     "hf.pretrained._SLAB_ELEMENTS": Scaled(1 << 8, 1 << 8),
     "checkpoint.pieces._FILE_BYTES": Scaled(1 << 17, 1 << 16),
-    "checkpoint.pieces._MAPPED_BYTES": Scaled(1 << 18, 1 << 17),
+    "checkpoint.pieces._BLOCK_BYTES": Scaled(1 << 12, 1 << 10),
+    "checkpoint.pieces._READ_BYTES": Scaled(1 << 14, 1 << 12),
+    "checkpoint.reading._HASHED_BYTES": Scaled(1 << 12, 1 << 8),
     "checkpoint.pieces.SLAB_ELEMENTS": Scaled(1 << 12, 1 << 12),
     "checkpoint.saving.SLAB_ELEMENTS": Scaled(1 << 10, 1 << 10),
     "run.evaluation._MICRO_BATCHES_BETWEEN_POLLS": Scaled(2, 1),
@@ -52,7 +55,7 @@ NONE: Thresholds = dict.fromkeys(
     ["kernels.tiles._BLOCK", "kernels.tiles._SMALL_BLOCK", "layers.head._CPU_CHUNK"], 1 << 20
 )
 # These bear on the result, so both runs of a miniature have them.
-OF_BOTH: Thresholds = {"parallel.initialise._BLOCK": (16, 24)}
+OF_BOTH: Thresholds = {"parallel.initialise._BLOCK": (16, 24), "run.skipping._FEWEST_STEPS": 2}
 
 
 @contextmanager

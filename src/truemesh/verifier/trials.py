@@ -29,7 +29,7 @@ from truemesh.spmd import Mesh
 from truemesh.verifier import thresholds
 from truemesh.verifier.meshes import USUAL_RANKS
 from truemesh.verifier.random_weights import as_pretrained
-from truemesh.verifier.shrink import Scale, shrink, small_source
+from truemesh.verifier.shrink import MOST_PASSES, Scale, shrink, small_source
 from truemesh.verifier.thresholds import Thresholds
 from truemesh.verifier.varied_rows import Step, VariedRows
 from truemesh.verifier.weight_files import has_weights
@@ -52,6 +52,15 @@ class Plan(NamedTuple):
     dtype: str = "float64"
     # Whether it validates, and its last checkpoint is then read on another mesh and exported.
     goes_to_the_end: bool = False
+    # Tracing the graphs takes longer than all else, so only the first trial does.
+    compiles: bool = False
+    # In standard deviations. A large negative number makes a spike of every step that has two before it.
+    skip_spikes: float = 0.0
+
+    @property
+    def has_large_numbers(self) -> bool:
+        """Of tokens, positions or experts: more than a byte can count."""
+        return max(self.scale.tokens, self.scale.vocabulary) > 256 or self.scale.is_wide
 
     def scaled(self, **sizes: Any) -> "Plan":
         return self._replace(scale=self.scale._replace(**sizes))
@@ -68,7 +77,7 @@ LOOP = Plan(
     (
         Step(rows="few", length="equal", targets="all"),
         _FULL_STEP,
-        Step(rows="ragged", length="filled", targets="in one row"),
+        Step(rows="ragged", length="filled", targets="in one row", is_whole=True),
         Step(length="short", targets="few"),
         Step(),
     ),
@@ -76,7 +85,14 @@ LOOP = Plan(
 )
 _MANY_LAYERS = LOOP._replace(legs=[Leg(0, 1)], steps=(Step(),)).scaled(layers=DEEP, micro_batch=1, passes=1)
 # Past every threshold of tokens on a CPU.
-LONG_ROWS = Plan("", Scale(2, 1100, 900, 300, 1, 1, is_wide=True), [Leg(0, 1)], (Step(length="filled"),))
+LONG_ROWS = Plan(
+    "", Scale(2, 1100, 900, 300, 1, 1, is_wide=True), [Leg(0, 2)], (_FULL_STEP, Step(length="filled", targets="few"))
+)
+_ONE_STEP = Plan("", LOOP.scale._replace(layers=2, micro_batch=1, passes=1), [Leg(0, 1)], (Step(),))
+# More than 16 bits can count. A vocabulary of up to so many tokens is little more than the other trials have.
+_LARGE_VOCABULARY, _SMALL_VOCABULARY = 70_000, 4096
+# The second leg must find the first one's losses, and leave out its spike.
+_SPIKES = _ONE_STEP._replace(about="with spikes", legs=[Leg(0, 3), Leg(3, 4)], skip_spikes=-10.0)
 # Past the whole numbers that bfloat16 has.
 _ROUNDED = Plan(
     "", Scale(2, 520, 400, 300, 1, 2), [Leg(0, 2, thresholds.OF_LONGER_ROWS)], (_FULL_STEP, Step(targets="none"))
@@ -118,13 +134,23 @@ def small_trials(settings: Settings, source: ModelSource, meshes: list[MeshTable
     small = small_source(settings, source, meshes[0], LOOP.scale)
     assert small
     kinds, longest = _layers_for_all_kinds(settings, source, meshes[0]), longest_row(settings, small)
-    yield (first := trial(LOOP.scaled(layers=max(LOOP.scale.layers, len(meshes[0].stage_ranks) - 1))))
+    layers = max(LOOP.scale.layers, len(meshes[0].stage_ranks) - 1)
+    yield (first := trial(LOOP._replace(compiles=True).scaled(layers=layers)))
     own, depth = (text_of(each.config).get("num_hidden_layers", 0) for each in (first.job.source, source))
     if own < min(depth, DEEP):
         mesh = next((mesh for mesh in meshes if mesh.ranks <= USUAL_RANKS), meshes[0])
         yield trial(_MANY_LAYERS._replace(about=f"with {min(depth, DEEP)} layers"), mesh)
     if longest > 2 * LOOP.scale.tokens:
         yield trial(LONG_ROWS._replace(about=f"with rows of about {longest} tokens"))
+    vocabulary = min(text_of(source.config)["vocab_size"], _LARGE_VOCABULARY)
+    if vocabulary > _SMALL_VOCABULARY and not (is_custom(source.config) or is_fallback(source.config)):
+        yield trial(_ONE_STEP._replace(about=f"with a vocabulary of {vocabulary:,}").scaled(vocabulary=vocabulary))
+    if (passes := min(settings.micro_batches, MOST_PASSES)) > first.job.settings.micro_batches:
+        yield trial(
+            _ONE_STEP._replace(about=f"with {passes} micro-batches").scaled(passes=passes, has_most_passes=True)
+        )
+    if settings.train.skip_spikes:
+        yield trial(_SPIKES)
     # Samples, and the choices in a layer that truemesh does not know, may turn on a rounding.
     is_smooth = not first.job.has_examples and first.job.source.build(Mesh()).has_only_known_layers()
     if (dtype := settings.train.dtype) == "bfloat16" or (dtype == "float32" and is_smooth):
@@ -134,9 +160,8 @@ def small_trials(settings: Settings, source: ModelSource, meshes: list[MeshTable
 
 
 def _small_trial(settings: Settings, source: ModelSource, mesh: MeshTable, plan: Plan, folder: Path) -> Trial:
-    # Tracing the graphs takes longer than all else, so only the first trial does.
     small, model = shrink(
-        settings.changed("train", compile="none") if plan.about else settings, source, mesh, plan.scale, folder
+        settings if plan.compiles else settings.changed("train", compile="none"), source, mesh, plan.scale, folder
     )
     weights: dict[str, Tensor] = {}
     # The files of a model in MXFP4 would have to be in that too.
@@ -145,9 +170,9 @@ def _small_trial(settings: Settings, source: ModelSource, mesh: MeshTable, plan:
     else:
         small = small.changed("model", pretrained=False)
     job = _job(small, model, plan, validates=plan.goes_to_the_end or plan.dtype == "bfloat16")
-    rows = VariedRows(job.rows.parts, job.rows.turns, small.train.batch, mesh.data_ranks, small.data.pack, plan.steps)
+    rows = VariedRows(job.rows.parts, job.rows.phases, small.train.batch, mesh.data_ranks, small.data.pack, plan.steps)
     # Only the loop also validates before its first step.
-    return Trial(plan, replace(job, rows=rows, is_validated=len(plan.legs) == 1), folder, weights)
+    return Trial(plan, replace(job, rows=rows, is_validated=not plan.goes_to_the_end), folder, weights)
 
 
 def _layers_for_all_kinds(settings: Settings, source: ModelSource, mesh: MeshTable) -> int:
@@ -179,6 +204,7 @@ def longest_row(settings: Settings, small: ModelSource) -> int:
 def _job(settings: Settings, source: ModelSource, plan: Plan, validates: bool) -> Job:
     model, steps = source.build(Mesh()), plan.legs[-1].stop
     settings = settings.changed("train", dtype=plan.dtype, steps=steps, epochs=None, validate_every=2, patience=0)
+    settings = settings.changed("train", skip_spikes=plan.skip_spikes, stop_after_skips=steps + 1)
     settings = settings.changed("optim", warmup=min(settings.optim.warmup, 2, steps - 1))
     if settings.train.recompute == "auto":
         settings = settings.changed("train", block_modes=modes_in_turn(model))

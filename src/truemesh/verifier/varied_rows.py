@@ -20,6 +20,7 @@ class Step(NamedTuple):
     # their attention's tiles. The last two have no images.
     length: Literal["as given", "filled", "short", "equal"] = "as given"
     targets: Literal["as given", "all", "few", "in one row", "none"] = "as given"
+    is_whole: bool = False
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,8 @@ class VariedRows(Rows):
     steps: tuple[Step, ...]
 
     def __getitem__(self, index: int) -> list[Document]:
-        step, documents = self._step(index), super().__getitem__(index)
+        step = self._step(index)
+        documents = super().__getitem__(index) if index % self.batch < self._count(step) else []
         if documents and step.length == "filled":
             more = self._made_up(documents[-1], self.seq_len - sum(len(each.tokens) for each in documents))
             tokens, targets = (np.append(own, added) for own, added in zip(documents[-1][:2], more[:2], strict=True))
@@ -45,7 +47,9 @@ class VariedRows(Rows):
         return [each._replace(targets=_targets(each, kind)) for each in documents]
 
     def lengths(self, index: int) -> list[int]:
-        return [len(document.tokens) for document in self[index]]
+        lengths = [len(document.tokens) for document in self[index]]
+        # As the rows of token files, whose documents stay together.
+        return [sum(lengths)] if lengths and self._step(index).is_whole else lengths
 
     def _pieces(self, index: int) -> tuple[Corpus, list[list[int]]]:
         corpus, pieces = super()._pieces(index)

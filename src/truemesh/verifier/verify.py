@@ -16,7 +16,7 @@ from truemesh.launch.local import LocalRanks
 from truemesh.launch.process import tune_process
 from truemesh.launch.ranks import Ranks
 from truemesh.models.source import ModelSource
-from truemesh.run.layout import check_machine
+from truemesh.run.layout import check_machine, check_memory
 from truemesh.run.recipe import MeshTable, Recipe
 from truemesh.run.resolving import resolve_any_batch
 from truemesh.run.settings import Settings
@@ -44,12 +44,13 @@ def verify(
     recipe: Recipe, full: bool = False, seconds: float | None = None, locate: bool = True, ranks: int = USUAL_RANKS
 ) -> Verdict:
     """A mesh of at most so many `ranks` is run as it is."""
-    settings, source, _ = resolve_any_batch(recipe)
+    settings, source, model = resolve_any_batch(recipe)
     if settings.train.recompute == "auto":
         note("Blocks are recomputed in full, selectively and not at all in turn, whatever the memory")
     with tempfile.TemporaryDirectory(prefix="truemesh-verify-") as name, _Runner(seconds, locate) as runner:
         if full:
             check_machine(settings)
+            check_memory(settings, model, "train")
             difference = runner.first_difference([full_trial(settings, source, Path(name))])
             return Verdict(runner.max_error, difference, [], gaps.of_full_run(settings))
         meshes, lost = small_meshes(settings.mesh, ranks, partial(_fits, settings, source))

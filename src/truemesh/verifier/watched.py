@@ -88,16 +88,19 @@ class WatchedEngine(RankEngine):
                 watch.faults += precision.faults_in_sums(self, batches, part_of)
         return totals
 
-    def step(self, also: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+    def step(self, also: Mapping[str, Tensor] | None = None, highest_loss: float = torch.inf) -> dict[str, Tensor]:
         watch, see = self.watch, partial(self.watch.see, number := self.steps_done + 1)
         if watch.comparison.is_reference and not self.has_images:
             self._leave_out_the_tower()
         # Last parameter first, as the backward meets them.
         shards = reversed(self.shards.items())
         see("gradient", {name: shard.piece(grad) for name, shard in shards if (grad := shard.grad) is not None})
-        norm = precision.gradient_norm(self) if self.is_rounded else 0.0
-        before = None if sum(each.targets for each in self.pending) else invariants.copy_of(self.state)
-        metrics = super().step(also)
+        norm, loss = precision.gradient_norm(self), float(sum(each.loss for each in self.pending))
+        is_idle = not sum(each.targets for each in self.pending) or loss > highest_loss
+        before = invariants.copy_of(self.state) if is_idle else None
+        if watch.trial.plan.skip_spikes:  # each rank must have the same, and a resumed run too
+            see("spike", {"highest loss": Piece.whole(torch.tensor(min(highest_loss, 2 * loss), dtype=torch.float64))})
+        metrics = super().step(also, highest_loss)
         see("loss", {name: Piece.whole(value) for name, value in metrics.items() if name != "grad_norm"})
         see("gradient norm", {"gradient norm": Piece.whole(metrics["grad_norm"])})
         see("buffer", self._buffers())
@@ -108,11 +111,14 @@ class WatchedEngine(RankEngine):
             watch.faults += invariants.faults_in_samples(metrics)
         if before is not None:
             watch.faults += [
-                f"Step {number} has no target, and changes {key}"
+                f"Step {number} is not to be applied, and changes {key}"
                 for key in invariants.first_changed(before, self.state)
             ]
-        elif self.is_rounded:
-            watch.faults += precision.faults_in_norm(metrics["grad_norm"], norm) + precision.faults_in_state(self)
+        else:
+            watch.faults += precision.faults_in_norm(metrics["grad_norm"], norm)
+            watch.faults += precision.faults_in_state(self) if self.is_rounded else []
+        if kept := [name for name, shard in self.shards.items() if shard.grad is not None]:
+            watch.faults.append(f"Step {number} leaves a gradient of {kept[0]} behind")
         if number in {leg.start for leg in watch.trial.plan.legs} and watch.comparison.is_reference:
             watch.see(number + 1, "state after resuming", self.state.pieces())
         watch.has_stepped.set()

@@ -1,6 +1,7 @@
 """`torch.sim`: what truemesh and torch use of `torch.cuda`, as on a machine with eight H100s."""
 
 import contextlib
+import time
 import warnings
 from types import SimpleNamespace
 
@@ -42,9 +43,15 @@ def _constant(value):
 
 
 class Event:
-    __init__ = record = wait = _constant(None)
+    __init__ = wait = _constant(None)
     query = _constant(True)
     synchronize = staticmethod(synchronize)
+
+    def record(self, stream=None):
+        self.time = time.perf_counter()
+
+    def elapsed_time(self, end):
+        return 1000 * (end.time - self.time)
 
 
 class Stream:

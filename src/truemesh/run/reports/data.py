@@ -12,25 +12,35 @@ from rich.text import Text
 from truemesh.batch import NO_TARGET
 from truemesh.console import printable
 from truemesh.data import left_out
-from truemesh.data.corpus import Corpus
-from truemesh.data.packing import Packing, held_out
-from truemesh.data.rows import Rows
+from truemesh.data.rows import AnyCorpus, Part, Rows
+from truemesh.data.token_files import IndexedFile
+from truemesh.data.token_rows import TokenCorpus, TokenRows
 from truemesh.data.tokenizer import Tokenizer
 from truemesh.run.settings import Settings
 
 # Of a sample: the tokens shown of each stretch, and the stretches.
 _SHOWN_TOKENS, _SHOWN_STRETCHES = 300, 24
+# Of token files: the tokens and the documents that are read for their lengths, and to find samples.
+_READ_TOKENS, _READ_DOCUMENTS = 1 << 22, 1 << 16
+_PERCENTILES = {"min": 0, "median": 50, "p95": 95, "max": 100}
 _TARGET_MARGIN, _CONTEXT_MARGIN = "  target > ", "         | "
 
 
-def dumped(corpora: list[Corpus]) -> Iterator[dict[str, list[int]]]:
+def dumped(corpora: list[AnyCorpus]) -> Iterator[dict[str, list[int]]]:
     for corpus in corpora:
-        for ids, labels in itertools.chain.from_iterable(map(corpus.labelled, range(corpus.documents))):
+        for ids, labels in itertools.chain.from_iterable(_labelled(corpus)):
             yield {"input_ids": ids, "labels": labels}
 
 
+def _labelled(corpus: AnyCorpus) -> Iterator[list[tuple[list[int], list[int]]]]:
+    """The ids and labels of each document, or of each of an example's."""
+    if isinstance(corpus, TokenCorpus):
+        return ([(ids.tolist(), ids.tolist())] for ids in corpus.each_document())
+    return ([*corpus.labelled(index)] for index in range(corpus.documents))
+
+
 def figures(settings: Settings, rows: Rows, validation: Rows | None) -> dict[str, Any]:
-    sources = [_of_source(settings, *pair) for pair in zip(rows.parts, rows.shares, strict=True)]
+    sources = [_of_source(*pair) for pair in zip(rows.parts, rows.shares, strict=True)]
     summed = ("documents", "tokens", "targets", "skipped", "cut", "lost_targets", "held_out", "rows")
     return {
         **{key: sum(source[key] for source in sources) for key in summed},
@@ -46,12 +56,47 @@ def _if_any(found: left_out.LeftOut) -> dict[str, left_out.LeftOut]:
     return {"left_out": found} if found else {}
 
 
-def _of_source(settings: Settings, part: Packing, share: float) -> dict[str, Any]:
-    corpus, lengths, held = part.corpus, part.corpus.lengths(), held_out(part.corpus, settings.data.hold_out)
-    is_cut = corpus.is_longer_than(part.seq_len) & ~held
-    tails = zip(corpus.array("ends")[is_cut], lengths[is_cut] - part.seq_len, strict=True)
-    lost = (np.count_nonzero(corpus.array("targets")[end - size : end] != NO_TARGET) for end, size in tails)
-    percentiles = np.percentile(lengths, [0, 50, 95, 100], method="nearest").tolist()
+def _of_tokens(part: TokenRows, share: float) -> dict[str, Any]:
+    """What only reading tells is scaled up from the first tokens."""
+    corpus, sizes, read = part.corpus, [], 0
+    for ids in itertools.islice(corpus.each_document(), _READ_DOCUMENTS):
+        sizes.append(len(ids))
+        if (read := read + len(ids)) >= _READ_TOKENS:
+            break
+    lengths, scale = np.array(sizes), corpus.tokens / read
+    is_counted = all(isinstance(shard, IndexedFile) for shard in corpus.shards)
+    documents = corpus.documents if is_counted else round(len(lengths) * scale)
+    trained = sum(span.stop - span.start for span in part.spans)
+    kept = sum(span.documents for span in part.spans) if is_counted else round(documents * trained / corpus.tokens)
+    lost = 0 if part.pack else round((lengths - part.seq_len - 1).clip(0).sum() * trained / read)
+    return {
+        "name": corpus.name,
+        "share": share,
+        "documents": documents,
+        "conversations": 0,
+        "images": 0,
+        "tokens": corpus.tokens,
+        "targets": corpus.tokens - (documents if read < corpus.tokens else len(lengths)),
+        "skipped": 0,
+        "lengths": _percentiles(lengths),
+        "cut": min(kept, round((lengths > part.seq_len).sum() * trained / read)),
+        "lost_targets": lost,
+        "held_out": documents - kept,
+        "rows": len(part),
+        "efficiency": min(1.0, (trained - lost) / (len(part) * part.seq_len)),
+        **({"estimated_from": read} if read < corpus.tokens else {}),
+    }
+
+
+def _percentiles(lengths: np.ndarray) -> dict[str, int]:
+    found = np.percentile(lengths, [*_PERCENTILES.values()], method="nearest").tolist()
+    return dict(zip(_PERCENTILES, found, strict=True))
+
+
+def _of_source(part: Part, share: float) -> dict[str, Any]:
+    if isinstance(part, TokenRows):
+        return _of_tokens(part, share)
+    corpus = part.corpus
     return {
         "name": corpus.name,
         "share": share,
@@ -59,13 +104,13 @@ def _of_source(settings: Settings, part: Packing, share: float) -> dict[str, Any
             key: getattr(corpus, key)
             for key in ("documents", "conversations", "images", "tokens", "targets", "skipped")
         },
-        "lengths": dict(zip(("min", "median", "p95", "max"), percentiles, strict=True)),
-        "cut": int(is_cut.sum()),
-        "lost_targets": 0 if settings.data.pack else int(sum(lost)),
-        "held_out": int(held.sum()),
+        "lengths": dict(zip(_PERCENTILES, corpus.length_percentiles([*_PERCENTILES.values()]), strict=True)),
+        "cut": part.count("cut"),
+        "lost_targets": part.count("lost_targets"),
+        "held_out": part.count("other"),
         **_if_any(corpus.left_out),
         "rows": len(part),
-        "efficiency": int(part.pieces[:, 1].sum()) / (len(part) * part.seq_len),
+        "efficiency": part.count("tokens") / (len(part) * part.seq_len),
     }
 
 
@@ -78,10 +123,10 @@ def described(
         yield from (f"  {label:11}{text}" for label, text in _lines(settings, source).items())
         lines = left_out.described(part.corpus.left_out)
         yield from (f"  {'' if at else 'Left out':11}{line}" for at, line in enumerate(lines))
-        for index in itertools.islice(_with_targets(part.corpus), samples):
-            for number, (ids, labels) in enumerate(part.corpus.labelled(index)):
+        for index, documents in itertools.islice(_with_targets(part.corpus), samples):
+            for number, (ids, labels) in enumerate(documents):
                 yield "  and" if number else f"\n  Document {index + 1}"
-                yield from _sample(ids, labels, tokenizer)
+                yield from sample(ids, labels, tokenizer)
         yield ""
     checked = f" Validation has {found['validation_rows']:,} rows." if found["validation_rows"] else ""
     yield f"An epoch is {found['steps_per_epoch']:,} steps of {settings.train.batch} rows.{checked}"
@@ -103,17 +148,19 @@ def _lines(settings: Settings, source: dict[str, Any]) -> dict[str, str]:
         "Rows": f"{source['rows']:,} of {settings.data.seq_len:,} tokens, {source['efficiency']:.1%} full",
         "Skipped": f"{source['skipped']:,} empty documents",
         "Cut": cut,
+        **({"Estimated": f"from the first {read:,} tokens"} if (read := source.get("estimated_from")) else {}),
     }
 
 
-def _with_targets(corpus: Corpus) -> Iterator[int]:
+def _with_targets(corpus: AnyCorpus) -> Iterator[tuple[int, list[tuple[list[int], list[int]]]]]:
     """Prompts to sample from have none, and are all shown."""
-    for index in range(corpus.documents):
-        if not corpus.targets or any(label != NO_TARGET for label in next(corpus.labelled(index))[1][1:]):
-            yield index
+    most = _READ_DOCUMENTS if isinstance(corpus, TokenCorpus) else None
+    for index, documents in enumerate(itertools.islice(_labelled(corpus), most)):
+        if not corpus.targets or any(label != NO_TARGET for label in documents[0][1][1:]):
+            yield index, documents
 
 
-def _sample(ids: list[int], labels: list[int], tokenizer: Tokenizer) -> Iterator[str | Text]:
+def sample(ids: list[int], labels: list[int], tokenizer: Tokenizer) -> Iterator[str | Text]:
     """The margin tells targets from context, so no text of the file's can pass for a mark."""
     is_target = [False, *(label != NO_TARGET for label in labels[1:])]
     groups = itertools.groupby(zip(is_target, ids, strict=True), key=lambda pair: pair[0])

@@ -33,14 +33,19 @@ def show_overview(
     if packed or settings.lora.base == "nf4":
         held = "".join(f"{count:,} parameters in {format}, " for format, count in packed.items())
         note(f"Packed {held}{sum(sizes.values()) - trained - packed.total():,} other frozen ones as they are")
-    for part, share in zip(rows.parts, rows.shares, strict=True):
-        corpus, epochs = part.corpus, share * settings.train.steps * settings.rows_per_step / len(part)
+    counts = rows.given(settings.rows_before(settings.train.steps))
+    for part, share, count in zip(rows.parts, rows.shares, counts, strict=True):
+        corpus, epochs = part.corpus, count / len(part)
         held = f"{corpus.tokens:,} tokens" + (f" and {corpus.images:,} images" if corpus.images else "")
-        mixed = f", {share:.1%} of the mixture" if len(rows.parts) > 1 else ""
+        mixed = f", {share:.1%} of the mixture{' at first' * (len(rows.phases) > 1)}" if len(rows.parts) > 1 else ""
         note(f"Data   {corpus.name}: {held}, {len(part):,} rows to train on, {epochs:.2f} epochs{mixed}")
-        _warn_of_long_documents(part, settings.data.pack)
+        if isinstance(part, Packing):
+            _warn_of_long_documents(part, settings.data.pack)
+        elif not settings.data.pack:
+            note(f"       any document is cut at {part.seq_len:,} tokens. `truemesh data` tells how many are.")
     if validation:
-        note(f"Held   {len(validation):,} rows to validate on")
+        count = sum(part.first_rows[-1] for part in validation.parts)
+        note(f"Held   {len(validation):,} rows to validate on" + f", spread over {count:,}" * (count > len(validation)))
     note(f"Mesh   {settings.mesh}, on {settings.train.device} in {settings.train.dtype}")
     tell_of_muon(settings, source, model)
     if settings.mesh.pp > 1:
@@ -83,7 +88,7 @@ def tell_of_muon(settings: Settings, source: ModelSource, model: Model) -> None:
 
 def _warn_of_long_documents(part: Packing, pack: bool) -> None:
     corpus = part.corpus
-    if not (cut := corpus.is_longer_than(part.seq_len).sum()):
+    if not (cut := part.count("cut")):
         return
     if not pack:
         warn(f"{cut:,} documents are cut at {part.seq_len} tokens. Raise data.seq_len or set data.pack to keep it all.")

@@ -69,8 +69,8 @@ class TrainingProgress:
         tokens = self.sharers * sum(batch.tokens.numel() for batch in batches)
         learning = f"step {step}/{last}  epoch {step * self.epochs_per_step:.2f}  " + (
             f"loss {line['loss']:.4f}{headline_figures(line)}  grad norm {line['grad_norm']:.3g}  lr {line['lr']:.2e}"
-            if line["tokens"]
-            else "no targets"
+            if line["tokens"] and "skipped" not in line
+            else ("skipped" if "skipped" in line else "no targets")
         )
         speed = (
             f"{tokens / seconds:,.0f} tokens/s  "

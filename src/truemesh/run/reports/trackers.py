@@ -17,6 +17,7 @@ from typing import Any, Protocol
 from truemesh.console import note, warn
 from truemesh.errors import InputError, first_line
 from truemesh.files import commit, staging_path, write_atomically
+from truemesh.remote import without_secrets
 from truemesh.run.folder import RunFolder
 from truemesh.run.recipe import Recipe
 from truemesh.run.reports.chart import loss_chart
@@ -80,7 +81,7 @@ def reporting(recipe: Recipe, run: RunFolder, resumed_after: int) -> Iterator[No
 def _training_metrics(line: dict[str, Any]) -> dict[str, float]:
     """A step without targets has no loss and no gradient. Older runs have zeros for them."""
     left_out = ("step",) if line["tokens"] else ("step", "loss", "grad_norm")
-    return {name: value for name, value in line.items() if name not in left_out}
+    return {name: float(value) for name, value in line.items() if name not in left_out and value is not None}
 
 
 def _validation_metrics(line: dict[str, Any]) -> dict[str, float]:
@@ -153,7 +154,7 @@ class _Wandb:
                 id=kept_id.read_text(),
                 name=folder.parent.resolve().name,
                 resume="allow",
-                config=recipe.model_dump(),
+                config=json.loads(without_secrets(recipe.model_dump_json())),
                 allow_val_change=True,
                 settings=wandb.Settings(console="off", silent=True),
             )

@@ -98,7 +98,7 @@ class AnswersTask(Task):
             self.reference.compute_ahead(wanted + held, poll)
 
     def load(self, step: int) -> list[Example]:
-        return self.job.rows.examples(range((step - 1) * (batch := self.settings.train.batch), step * batch))
+        return self.job.rows.examples(self.settings.rows_of_step(step))
 
     def forward_backward(self, step: int, loaded: list[Example]) -> Worked:
         packed, answers = self._packed(examples := self.with_values(loaded))

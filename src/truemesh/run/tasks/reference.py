@@ -11,7 +11,7 @@ from truemesh.console import note, warn
 from truemesh.data.examples import Example
 from truemesh.data.rows import Rows
 from truemesh.engine import RankEngine
-from truemesh.files import commit, json_digest, staging_path
+from truemesh.files import json_digest, replacing
 from truemesh.layers.lora import without_adapters
 from truemesh.models.custom import is_custom
 from truemesh.parallel.ranks import gather_objects
@@ -108,6 +108,5 @@ class Reference:
         self._sums |= gather_objects(found)[0]
 
     def _save(self) -> None:
-        with (staged := staging_path(path := self.job.run.reference)).open("wb") as file:
+        with replacing(self.job.run.reference) as staged, staged.open("wb") as file:
             np.savez(file, allow_pickle=False, **{self._key(corpus): sums for corpus, sums in self._sums.items()})
-        commit(staged, path)

@@ -61,7 +61,7 @@ class Judging(NamedTuple):
         columns = {name: [row.get(name) for row in rows] for name in self.columns} | {
             "prompts": prompts,
             "completions": [
-                [{"role": "assistant", "content": text}] if isinstance(asked[0], dict) else text
+                [{"role": "assistant", "content": text}] if asked and isinstance(asked[0], dict) else text
                 for asked, text in texts
             ],
             "completion_ids": [line["completion_ids"] for line in lines],

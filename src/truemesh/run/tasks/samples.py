@@ -10,6 +10,7 @@ from truemesh.data.example_tokens import Reading
 from truemesh.data.examples import Example
 from truemesh.data.rows import Rows
 from truemesh.engine import RankEngine
+from truemesh.errors import InputError
 from truemesh.models.source import ModelSource
 from truemesh.run.evaluation import of_each_source
 from truemesh.run.job import Job
@@ -44,6 +45,10 @@ class SamplesTask(AnswersTask):
 
     def prepare(self, source: ModelSource, data: Sequence[Rows]) -> Judging:
         super().prepare(source, data)
+        if self.settings.train.skip_spikes:
+            raise InputError(
+                "train.skip_spikes goes by the loss, which says nothing of a step on samples. Leave it out."
+            )
         return Judging.of(self.settings, source, data)
 
     def identity(self, prepared: Judging) -> dict[str, Any]:
@@ -52,9 +57,6 @@ class SamplesTask(AnswersTask):
     def start(self, job: Job, engine: RankEngine, poll: Callable[[], object]) -> None:
         super().start(job, engine, poll)
         self.rollouts, self.examples, self.figures = Rollouts(job, engine), list[Example](), dict[str, Tensor]()
-
-    def load(self, step: int) -> list[Example]:
-        return super().load((step - 1) // self.settings.grpo.updates + 1)
 
     def forward_backward(self, step: int, loaded: list[Example]) -> Worked:
         first = step - (step - 1) % self.settings.grpo.updates

@@ -19,7 +19,7 @@ _PACKAGE = Path(__file__).parents[2]
 # Code that only carries out what its caller asked for.
 _PLUMBING = (
     f"{Path(torch.__file__).parent}/",
-    *(f"{_PACKAGE}/{part}" for part in ("_torch.py", "spmd/", "kernels/", "check/", "plan/")),
+    *(f"{_PACKAGE}/{part}" for part in ("_torch/", "spmd/", "kernels/", "check/", "plan/")),
 )
 _SHOWN_FRAMES = 4
 

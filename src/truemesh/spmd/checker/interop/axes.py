@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from truemesh import _torch
+from truemesh._torch import interop as torch_interop
 from truemesh.spmd.checker.interop.tables import index_of
 from truemesh.spmd.checker.interop.world import World
 from truemesh.spmd.mesh import Axis, Mesh
@@ -52,6 +52,6 @@ class CheckedMesh(Mesh):
     def device_mesh(self, *names: str) -> DeviceMesh:
         axes: list[Axis] = [getattr(self, name) for name in names]
         groups, members = list(map(self.process_group, axes)), self._world.members([a for x in axes for a in x.atoms])
-        with _torch.without_modes():
+        with torch_interop.without_modes():
             ranks = torch.tensor(members, dtype=torch.int).view([axis.size for axis in axes])
             return DeviceMesh.from_group(groups, "cpu", ranks, mesh_dim_names=names)

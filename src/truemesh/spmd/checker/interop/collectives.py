@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from truemesh import _torch
+from truemesh._torch import interop as torch_interop
 from truemesh.spmd.checker.dims import Factor, atoms_of, tidy, whole
 from truemesh.spmd.checker.errors import Refusal, no_rule
 from truemesh.spmd.checker.interop.history import Cut, History
@@ -119,11 +120,15 @@ def details_of(op: Op, world: World) -> list[Any]:
     """What all ranks must agree on, though each names its group in its own way."""
     group, reduction = _group_of(op), op["reduce_op"]
     inputs = [tensor for each in buffers_of(op.call.args, None)[0] for tensor in _tensors(each)]
-    return [*inputs, group and world.atoms_of(group), reduction is not None and _torch.reduction_given_to_op(reduction)]
+    return [
+        *inputs,
+        group and world.atoms_of(group),
+        reduction is not None and torch_interop.reduction_given_to_op(reduction),
+    ]
 
 
 def _group_of(op: Op) -> Any:
-    return _torch.group_given_to_op(op["process_group"] if op["group_name"] is None else op["group_name"])
+    return torch_interop.group_given_to_op(op["process_group"] if op["group_name"] is None else op["group_name"])
 
 
 def buffers_of(args: dict[str, Any], result: Any) -> tuple[list[Buffer], list[Buffer]]:
@@ -154,7 +159,7 @@ class Collective:
             outputs = list(zip(*outputs, strict=True))
         for x, out in pairs or zip(inputs, outputs, strict=True):
             tensors = _tensors(out)  # type: ignore[arg-type]
-            if self.op.op.namespace == "c10d" and not all(map(_torch.is_dense, tensors)):
+            if self.op.op.namespace == "c10d" and not all(map(torch_interop.is_dense, tensors)):
                 self._rule(x, out)  # type: ignore[arg-type]  # an error of types says more
                 raise Refusal("writes into a view with gaps, and so to the wrong elements", "Make it contiguous first.")
             found += zip(tensors, self._rule(x, out), strict=True)  # type: ignore[arg-type]
@@ -166,7 +171,7 @@ class Collective:
         return [self.op.store.with_notes(_tensors(x)[0])]
 
     def _all_reduce(self, x: Tensor, out: Tensor) -> list[list[Type]]:
-        how, note = _torch.reduction_given_to_op(self.op["reduce_op"]), self.op.note(x)
+        how, note = torch_interop.reduction_given_to_op(self.op["reduce_op"]), self.op.note(x)
         if self._is_input(x):
             return [self._same_on_all(x, x.shape)]
         if isinstance(note, Extreme) and note.kind == how:
@@ -213,7 +218,7 @@ class Collective:
         return [noted(readings, replace(r[0].note, is_own=True)) if t is x else r for t, r in pairs]
 
     def _reduce_scatter(self, x: Buffer, out: Tensor) -> list[list[Type]]:
-        if (how := _torch.reduction_given_to_op(self.op["reduce_op"])) not in ("sum", "premul_sum", "avg"):
+        if (how := torch_interop.reduction_given_to_op(self.op["reduce_op"])) not in ("sum", "premul_sum", "avg"):
             raise no_rule(f" for {how}")
         if isinstance(x, Tensor) and self._is_input(x):
             cut = Cut(self._moved(self._same_on_all(x, x.shape), I, P), 0, self.ranks)

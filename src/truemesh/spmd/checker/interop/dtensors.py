@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from truemesh import _torch
+from truemesh._torch import interop as torch_interop
 from truemesh.spmd.checker.algebra import Call
 from truemesh.spmd.checker.errors import Refusal
 from truemesh.spmd.checker.interop.notes import Differs, moved, noted, unchecked
@@ -80,7 +81,7 @@ class DTensors:
 
     def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         leaves, rebuild = _torch.flatten_tree((args, kwargs))
-        operands = [leaf for leaf in leaves if _torch.is_dtensor(leaf)]
+        operands = [leaf for leaf in leaves if torch_interop.is_dtensor(leaf)]
         layout = self._layout_of(operands[0])
         outer = {a: size for a, size in self._world.sizes.items() if all(a not in sizes for sizes, _ in layout)}
         with self.inside():
@@ -100,10 +101,12 @@ class DTensors:
         with self.inside():
             result = op(*args, **kwargs)
             for index, output in enumerate([*_torch.flatten_tree(result)[0], *written]):
-                if _torch.is_dtensor(output):
+                if torch_interop.is_dtensor(output):
                     is_typed = outputs and isinstance(outputs[index], Tensor)
                     whole = self._store.readings(outputs[index]) if is_typed else [Type.replicated(output.shape)]
-                    self._place(_torch.local_part(output), output, whole, any(output is each for each in written))
+                    self._place(
+                        torch_interop.local_part(output), output, whole, any(output is each for each in written)
+                    )
         return result
 
     def change(self, name: str, stage: str, run: Callable[..., Any], ctx: Any, x: Any, *args: Any) -> Any:
@@ -113,17 +116,17 @@ class DTensors:
             result = results if stage == "forward" else results[0]
             if x is None:
                 return results
-            if not _torch.is_dtensor(x):
+            if not torch_interop.is_dtensor(x):
                 is_broadcast = stage == "forward" and args[2]
                 whole = self._entering(x, result, _FIXES[name, stage], is_broadcast)
             else:
                 whole = self._whole(x, [])
-            if _torch.is_dtensor(result):
-                self._place(_torch.local_part(result), result, whole)
-            elif stage == "forward" or result.untyped_storage() is _torch.local_part(x).untyped_storage():
+            if torch_interop.is_dtensor(result):
+                self._place(torch_interop.local_part(result), result, whole)
+            elif stage == "forward" or result.untyped_storage() is torch_interop.local_part(x).untyped_storage():
                 self._place(result, x, whole)
             else:
-                mesh, placements = _torch.placements_of_gradient(ctx)
+                mesh, placements = torch_interop.placements_of_gradient(ctx)
                 self._store.set(result, self._local(whole, self.layout(mesh, placements, x.shape), result, placements))
         return results
 
@@ -150,9 +153,9 @@ class DTensors:
         return self.layout(dtensor.device_mesh, dtensor.placements, dtensor.shape)
 
     def _whole(self, tensor: Any, beside: Layout) -> list[Type]:
-        if not _torch.is_dtensor(tensor):  # which torch takes to be replicated
+        if not torch_interop.is_dtensor(tensor):  # which torch takes to be replicated
             return self._gathered(self._store.readings(tensor), [(sizes, I) for sizes, _ in beside], "")
-        local = _torch.local_part(tensor)
+        local = torch_interop.local_part(tensor)
         if not self._store.knows(local):
             return [Type.replicated(tensor.shape)]
         if isinstance(note := self._store.note_of(local), _NoType):

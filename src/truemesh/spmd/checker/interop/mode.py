@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from truemesh import _torch
+from truemesh._torch import interop as torch_interop
 from truemesh.spmd.checker.algebra import Call
 from truemesh.spmd.checker.errors import Refusal, ShardingError, no_rule, report
 from truemesh.spmd.checker.interop import collectives, pieces, ranks, shims, slices, vocabulary
@@ -50,7 +51,7 @@ class InteropChecker(Checker):
     def checking(self, block: FrameType) -> Iterator[None]:
         with (
             self.watch.watching(block, self._across_ranks),
-            _torch.watching_dtensors(self._on_dtensor_change, self._on_dtensor_read),
+            torch_interop.watching_dtensors(self._on_dtensor_change, self._on_dtensor_read),
             torch.compiler.set_stance("force_eager"),
             self.running(),
         ):
@@ -73,7 +74,7 @@ class InteropChecker(Checker):
         )
 
     def assert_type(self, tensor: Tensor, types: Mapping[Axis, Sharding], name: str | None = None) -> None:
-        if _torch.is_dtensor(tensor):
+        if torch_interop.is_dtensor(tensor):
             return self._assert_type_of_dtensor(tensor, types)
         with self._reporting("The tensor"):
             self.watch.look_at(f"assert_type({ {axis.name: each for axis, each in types.items()} })", [tensor])
@@ -113,7 +114,7 @@ class InteropChecker(Checker):
         if any(hasattr(kind, "__tensor_flatten__") and kind.__name__ != "DTensor" for kind in types):
             return NotImplemented  # a wrapper, whose ops on what it holds come back here
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        has_dtensors = any(map(_torch.is_dtensor, tensors))
+        has_dtensors = any(map(torch_interop.is_dtensor, tensors))
         caller = "inside" if self._dtensors.is_inside else "" if has_dtensors else shims.calling_part_of_torch()
         if self.ops.is_decomposing and not caller:
             return super().__torch_dispatch__(op, types, args, kwargs)
@@ -238,13 +239,13 @@ class InteropChecker(Checker):
         for entry in entries:
             self._in_flight.setdefault(id(entry[0].untyped_storage()), []).append(entry)
         self._works.append(collectives.Work(wait))
-        work = _torch.as_result_of_op(self._works[-1])
+        work = torch_interop.as_result_of_op(self._works[-1])
         return (None, work, (args[0], work))[len(_torch.schema_of(op).returns)]
 
     def _run_untyped(self, op: Any, args: Any, kwargs: Any, tensors: list[Tensor], caller: str) -> Any:
         if caller == "device mesh":
-            with _torch.with_real_tensors():
-                if tensors and _torch.is_fake(args[0]) and self._history.counts_from_zero(args[0]):
+            with torch_interop.with_real_tensors():
+                if tensors and torch_interop.is_fake(args[0]) and self._history.counts_from_zero(args[0]):
                     args = torch.arange(args[0].numel()).view(args[0].shape), *args[1:]
                 return op(*args, **kwargs)
         if caller not in ("inside", "DTensor"):
@@ -302,7 +303,7 @@ class InteropChecker(Checker):
         if self._dtensors.is_inside:
             return run(ctx, x, *args)
         subject = f"The input of {name}" if stage == "forward" else f"The gradient of {name}'s result"
-        is_plain = isinstance(x, Tensor) and not _torch.is_dtensor(x)
+        is_plain = isinstance(x, Tensor) and not torch_interop.is_dtensor(x)
         self.locator.here()
         with self._reporting(subject, shown=[x] * is_plain):
             is_even = is_plain and (stage == "backward" or len(args) < 4 or args[3] is None)
@@ -320,12 +321,14 @@ class InteropChecker(Checker):
 
     def _assert_type_of_dtensor(self, dtensor: Any, types: Mapping[Axis, Sharding]) -> None:
         """A DTensor has the type of its local tensor. Within its device mesh, torch sees to its gradient."""
-        self.expect(_torch.local_part(dtensor), types, "The DTensor", tell_i_from_r=False)
+        self.expect(torch_interop.local_part(dtensor), types, "The DTensor", tell_i_from_r=False)
         layout = self._dtensors.layout(dtensor.device_mesh, dtensor.placements, dtensor.shape)
         inner = {atom for sizes, _ in layout for atom in sizes}
         duals = {axis: dual(each) for axis, each in types.items() if not inner & {*axis.atoms}}
         if duals and dtensor.is_leaf and dtensor.requires_grad:
-            dtensor.register_hook(lambda grad: self.expect(_torch.local_part(grad), duals, "A leaf's gradient", False))
+            dtensor.register_hook(
+                lambda grad: self.expect(torch_interop.local_part(grad), duals, "A leaf's gradient", False)
+            )
 
     def _error(self, subject: str, refusal: Refusal, shown: Sequence[Tensor] = ()) -> ShardingError:
         operands = {}

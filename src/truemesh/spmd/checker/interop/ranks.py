@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh
 
-from truemesh import _torch
+from truemesh._torch import interop as torch_interop
 from truemesh.spmd.checker.interop.source import is_library
 from truemesh.spmd.checker.interop.tables import Table, combine, index_of, own_value, tabulate
 from truemesh.spmd.checker.interop.world import World
@@ -97,12 +97,12 @@ def as_number(value: Any) -> Any:
         return value
     if type(value.own) not in _CLASSES:
         return _settle(value)
-    return _CLASSES[type(value.own)](_torch.SymbolicNode(value, type(value.own), combine, _settle))
+    return _CLASSES[type(value.own)](torch_interop.SymbolicNode(value, type(value.own), combine, _settle))
 
 
 def as_table(value: Any) -> Any:
     """Undoes `as_number`, also for what C++ has worked out from one."""
-    is_ours = isinstance(value, tuple(_SYMBOLIC.values())) and isinstance(value.node, _torch.SymbolicNode)  # type: ignore[attr-defined]
+    is_ours = isinstance(value, tuple(_SYMBOLIC.values())) and isinstance(value.node, torch_interop.SymbolicNode)  # type: ignore[attr-defined]
     return value.node.value if is_ours else value
 
 
@@ -153,7 +153,7 @@ def followed(world: World, atoms_of: Callable[[Any], list[str]], listener: Calla
             (DeviceMesh, "get_coordinate", get_coordinate),
             (json.JSONEncoder, "default", default),
         ):
-            stack.enter_context(_torch.replacing(owner, name, value))
+            stack.enter_context(torch_interop.replacing(owner, name, value))
         _LISTENERS.append(listener)
         stack.callback(_LISTENERS.pop)
         yield

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from truemesh import _torch
+from truemesh._torch import interop as torch_interop
 from truemesh.spmd.checker.interop.ranks import as_number, as_table
 from truemesh.spmd.checker.interop.source import callers, is_library
 from truemesh.spmd.checker.interop.tables import Table, combine, own_value
@@ -103,8 +104,8 @@ def installed(
     with ExitStack() as stack:
         for owner in (torch, Tensor):
             for name in ("chunk", "split", "tensor_split"):
-                stack.enter_context(_torch.replacing(owner, name, cutting(getattr(owner, name))))
-        stack.enter_context(_torch.gathering_with_a_plain_backward())
-        stack.enter_context(_torch.replacing(torch, "manual_seed", seeding))
-        stack.enter_context(_torch.replacing(torch, "tensor", literal))
+                stack.enter_context(torch_interop.replacing(owner, name, cutting(getattr(owner, name))))
+        stack.enter_context(torch_interop.gathering_with_a_plain_backward())
+        stack.enter_context(torch_interop.replacing(torch, "manual_seed", seeding))
+        stack.enter_context(torch_interop.replacing(torch, "tensor", literal))
         yield

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truemesh import _torch
+from truemesh._torch import interop as torch_interop
 from truemesh.spmd.checker.algebra import Call
 from truemesh.spmd.checker.errors import Refusal, ShardingError, report
 from truemesh.spmd.checker.interop import ranks, shims, source
@@ -101,7 +101,7 @@ class RankWatch:
             return None if generator else self._seed
         if generator is None and torch.initial_seed() >= _LARGEST_CHOSEN_SEED:
             return None
-        with _torch.without_modes():
+        with torch_interop.without_modes():
             return _digest((generator or torch.default_generator).get_state())
 
     def follow_seed(self, call: Call, operands: list[Tensor], outputs: list[Tensor], seed: Any) -> None:
@@ -175,6 +175,6 @@ class RankWatch:
 def _digest(tensor: Tensor) -> str:
     if tensor.is_meta:
         return ""
-    with _torch.without_modes():
+    with torch_interop.without_modes():
         content = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
         return hashlib.sha256(content.numpy().data).hexdigest()

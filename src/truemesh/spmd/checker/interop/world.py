@@ -10,6 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from truemesh import _torch
+from truemesh._torch import interop as torch_interop
 from truemesh.spmd.checker.errors import Refusal
 from truemesh.spmd.checker.interop.tables import index_of, places, tabulate
 
@@ -21,9 +22,9 @@ _PATIENCE_SECONDS = 30.0
 def pretended(size: int) -> Iterator[None]:
     """A process group for the block. The checked code may still start and end its own, which then does nothing."""
     with ExitStack() as stack:
-        stack.enter_context(_torch.pretended_world(size))
+        stack.enter_context(torch_interop.pretended_world(size))
         for name in ("init_process_group", "destroy_process_group"):
-            stack.enter_context(_torch.replacing(dist, name, lambda *args, **kwargs: None))
+            stack.enter_context(torch_interop.replacing(dist, name, lambda *args, **kwargs: None))
         yield
 
 
@@ -72,7 +73,7 @@ class World:
             raise ValueError(f"the mesh has {self.size} ranks, but the process group has another number")
         ranks = tuple(self.members(atoms))
         if ranks not in self._groups:
-            self._groups[ranks] = _torch.pretended_group(list(ranks))
+            self._groups[ranks] = torch_interop.pretended_group(list(ranks))
         return self._groups[ranks]
 
     def close(self) -> None:
@@ -127,7 +128,10 @@ class Peers:
         _torch.default_store().set(f"{self._prefix}/{self._turn}/{self._world.rank}", pickle.dumps(None))
 
     def _exchange(self, record: Any) -> list[Any]:
-        store, keys = _torch.default_store(), [f"{self._prefix}/{self._turn}/{n}" for n in range(self._world.size)]
+        store, keys = (
+            _torch.default_store(),
+            [f"{self._prefix}/{self._turn}/{n}" for n in range(self._world.size)],
+        )
         self._turn += 1
         store.set(keys[self._world.rank], pickle.dumps(record))
         return [pickle.loads(store.get(key)) for key in keys]
