@@ -7,6 +7,8 @@ INSTALLED := .venv/installed
 INTERPRETED := .venv/interpreted/installed
 # No more than two at a time, since many tests start ranks of their own.
 PYTEST_FLAGS := --numprocesses 2 --dist worksteal
+# Or the two workers' threads spin on each other's cores.
+ONE_THREAD := OMP_NUM_THREADS=1
 TORCH_VERSIONS ?= 2.9.1 2.11.0 2.13.0 newest
 
 .PHONY: demo test test-slow mutation test-versions lint docs benchmark gpu gpu-simulated gpu-coverage
@@ -14,16 +16,15 @@ TORCH_VERSIONS ?= 2.9.1 2.11.0 2.13.0 newest
 demo: $(INSTALLED)
 	$(BIN)/truemesh train
 
-# One thread each, or the two workers' threads spin on each other's cores.
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS)
+	$(ONE_THREAD) $(BIN)/pytest $(PYTEST_FLAGS)
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest $(PYTEST_FLAGS) -m slow
+	$(ONE_THREAD) $(BIN)/pytest $(PYTEST_FLAGS) -m slow
 	$(BIN)/pytest tests/gpu --simulated -m slow
 
 mutation: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python -m tests.check.mutation
+	$(ONE_THREAD) $(BIN)/python -m tests.check.mutation
 
 # Goes on after a version that fails. Each has an environment of its own in .venvs, of up to 8 GB.
 # The newest may be past the declared range, which is how that range is raised.
@@ -37,7 +38,7 @@ test-torch-%:
 		--upgrade '$(if $(filter newest,$*),torch,torch==$*)' --editable '.[dev]'
 	$(if $(filter newest,$*),.venvs/$*/bin/pip install --quiet --upgrade torch)
 	@.venvs/$*/bin/python -c 'import torch; print("torch", torch.__version__)'
-	.venvs/$*/bin/pytest $(PYTEST_FLAGS)
+	$(ONE_THREAD) .venvs/$*/bin/pytest $(PYTEST_FLAGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
