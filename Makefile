@@ -31,9 +31,10 @@ mutation: $(INSTALLED)
 test-versions:
 	$(MAKE) --keep-going $(TORCH_VERSIONS:%=test-torch-%)
 
+# Each torch for GPUs names its own triton.
 test-torch-%:
 	$(PYTHON) -m venv .venvs/$*
-	grep -v '^torch==' constraints.txt > .venvs/$*/constraints.txt
+	grep -Ev '^(torch|triton)==' constraints.txt > .venvs/$*/constraints.txt
 	.venvs/$*/bin/pip install --quiet --constraint .venvs/$*/constraints.txt \
 		--upgrade '$(if $(filter newest,$*),torch,torch==$*)' --editable '.[dev]'
 	$(if $(filter newest,$*),.venvs/$*/bin/pip install --quiet --upgrade torch)
