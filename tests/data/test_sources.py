@@ -104,7 +104,7 @@ def test_a_folder_is_read_as_rows_or_as_tokens(tmp_path, capfd, files, read):
 
 
 @pytest.mark.slow
-def test_a_run_of_the_release_goes_on_with_its_repeats(tmp_path):
+def test_a_run_of_the_release_goes_on_with_its_repeats(tmp_path, capfd):
     data = write(tmp_path / "data", "a.jsonl")
     (data / "loop").symlink_to(".")
     keys = {"out": tmp_path / "run", "data": {"train": [data, data / "a.jsonl"], "seq_len": 16}, "mesh": {"tp": 1}}
@@ -114,6 +114,7 @@ def test_a_run_of_the_release_goes_on_with_its_repeats(tmp_path):
     for steps in (2, 3):
         truemesh.train(**keys, train={"steps": steps})
     assert len((tmp_path / "run/metrics.jsonl").read_text().splitlines()) == 3
+    assert "are not followed" not in capfd.readouterr().err
     with pytest.raises(InputError, match=r"was \d\d documents.* now 2 documents"):
         truemesh.train(**keys | {"data": keys["data"] | {"repeat_files": False}}, train={"steps": 4})
 

@@ -73,10 +73,10 @@ def data(arguments: Namespace) -> Outcome:
     from truemesh.run import data
     from truemesh.run.reports import step_rows
     from truemesh.run.reports.data import described, dumped, figures
-    from truemesh.run.resolving import resolve_any_batch
+    from truemesh.run.resolving import resolve_any_batch, with_runs_sources
 
     with files_as_input():
-        data.check_sources(recipe)
+        data.check_sources(recipe := with_runs_sources(recipe) if recipe.out else recipe)
         settings, source, _ = resolve_any_batch(recipe)
         corpora = data.training_corpora(settings, source)
         if arguments.step:
@@ -97,13 +97,13 @@ def prepare(arguments: Namespace) -> Outcome:
     recipe = _recipe(arguments, starts_ranks=False)
     from truemesh.api.process import callers
     from truemesh.run import data, preparing
-    from truemesh.run.resolving import resolve_any_batch
+    from truemesh.run.resolving import resolve_any_batch, with_runs_sources
 
     @files_as_input()
     def work() -> dict[str, Any]:
         part = preparing.part_named(arguments.part)
-        data.check_sources(recipe)
-        return preparing.prepare(*resolve_any_batch(recipe)[:2], part)
+        data.check_sources(pinned := with_runs_sources(recipe) if recipe.out else recipe)
+        return preparing.prepare(*resolve_any_batch(pinned)[:2], part)
 
     with callers(recipe.changed("train", device="cpu")) as ranks, preparing.with_every_host(ranks):
         found = ranks.once(work)

@@ -39,7 +39,7 @@ from truemesh.run.recipe_file import recipe_toml
 from truemesh.run.repacking import as_given, for_any_mesh, repacked
 from truemesh.run.reports.overview import show_overview
 from truemesh.run.reproducible import tell_of_bits
-from truemesh.run.resolving import default_warmup, resolve
+from truemesh.run.resolving import default_warmup, resolve, with_runs_sources
 from truemesh.run.settings import Settings
 from truemesh.run.setup import Setup, find_weights
 from truemesh.run.tasks.finding import task_code
@@ -149,7 +149,7 @@ def prepare_training(
     damaged: Sequence[DamagedCheckpoint] = (),
 ) -> Job:
     """Locks the run's folder until `held` closes. The folder is not changed unless the job can start."""
-    check_sources(recipe)
+    check_sources(recipe := with_runs_sources(recipe))
     settings, source, model = resolve(recipe)
     check_machine(settings)
     check_memory(settings, model, "train")

@@ -41,7 +41,7 @@ def resolve(recipe: Recipe, resumes: bool = True) -> tuple[Settings, ModelSource
     source = replace(find_source(recipe.model), freeze=recipe.model.freeze).with_mtp(recipe.model.mtp_weight)
     source = source.with_scores() if task.scores else source
     checkpoints = RunFolder(user_path(_out(recipe))).checkpoints if resumes else None
-    recipe = with_sources_of(RunFolder(checkpoints.parent), recipe) if checkpoints else recipe
+    recipe = with_runs_sources(recipe) if resumes else recipe
     table, lora = resolve_lora(recipe, source, checkpoints)
     recipe, source = recipe.model_copy(update={"lora": table}), replace(source, lora=lora)
     model = source.build(Mesh())
@@ -56,6 +56,11 @@ def resolve(recipe: Recipe, resumes: bool = True) -> tuple[Settings, ModelSource
     if settings.train.recompute == "auto":  # until the planner has chosen
         settings = settings.changed("train", block_modes=modes_in_turn(model))
     return settings, source, model
+
+
+def with_runs_sources(recipe: Recipe) -> Recipe:
+    """As the run that it would resume has them."""
+    return with_sources_of(RunFolder(user_path(_out(recipe))), recipe)
 
 
 def resolve_any_batch(recipe: Recipe) -> tuple[Settings, ModelSource, Model]:
