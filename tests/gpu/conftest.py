@@ -7,7 +7,8 @@ import pytest
 
 from tests.check import faults
 from tests.gpu import ranks, simulated
-from truemesh import _torch, devices
+from truemesh import devices
+from truemesh._torch import attention as torch_attention
 from truemesh.api import process
 from truemesh.kernels import attention_choice, delta_fla, grouped, trials
 from truemesh.launch import local
@@ -47,7 +48,7 @@ def untried():
         for each in (attention_choice._has_cudnn, attention_choice._has_flash, grouped._has_fused_kernel):
             each.cache_clear()
         trials.report_slow_path.cache_clear()
-        _torch._pads_logsumexp.cache_clear()
+        torch_attention._pads_logsumexp.cache_clear()
 
     forget()
     yield

@@ -9,7 +9,7 @@ from tests.gpu.simulated import runtime
 from tests.kernels import test_branches
 from tests.kernels.test_attention import places_of
 from tests.kernels.test_delta_rule import operands, with_gradients
-from truemesh import _torch
+from truemesh._torch import attention as torch_attention
 from truemesh.devices import nvidia_generation
 from truemesh.kernels import delta_fla
 from truemesh.kernels.attention import attend
@@ -145,9 +145,11 @@ def test_without_a_sound_fla(gpu, untried, capfd, monkeypatch, kernel, said):
 
 def test_a_wrong_kernel_gives_way_to_the_next(gpu, untried, capfd, monkeypatch):
     """Here one has another scale, and the other no causal mask."""
-    cudnn, flash = _torch.cudnn_attention, _torch.gpu_flash
-    monkeypatch.setattr(_torch, "cudnn_attention", lambda *each, scale: cudnn(*each, scale=2 * scale))
-    monkeypatch.setattr(_torch, "gpu_flash", lambda *each: flash(*each[:3], each[3]._replace(causal=False), each[4]))
+    cudnn, flash = torch_attention.cudnn_attention, torch_attention.gpu_flash
+    monkeypatch.setattr(torch_attention, "cudnn_attention", lambda *each, scale: cudnn(*each, scale=2 * scale))
+    monkeypatch.setattr(
+        torch_attention, "gpu_flash", lambda *each: flash(*each[:3], each[3]._replace(causal=False), each[4])
+    )
     attention_case(gpu, places=WHOLE_ROWS)
     assert capfd.readouterr().err.count("gives wrong results") == 1 + ((nvidia_generation(gpu) or 0) >= 9)
 
@@ -171,6 +173,6 @@ def test_running_out_of_memory_is_not_blamed_on_a_kernel(gpu, untried, monkeypat
     def out_of_memory(*arguments):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(_torch, "gpu_flash", out_of_memory)
+    monkeypatch.setattr(torch_attention, "gpu_flash", out_of_memory)
     with pytest.raises(torch.OutOfMemoryError):
         attention_case(gpu)

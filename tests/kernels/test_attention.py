@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from truemesh import _torch
+from truemesh._torch import attention as torch_attention
 from truemesh.batch import Batch
 from truemesh.kernels import tiled, tiles
 from truemesh.kernels.attention import attend, attention
@@ -52,7 +52,7 @@ def packed_rows(draw, length=12):
 @given(packed_rows(), st.sampled_from([0, 0, 5]), st.none() | st.integers(1, 12), st.booleans())
 def test_matches_attention_with_a_full_mask(rows, first_query, window, flash):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_torch, "HAS_CPU_FLASH", flash)
+        patch.setattr(torch_attention, "HAS_CPU_FLASH", flash)
         use_small_tiles(patch)
         compare(places_of(rows), first_query, window, 1e-12, dtype=torch.float64)
 
@@ -69,7 +69,7 @@ def test_sinks_are_one_more_score_and_values_have_any_width(rows, width, flash):
     weights = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], -1).softmax(-1)[..., :-1]
     expected = torch.einsum("bhts,bshd->bthd", weights, v)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_torch, "HAS_CPU_FLASH", flash)
+        patch.setattr(torch_attention, "HAS_CPU_FLASH", flash)
         got, grad = attend(q, k, v, places, places, 4, sinks, scale=0.3), torch.randn_like(expected)
         results = [(out, *torch.autograd.grad(out, (q, k, v, sinks), grad)) for out in (got, expected)]
     torch.testing.assert_close(*results, rtol=1e-12, atol=1e-12)
@@ -83,7 +83,7 @@ def test_without_causality_a_query_sees_all_of_its_document(rows, first_query, f
     q, k, v = (torch.randn(*t.shape, 2, 8, dtype=torch.float64, requires_grad=True) for t in (queries, places, places))
     expected = with_a_full_mask(q, k, v, queries // DOCUMENT_STRIDE * DOCUMENT_STRIDE + 99, places, None)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_torch, "HAS_CPU_FLASH", flash)
+        patch.setattr(torch_attention, "HAS_CPU_FLASH", flash)
         use_small_tiles(patch)
         got, grad = attend(q, k, v, queries, places, causal=False), torch.randn_like(expected)
         results = [(out, *torch.autograd.grad(out, (q, k, v), grad)) for out in (got, expected)]

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from tests.kernels import test_delta_rule, test_mamba
 from tests.kernels.test_attention import use_small_tiles, with_a_full_mask
 from tests.kernels.test_delta_rule import with_gradients
-from truemesh import _torch
+from truemesh._torch import attention as torch_attention
 from truemesh.batch import zigzag
 from truemesh.kernels import delta_chunks, delta_rule, mamba, mamba_chunks
 from truemesh.kernels.attention import attend
@@ -83,7 +83,7 @@ def test_a_branch_attends_to_what_it_shares(rows, window, monkeypatch):
         whole = each_written_out(lambda *each: with_a_full_mask(*each, each[-1], window), rows, *inputs)
         right = with_gradients(whole[:, own], inputs)
         for flash in (True, False):
-            monkeypatch.setattr(_torch, "HAS_CPU_FLASH", flash)
+            monkeypatch.setattr(torch_attention, "HAS_CPU_FLASH", flash)
             got = with_gradients(attend(q[:, own], k, v, places[:, own], places, window), inputs)
             torch.testing.assert_close(got, right, **EXACT)
 

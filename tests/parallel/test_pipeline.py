@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.fixtures import mesh_keys
 from tests.models.test_transformers import compare_packed_evaluation
 from tests.tracing import assert_same, trace
-from truemesh import _torch
+from truemesh._torch import pipelining as torch_pipelining
 from truemesh.batch import zigzag
 from truemesh.layers import Embedding, GatedMLP, Head, Layer, Model, normal
 from truemesh.models.source import find_model
@@ -56,7 +56,7 @@ def test_evaluation_goes_through_stages_and_split_rows(truemesh, awkward, tmp_pa
 
 def test_a_recent_torch_is_trusted_to_split_a_backward():
     """A whole backward gives the same gradients, so no comparison would notice if it were always chosen."""
-    assert _torch.can_split_backward() or torch.__version__ < "2.13"
+    assert torch_pipelining.can_split_backward() or torch.__version__ < "2.13"
 
 
 def test_a_frozen_first_stage_and_bfloat16_go_through(awkward):

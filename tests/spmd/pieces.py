@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from truemesh import _torch
+from truemesh._torch import tracing as torch_tracing
 from truemesh.spmd import I, P, S, ShardingError, assert_type, typecheck
 from truemesh.spmd.checker.algebra import Call
 from truemesh.spmd.checker.errors import Refusal
@@ -48,7 +48,7 @@ class OpCall:
     def run(self, copy=True):
         call = self.given([t.clone() for t in self.operands]) if copy else self
         results = tensors_of(call.op(*call.args, **call.kwargs))
-        return results or _torch.bind_arguments(call.op, call.args, call.kwargs)[1]
+        return results or torch_tracing.bind_arguments(call.op, call.args, call.kwargs)[1]
 
 
 class Recorder(TorchDispatchMode):
@@ -154,10 +154,10 @@ def assemble(pieces, reading, sizes=SIZES):
 def on_the_whole(call, wholes, first_result):
     """The same call for one device: arguments that give a size count the whole."""
     shape, whole = first_result.global_shape(SIZES), call.given(wholes)
-    bound = _torch.bind_arguments(call.op, call.args, call.kwargs)[0]
+    bound = torch_tracing.bind_arguments(call.op, call.args, call.kwargs)[0]
     changes = {"size": shape, "input_sizes": shape} if call.op._schema.name != "aten::unfold" else {}
     if "groups" in bound:
-        weight = _torch.bind_arguments(whole.op, whole.args, whole.kwargs)[0]["weight"]
+        weight = torch_tracing.bind_arguments(whole.op, whole.args, whole.kwargs)[0]["weight"]
         changes["groups"] = bound["groups"] * (len(weight) // len(bound["weight"]) if bound["groups"] > 1 else 1)
     if "HxW" in bound:
         changes["N"] = len(wholes[0])

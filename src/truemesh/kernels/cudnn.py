@@ -6,7 +6,7 @@ torch has an op for packed documents too, but that builds cuDNN's graph again in
 import torch
 from torch import Tensor
 
-from truemesh import _torch
+from truemesh._torch import attention as torch_attention
 from truemesh.kernels.branches import documents
 from truemesh.kernels.tiles import Mask
 
@@ -24,14 +24,16 @@ def suits(mask: Mask) -> bool:
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tuple[Tensor, Tensor]:
-    out, lse = _torch.cudnn_attention(*_by_row(mask, q, k, v), scale=scale)
+    out, lse = torch_attention.cudnn_attention(*_by_row(mask, q, k, v), scale=scale)
     return _by_token(out), _by_token(lse)
 
 
 def backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Mask, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dq, dk, dv = map(_by_token, _torch.cudnn_attention_backward(*_by_row(mask, grad, q, k, v, out, lse), scale=scale))
+    dq, dk, dv = map(
+        _by_token, torch_attention.cudnn_attention_backward(*_by_row(mask, grad, q, k, v, out, lse), scale=scale)
+    )
     return dq, dk, dv
 
 

@@ -4,14 +4,14 @@ from typing import Any
 
 from torch import Tensor
 
-from truemesh import _torch
+from truemesh._torch import attention as torch_attention
 from truemesh.kernels.precision import sum_dtype
 from truemesh.kernels.tiles import Mask, Tile, keys_of_tiles, picked, plan_tiles, summed_back
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tuple[Tensor, Tensor]:
-    flash = q.is_cpu and _torch.HAS_CPU_FLASH
-    kernel = _torch.cpu_flash if flash else _plain_forward
+    flash = q.is_cpu and torch_attention.HAS_CPU_FLASH
+    kernel = torch_attention.cpu_flash if flash else _plain_forward
     k, v = (picked(t, keys_of_tiles(mask.keys, q.device)) for t in (k, v))
     out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=sum_dtype(q.dtype))
     for tile in plan_tiles(mask, flash):
@@ -25,8 +25,8 @@ def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tuple[
 def backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Mask, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    flash = q.is_cpu and _torch.HAS_CPU_FLASH
-    kernel = _torch.cpu_flash_backward if flash else _plain_backward
+    flash = q.is_cpu and torch_attention.HAS_CPU_FLASH
+    kernel = torch_attention.cpu_flash_backward if flash else _plain_backward
     dq, count, tokens = q.new_empty(q.shape), len(k), keys_of_tiles(mask.keys, q.device)
     k, v = picked(k, tokens), picked(v, tokens)
     dk, dv = (t.new_zeros(t.shape, dtype=lse.dtype) for t in (k, v))

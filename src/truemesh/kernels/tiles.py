@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truemesh._torch import VarlenPlan
+from truemesh._torch.attention import VarlenPlan
 from truemesh.devices import send
 from truemesh.kernels.branches import has_branches, ranges, written_out
 from truemesh.kernels.places import DOCUMENT_STRIDE, HostPlaces, gathered_on_host, kept, on_host

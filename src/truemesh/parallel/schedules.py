@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed import pipelining
 
-from truemesh import _torch
+from truemesh._torch import pipelining as torch_pipelining
 from truemesh.kernels.precision import sum_dtype
 from truemesh.layers.model import Model
 from truemesh.parallel.crossing import Crossing
@@ -29,7 +29,7 @@ def splits_backward(model: Model, options: Options) -> bool:
     # torch cannot split it at all where a weight is used twice, as it may be in a user's model.
     # And it runs no hooks, by which a reproducible run takes each micro-batch's gradients.
     is_plain = not options.recomputes and options.compile == "none" and not options.reproducible
-    return is_plain and model.uses_weights_once and _torch.can_split_backward()
+    return is_plain and model.uses_weights_once and torch_pipelining.can_split_backward()
 
 
 class Schedule:
@@ -44,7 +44,7 @@ class Schedule:
         self.loss_dtype = sum_dtype(options.dtype)
         own = [_TorchStage(self, stage, mesh) for stage in stages]
         # The loss has its scale already, so the gradients must not be divided by the number of micro-batches.
-        self._torch_schedule = _torch.schedule_class(SCHEDULE_CLASSES[options.schedule])(
+        self._torch_schedule = torch_pipelining.schedule_class(SCHEDULE_CLASSES[options.schedule])(
             own if len(own) > 1 else own[0], count, lambda loss, _: loss.sum(), scale_grads=False
         )
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
-from truemesh import _torch
+from truemesh._torch import tracing as torch_tracing
 from truemesh.kernels import delta_chunks, mamba_chunks
 
 Arguments = dict[str, Any]
@@ -23,13 +23,13 @@ class Cost(NamedTuple):
 
 
 def cost_of(op: Any, arguments: Arguments, args: Any, kwargs: Arguments, result: Any) -> Cost:
-    name = _torch.schema_of(op).name
+    name = torch_tracing.schema_of(op).name
     if own := _OWN.get(name):
         return own(arguments)
     # torch's own formulas, and those that users give their ops with register_flop_formula.
     if formula := flop_registry.get(_WITH_A_RESULT.get(name) or op.overloadpacket):
         return Cost("attention" if "attention" in name else "matmul", formula(*args, **kwargs, out_val=result))
-    if kind := _torch.COLLECTIVE_KINDS.get(op):
+    if kind := torch_tracing.COLLECTIVE_KINDS.get(op):
         return Cost(kind)
     return Cost("fusible" if op.namespace == "aten" and name not in _UNFUSED else "kernel")
 

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from truemesh import _torch
+from truemesh._torch import pipelining as torch_pipelining
 from truemesh.check.holdings import ALL, TRAINED, UPDATED, Holdings
 from truemesh.parallel.ordered import bucket_elements
 from truemesh.plan import orders
@@ -135,7 +135,7 @@ def peaks_in_a_pipeline(
     sends_on, sends_back = stages < stage_count - 1, stages > 0
     state = in_stage @ state_of(holdings) + beside
     kept = in_stage @ profile.forward_gain[kinds] + np.outer(sends_back, stream)
-    keeps_messages = _torch.pipeline_keeps_messages()
+    keeps_messages = torch_pipelining.pipeline_keeps_messages()
     if keeps_messages:  # a buffer for each micro-batch that a stage receives, and for each one's gradient
         state += np.outer((sends_on + 1.0 * sends_back) * micro_batches, stream)
     else:  # for those in flight, and for the next gradient

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from truemesh import _torch
+from truemesh._torch import pipelining as torch_pipelining
 from truemesh.parallel.schedules import SCHEDULE_CLASSES
 from truemesh.parallel.stage_ranks import ranks_of_stages
 
@@ -55,7 +55,7 @@ def _played(schedule: str, ranks: int, micro_batches: int, splits: bool) -> Orde
 
 def _actions(schedule: str, ranks: int, micro_batches: int) -> list[list[Action]]:
     if schedule not in ("gpipe", "1f1b"):
-        listed = _torch.schedule_actions(SCHEDULE_CLASSES[schedule], ranks, micro_batches)
+        listed = torch_pipelining.schedule_actions(SCHEDULE_CLASSES[schedule], ranks, micro_batches)
         found = (re.findall(r"(\d+)([FBIW])(\d+)", text) for text in listed)
         return [[Action(int(stage), letter, int(number)) for stage, letter, number in own] for own in found]
     actions = []

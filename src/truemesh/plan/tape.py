@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from truemesh import _torch
+from truemesh._torch import tracing as torch_tracing
 from truemesh.plan.kernel_costs import Cost, cost_of
 from truemesh.spmd.checker.ops import tensors_in
 
@@ -42,7 +42,7 @@ class Op(NamedTuple):
     axis: str = ""
 
 
-class Tape(_torch.DispatchMode):
+class Tape(torch_tracing.DispatchMode):
     """It also stands where the checker does in a mesh, and lets each collective run untyped."""
 
     starved = False
@@ -59,7 +59,7 @@ class Tape(_torch.DispatchMode):
         self._starts: list[int] = []
 
     def begin_unit(self, number: int) -> None:
-        self._starts += [_torch.newest_autograd_node()] * (number - len(self._starts))
+        self._starts += [torch_tracing.newest_autograd_node()] * (number - len(self._starts))
         self._phase = (number, False)
 
     def buffer_of(self, tensor: Tensor, born: int = -1) -> Buffer:
@@ -75,18 +75,18 @@ class Tape(_torch.DispatchMode):
         buffer.landed, buffer.for_fsdp2 = len(self.ops), for_fsdp2
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if op is _torch.WAIT:  # a real one returns what it is given
+        if op is torch_tracing.WAIT:  # a real one returns what it is given
             return args[0]
-        if op is _torch.ITEM and args[0].is_floating_point():
+        if op is torch_tracing.ITEM and args[0].is_floating_point():
             return 0.5
         result = op(*args, **(kwargs or {}))
-        if not op.is_view and _torch.returns_values(op):
+        if not op.is_view and torch_tracing.returns_values(op):
             self._record(op, args, kwargs or {}, result)
         return result
 
     def _record(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
-        arguments, written = _torch.bind_arguments(op, args, kwargs)
-        number, name = len(self.ops), _torch.schema_of(op).name
+        arguments, written = torch_tracing.bind_arguments(op, args, kwargs)
+        number, name = len(self.ops), torch_tracing.schema_of(op).name
         reads = {self.buffer_of(tensor): _touched(tensor) for _, tensor in tensors_in(arguments)}
         outputs = {self.buffer_of(tensor, number): _touched(tensor) for _, tensor in tensors_in({"": result})}
         writes = {buffer: size for buffer, size in outputs.items() if buffer.born == number}
@@ -105,9 +105,9 @@ class Tape(_torch.DispatchMode):
         is_weight = bool(reads) and all(buffer.is_weight for buffer in reads)
         for buffer in writes:
             buffer.is_weight = is_weight
-        if (node := _torch.running_autograd_node()) is not None and node < NEVER:  # a leaf's node has no number
+        if (node := torch_tracing.running_autograd_node()) is not None and node < NEVER:  # a leaf's node has no number
             self._phase = (bisect.bisect_left(self._starts, node), True)
-        self.ops.append(Op(cost, reads, writes, self._phase, args[-1] if op in _torch.COLLECTIVE_KINDS else ""))
+        self.ops.append(Op(cost, reads, writes, self._phase, args[-1] if op in torch_tracing.COLLECTIVE_KINDS else ""))
 
     def _free(self, key: int) -> None:
         self._live.pop(key).freed = len(self.ops)

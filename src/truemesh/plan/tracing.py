@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from truemesh import _torch
+from truemesh._torch import tracing as torch_tracing
 from truemesh.check.holdings import Inventory
 from truemesh.check.kinds import keep_one_of_each
 from truemesh.check.trace import Case, sample_batch
@@ -68,7 +69,7 @@ class Tracer:
 
         has_fused_norm = options.compile == "none" and (self.hardware.device != "cpu" or options.dtype.itemsize >= 4)
         replaced = {"rms_norm": _FusedNorm.run} if has_fused_norm else {}
-        with _restored(model), _torch.fake_tensor_mode(), _torch.replacing_functions(replaced):
+        with _restored(model), torch_tracing.fake_tensor_mode(), _torch.replacing_functions(replaced):
             if mesh.pp.size > 1:
                 untie(model, [[name] for name in model.units], [0] * len(model.units))
             _watch_units(model, tape)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from truemesh import _torch
+from truemesh._torch import tracing as torch_tracing
 from truemesh.console import warn
 
 _DROPOUTS = [name for name in dir(torch.nn.functional) if "dropout" in name and name[0] != "_"]
@@ -54,7 +55,7 @@ class Dropout:
         if not self.now:
             return
         during = "forward" if torch.is_grad_enabled() else "rehearsal"
-        during = during if _torch.running_autograd_node() is None else "recomputation"
+        during = during if torch_tracing.running_autograd_node() is None else "recomputation"
         value = torch.rand((), dtype=torch.float64, device=device).item()
         self.draws.append(Draw(*self.now, "evaluation" if self.is_evaluating else during, value))
 

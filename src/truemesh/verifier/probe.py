@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from truemesh import _torch
+from truemesh._torch import tracing as torch_tracing
 from truemesh.batch import zigzag
 from truemesh.layers.model import Named
 from truemesh.spmd import I, P, R, S
@@ -47,7 +47,7 @@ class Recording:
         own = args[0].view_as(args[0])
         self._note(name, "input", own, self.begun)
         for index, other in enumerate(args[1:]):
-            if isinstance(other, Tensor) and _torch.running_autograd_node() is None:
+            if isinstance(other, Tensor) and torch_tracing.running_autograd_node() is None:
                 self._keep(name, f"other input {index}", other)
         return own, *args[1:]
 
@@ -56,7 +56,7 @@ class Recording:
             self._note(name, "output", output, self.ended)
 
     def _note(self, name: str, side: str, tensor: Tensor, order: list[str]) -> None:
-        if _torch.running_autograd_node() is not None:  # a recomputation
+        if torch_tracing.running_autograd_node() is not None:  # a recomputation
             return
         order.extend([] if name in order else [name])
         self._keep(name, side, tensor)

@@ -5,7 +5,7 @@ from torch.distributed.fsdp import FSDPModule
 from tests.check.faults.models import CONFIG
 from tests.check.faults.planting import wrap
 from tests.check.faults.table import CP, DP, PP, TP, fault, moe_fault
-from truemesh import _torch
+from truemesh._torch import pipelining as torch_pipelining
 from truemesh.engine import RankEngine
 from truemesh.layers import Router, attention, context
 from truemesh.parallel import fsdp2
@@ -65,7 +65,7 @@ def schedule_divides_again():
     def dividing(real, name):
         return lambda *args, **options: real(name)(*args, **options | {"scale_grads": True})
 
-    wrap(_torch, "schedule_class", dividing)
+    wrap(torch_pipelining, "schedule_class", dividing)
 
 
 @fault(DP, "verify", r"step 1 .* gradient")

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from truemesh import _torch
+from truemesh._torch import tracing as torch_tracing
 
 _FOREACH = "aten::_foreach_"
 # The op for one tensor, where its name is not the foreach op's.
@@ -14,10 +14,10 @@ _SINGLE = {"norm": "linalg_vector_norm", "maximum": "clamp_min", "minimum": "cla
 
 
 def find_decomposition(op: Any) -> Callable[..., Any] | None:
-    name = _torch.schema_of(op).name
+    name = torch_tracing.schema_of(op).name
     if name.startswith(_FOREACH):
         return partial(_one_by_one, name.removeprefix(_FOREACH))
-    return _torch.decomposition_of(op)
+    return torch_tracing.decomposition_of(op)
 
 
 def _one_by_one(name: str, *args: Any, **kwargs: Any) -> list[Any]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from truemesh import _torch
+from truemesh._torch import tracing as torch_tracing
 from truemesh.spmd.checker import ragged, transitions
 from truemesh.spmd.checker.algebra import Call
 from truemesh.spmd.checker.dims import TAG
@@ -38,7 +38,7 @@ class Collective(NamedTuple):
     site: Site
 
 
-class Checker(_torch.DispatchMode):
+class Checker(torch_tracing.DispatchMode):
     """Types one rank's run. `sizes` has the atoms to type. If `starved`, no other rank sends this one a token."""
 
     def __init__(self, sizes: Mapping[str, int], starved: bool = False) -> None:
@@ -60,9 +60,9 @@ class Checker(_torch.DispatchMode):
     @contextmanager
     def running(self) -> Iterator[None]:
         try:
-            with _torch.replacing_einsum(self._einsum), _torch.fake_tensor_mode(), self:
+            with torch_tracing.replacing_einsum(self._einsum), torch_tracing.fake_tensor_mode(), self:
                 yield
-        except _torch.value_dependent_errors():
+        except torch_tracing.value_dependent_errors():
             refusal = no_rule(" for a branch or a size that depends on a tensor's values")
             raise report("The code", refusal, self.locator.last, {}, self.sizes) from None
 
@@ -177,11 +177,11 @@ class Checker(_torch.DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self._communicating is not None:
-            if kind := _torch.COLLECTIVE_KINDS.get(op):
+            if kind := torch_tracing.COLLECTIVE_KINDS.get(op):
                 sent = Collective(kind, self._communicating, tuple(args[0].shape), args[0].dtype, self.locator.last)
                 self.collectives.append(sent)
             return op(*args, **kwargs)
-        if not _torch.returns_values(op):
+        if not torch_tracing.returns_values(op):
             return op(*args, **kwargs)
         for _, tensor in tensors_in({"": [*args, *kwargs.values()]}):
             self._watch_gradient(tensor)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import truemesh.spmd.checker.rules  # noqa: F401  (registers them)
-from truemesh import _torch
+from truemesh._torch import tracing as torch_tracing
 from truemesh.spmd.checker.algebra import Call, elementwise
 from truemesh.spmd.checker.decompose import find_decomposition
 from truemesh.spmd.checker.errors import Refusal, no_rule, pending_sum_fix, report
@@ -26,7 +26,9 @@ Readings = dict[str, list[Type]]
 
 
 class OpTyper:
-    def __init__(self, mode: _torch.DispatchMode, store: Store, locator: Locator, sizes: Mapping[str, int]) -> None:
+    def __init__(
+        self, mode: torch_tracing.DispatchMode, store: Store, locator: Locator, sizes: Mapping[str, int]
+    ) -> None:
         self._mode, self._store, self.locator, self.sizes = mode, store, locator, sizes
         # The Python numbers that each line passed to each op. Types cannot see whether those depend on the rank.
         self.numbers: dict[tuple[Frame, str], list[str]] = defaultdict(list)
@@ -40,7 +42,7 @@ class OpTyper:
 
     def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         site = self.locator.last if self._decomposing else self.locator.here()
-        arguments, written = _torch.bind_arguments(op, args, kwargs)
+        arguments, written = torch_tracing.bind_arguments(op, args, kwargs)
         operands, self.locator.wrote = dict(tensors_in(arguments)), bool(written)
         readings: Readings = {}
         try:
@@ -48,7 +50,7 @@ class OpTyper:
                 readings[name] = self._store.readings(tensor)
             if torch.Tag.data_dependent_output in op.tags:
                 _refuse_reading_values(readings)
-                if op is _torch.ITEM and args[0].is_floating_point():
+                if op is torch_tracing.ITEM and args[0].is_floating_point():
                     return 0.5  # any number will do to print or to scale by, short of one that divides by zero
             result = op(*args, **kwargs)
             outputs = [tensor for _, tensor in tensors_in({"": result})]
@@ -63,7 +65,7 @@ class OpTyper:
             raise report(name_of(op), refusal, site, shown, self.sizes) from None
         numbers = [value for value in arguments.values() if _is_numbers(value)]
         if op is torch.ops.aten.lift_fresh.default:
-            numbers = _torch.literal_values(args[0]) or []
+            numbers = torch_tracing.literal_values(args[0]) or []
             if len(set(numbers)) == 1:
                 self._store.set(result, [Type.constant(result.shape, zero=numbers[0] == 0)])
         if site.frames and not self._decomposing:
@@ -80,7 +82,7 @@ class OpTyper:
         outputs: list[Tensor],
         written: list[Tensor],
     ) -> None:
-        if op.namespace in _torch.COLLECTIVE_NAMESPACES:
+        if op.namespace in torch_tracing.COLLECTIVE_NAMESPACES:
             raise no_rule(": in a layer, only the collectives of truemesh.spmd are typed")
         if not outputs:
             return
@@ -101,8 +103,8 @@ class OpTyper:
                 raise
             results = [[Type.replicated(output.shape)] for output in outputs]
         if name in ("sum", "mean") and not call.backward:
-            self._reduced.setdefault(_torch.newest_autograd_node(), readings["self"])
-        elif name == "expand" and (read := self._reduced.get(_torch.running_autograd_node())) and call.backward:
+            self._reduced.setdefault(torch_tracing.newest_autograd_node(), readings["self"])
+        elif name == "expand" and (read := self._reduced.get(torch_tracing.running_autograd_node())) and call.backward:
             # The gradient of a sum is constant, but it is known which elements it stands for.
             pairs = itertools.product(results[0], (Type(each.dims) for each in read))
             narrowed = survivors(lambda pair: elementwise(call, pair, call.shapes[0], [(0,)]), pairs, required=False)
@@ -200,7 +202,7 @@ def _refuse_reading_values(readings: Readings) -> None:
 
 
 def name_of(op: Any) -> str:
-    return _torch.schema_of(op).name.replace("::", ".")
+    return torch_tracing.schema_of(op).name.replace("::", ".")
 
 
 def tensors_in(arguments: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:

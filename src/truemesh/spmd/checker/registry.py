@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from truemesh import _torch
+from truemesh._torch import tracing as torch_tracing
 from truemesh.spmd.checker.algebra import Call, Letters, Operand, contract
 from truemesh.spmd.checker.ragged import by_expert
 from truemesh.spmd.checker.tensor_type import Type
@@ -37,7 +37,7 @@ def rule(*names: str) -> Callable[[F], F]:
 
 
 def find_rule(op: Any) -> Rule | None:
-    name = _torch.schema_of(op).name
+    name = torch_tracing.schema_of(op).name
     if found := RULES.get(name) or RULES.get(name.removesuffix("_")):
         return found
     return RULES["pointwise"] if torch.Tag.pointwise in op.tags else None
@@ -66,12 +66,12 @@ def register_signature(op: Any, signature: str, *, linear: Sequence[int] = (), b
     names = _tensor_arguments(op)
     if len(operands) != len(names):
         raise ValueError(f"the signature {signature!r} has {len(operands)} operands, but the op takes {names}")
-    RULES[_torch.schema_of(op).name] = lambda call: _apply(call, names, operands, results, linear)
+    RULES[torch_tracing.schema_of(op).name] = lambda call: _apply(call, names, operands, results, linear)
     if backward is not None:
         known, others = dict(zip(names, operands, strict=True)), iter([results[0], *results])
         backward_names = _tensor_arguments(backward)
         terms = [known[name] if name in known else next(others) for name in backward_names]
-        RULES[_torch.schema_of(backward).name] = lambda call: _apply(call, backward_names, terms, operands, [0])
+        RULES[torch_tracing.schema_of(backward).name] = lambda call: _apply(call, backward_names, terms, operands, [0])
 
 
 def register_rule(op: Any, signature_of: Callable[..., str], *, linear: Sequence[int] = ()) -> None:
@@ -85,11 +85,11 @@ def register_rule(op: Any, signature_of: Callable[..., str], *, linear: Sequence
         arguments = (torch.Size(value.shape) if isinstance(value, Type) else value for value in call.args.values())
         return _apply(call, names, *_parse(signature_of(*arguments)), linear)
 
-    RULES[_torch.schema_of(op).name] = typed
+    RULES[torch_tracing.schema_of(op).name] = typed
 
 
 def _tensor_arguments(op: Any) -> list[str]:
-    kinds = {each.name: str(each.type) for each in _torch.schema_of(op).arguments if "Tensor" in str(each.type)}
+    kinds = {each.name: str(each.type) for each in torch_tracing.schema_of(op).arguments if "Tensor" in str(each.type)}
     if lists := [name for name, kind in kinds.items() if "List" in kind]:
         raise ValueError(f"a signature cannot describe {lists[0]}, which is a list of tensors")
     return list(kinds)

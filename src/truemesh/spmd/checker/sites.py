@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from truemesh import _torch
+from truemesh._torch import tracing as torch_tracing
 
 _PACKAGE = Path(__file__).parents[2]
 # Code that only carries out what its caller asked for.
@@ -55,7 +55,7 @@ class Locator:
     def __init__(self) -> None:
         self.module_names: Mapping[nn.Module, str] = {}
         self._forward_sites: dict[int, Site] = {}
-        self._next_node = _torch.newest_autograd_node() + 1
+        self._next_node = torch_tracing.newest_autograd_node() + 1
         self.last = Site((), "", "step")
         # Whether the op at `last` was in place.
         self.wrote = False
@@ -65,11 +65,11 @@ class Locator:
         return self.last.stage == "backward"
 
     def here(self) -> Site:
-        node = _torch.running_autograd_node()
+        node = torch_tracing.running_autograd_node()
         frames, module, recomputing = self._walk(sys._getframe(1))
         if node is None or recomputing:
             # An op's node is made before the op is seen here, but a write through a view makes more after it.
-            newest, previous = _torch.newest_autograd_node(), self.last
+            newest, previous = torch_tracing.newest_autograd_node(), self.last
             self.last = Site(frames, module, "recomputation" if recomputing else "forward" if module else "step")
             self._forward_sites |= dict.fromkeys(range(self._next_node, newest), previous if self.wrote else self.last)
             self._forward_sites.setdefault(newest, self.last)
@@ -83,9 +83,9 @@ class Locator:
     def _walk(self, frame: FrameType | None) -> tuple[tuple[Frame, ...], str, bool]:
         frames: list[Frame] = []
         module, shown, recomputing = "", 1, False
-        while frame is not None and frame.f_code.co_name != _torch.AUTOGRAD_ENGINE_FRAME:
+        while frame is not None and frame.f_code.co_name != torch_tracing.AUTOGRAD_ENGINE_FRAME:
             code = frame.f_code
-            recomputing = recomputing or code.co_name == _torch.RECOMPUTATION_FRAME
+            recomputing = recomputing or code.co_name == torch_tracing.RECOMPUTATION_FRAME
             if not is_plumbing(code.co_filename):
                 frames.append(Frame(code.co_filename, frame.f_lineno, code.co_qualname))
             if code.co_name == "forward" and isinstance(owner := frame.f_locals.get("self"), nn.Module):

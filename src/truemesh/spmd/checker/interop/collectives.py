@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from truemesh import _torch
 from truemesh._torch import interop as torch_interop
+from truemesh._torch import tracing as torch_tracing
 from truemesh.spmd.checker.dims import Factor, atoms_of, tidy, whole
 from truemesh.spmd.checker.errors import Refusal, no_rule
 from truemesh.spmd.checker.interop.history import Cut, History
@@ -112,7 +112,7 @@ class Work(dist.Work):
 
 
 def kind_of(op: Any) -> str | None:
-    name = _torch.schema_of(op).name.partition("::")[2].replace("_", "")
+    name = torch_tracing.schema_of(op).name.partition("::")[2].replace("_", "")
     return next((kind for word, kind in _KINDS.items() if word in name), None)
 
 

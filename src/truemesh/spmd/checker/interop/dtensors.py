@@ -14,6 +14,7 @@ from torch import Tensor
 
 from truemesh import _torch
 from truemesh._torch import interop as torch_interop
+from truemesh._torch import tracing as torch_tracing
 from truemesh.spmd.checker.algebra import Call
 from truemesh.spmd.checker.errors import Refusal
 from truemesh.spmd.checker.interop.notes import Differs, moved, noted, unchecked
@@ -86,16 +87,16 @@ class DTensors:
         outer = {a: size for a, size in self._world.sizes.items() if all(a not in sizes for sizes, _ in layout)}
         with self.inside():
             wholes = {id(leaf): self._whole(leaf, layout) for leaf in leaves if isinstance(leaf, Tensor)}
-            written = _torch.bind_arguments(op, args, kwargs)[1]
+            written = torch_tracing.bind_arguments(op, args, kwargs)[1]
         outputs: list[Any] = []
-        if outer or op is _torch.ITEM:
+        if outer or op is torch_tracing.ITEM:
             stand_ins = {id(leaf): self._stand_in(leaf, wholes[id(leaf)]) for leaf in leaves if id(leaf) in wholes}
             sizes, self._typer.sizes = self._typer.sizes, outer
             try:
                 result = self._typer.run(op, *rebuild([stand_ins.get(id(leaf), leaf) for leaf in leaves]))
             finally:
                 self._typer.sizes = sizes
-            if op is _torch.ITEM:
+            if op is torch_tracing.ITEM:
                 return result
             outputs = [*_torch.flatten_tree(result)[0], *(stand_ins[id(each)] for each in written)]
         with self.inside():

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from truemesh import _torch
 from truemesh._torch import interop as torch_interop
+from truemesh._torch import tracing as torch_tracing
 from truemesh.spmd.checker.algebra import Call
 from truemesh.spmd.checker.errors import Refusal, ShardingError, no_rule, report
 from truemesh.spmd.checker.interop import collectives, pieces, ranks, shims, slices, vocabulary
@@ -109,7 +110,7 @@ class InteropChecker(Checker):
         leaves, rebuild = _torch.flatten_tree((args, kwargs or {}))
         leaves = [ranks.as_table(leaf) for leaf in leaves]
         args, kwargs = rebuild([own_value(leaf) for leaf in leaves])
-        if self._communicating is not None or not _torch.returns_values(op):
+        if self._communicating is not None or not torch_tracing.returns_values(op):
             return super().__torch_dispatch__(op, types, args, kwargs)
         if any(hasattr(kind, "__tensor_flatten__") and kind.__name__ != "DTensor" for kind in types):
             return NotImplemented  # a wrapper, whose ops on what it holds come back here
@@ -127,12 +128,12 @@ class InteropChecker(Checker):
                 self.locator.here()
                 slices.refuse_numbers(self._op(op, rebuild(leaves)))
                 return self._dtensors.run(op, args, kwargs)
-            if op.namespace in _torch.COLLECTIVE_NAMESPACES:
+            if op.namespace in torch_tracing.COLLECTIVE_NAMESPACES:
                 return self._run_collective(op, args, kwargs, rebuild(leaves))
             return self._run_op(op, types, args, kwargs, rebuild(leaves), seed)
 
     def _run_op(self, op: Any, types: Any, args: Any, kwargs: Any, tabled: Any, seed: Any) -> Any:
-        step, written = self._op(op, tabled), _torch.bind_arguments(op, args, kwargs)[1]
+        step, written = self._op(op, tabled), torch_tracing.bind_arguments(op, args, kwargs)[1]
         written = [] if torch.Tag.inplace_view in op.tags else written
         operands = list(step.operands.values())
         if not op.is_view and step.name not in _SHAPE_ONLY:
@@ -240,7 +241,7 @@ class InteropChecker(Checker):
             self._in_flight.setdefault(id(entry[0].untyped_storage()), []).append(entry)
         self._works.append(collectives.Work(wait))
         work = torch_interop.as_result_of_op(self._works[-1])
-        return (None, work, (args[0], work))[len(_torch.schema_of(op).returns)]
+        return (None, work, (args[0], work))[len(torch_tracing.schema_of(op).returns)]
 
     def _run_untyped(self, op: Any, args: Any, kwargs: Any, tensors: list[Tensor], caller: str) -> Any:
         if caller == "device mesh":
@@ -260,7 +261,7 @@ class InteropChecker(Checker):
 
     def _op(self, op: Any, given: Any, outputs: Sequence[Tensor] = ()) -> Op:
         name, shapes = name_of(op).removeprefix("aten.").removesuffix("_"), [tuple(each.shape) for each in outputs]
-        arguments = _torch.bind_arguments(op, *given)[0]
+        arguments = torch_tracing.bind_arguments(op, *given)[0]
         call = Call(name, arguments, shapes, frozenset(self.sizes), self.locator.in_backward)
         return Op(op, call, self._store, self.ops)
 
@@ -270,7 +271,7 @@ class InteropChecker(Checker):
         seed = self.watch.seed_of(kwargs.get("generator")) if is_random else None
         at = [index for index, leaf in enumerate(leaves) if type(leaf) in (int, float, bool)]
         others = [leaf for index, leaf in enumerate(leaves) if index not in at]
-        if self.watch.peers and op.namespace in _torch.COLLECTIVE_NAMESPACES:
+        if self.watch.peers and op.namespace in torch_tracing.COLLECTIVE_NAMESPACES:
             others = collectives.details_of(self._op(op, (args, kwargs)), self._world)
         elif self.watch.peers and name_of(op) in ("aten.cat", "aten.stack"):
             # A rank may hold its own slice in the place of the gathered one.

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from truemesh import _torch
 from truemesh._torch import interop as torch_interop
+from truemesh._torch import tracing as torch_tracing
 from truemesh.spmd.checker.interop.ranks import as_number, as_table
 from truemesh.spmd.checker.interop.source import callers, is_library
 from truemesh.spmd.checker.interop.tables import Table, combine, own_value
@@ -53,7 +54,7 @@ def is_asynchronous() -> bool:
 
 def _library_frames() -> Iterator[FrameType]:
     def is_inner(frame: FrameType) -> bool:
-        return is_library(frame.f_code.co_filename) and frame.f_code.co_name != _torch.AUTOGRAD_ENGINE_FRAME
+        return is_library(frame.f_code.co_filename) and frame.f_code.co_name != torch_tracing.AUTOGRAD_ENGINE_FRAME
 
     return takewhile(is_inner, callers())
 
