@@ -63,6 +63,12 @@ def test_widths_are_padded_where_the_originals_are(vocabulary, hidden):
         assert small[key] < 80
 
 
+@pytest.mark.parametrize("vocabulary", [50257, 50259])
+def test_a_padded_slice_is_padded_again_between_data_ranks_if_the_originals_is(vocabulary):
+    small = Fit(mesh := Mesh(dp_shard=2, tp=2), mesh).vocabulary(vocabulary)
+    assert small % 4 == vocabulary % 4
+
+
 @pytest.mark.parametrize("preset", ["deepseek-v3-671b", "gemma-4-e2b", "nemotron-3-ultra-550b", "qwen3-next-80b-a3b"])
 def test_a_deep_model_keeps_twelve_layers_of_all_its_kinds(preset):
     def kinds(model):

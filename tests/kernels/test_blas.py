@@ -32,12 +32,13 @@ def products():
     torch.set_num_threads(threads)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @given(st.tuples(*[st.integers(0, 9)] * 3), st.tuples(*[st.sampled_from(list(LAYOUTS.values()))] * 2), st.booleans())
-def test_any_layout_gives_the_product(products, sizes, layouts, into):
+def test_any_layout_gives_the_product(products, dtype, sizes, layouts, into):
     torch.manual_seed(0)
-    left, right = (layout(torch.randn(sizes[at : at + 2])) for at, layout in enumerate(layouts))
-    out = torch.full((sizes[2], sizes[0]), torch.nan).T if into else None
-    with fastest_matmul(CPU, torch.float32):
+    left, right = (layout(torch.randn(sizes[at : at + 2], dtype=dtype)) for at, layout in enumerate(layouts))
+    out = torch.full((sizes[2], sizes[0]), torch.nan, dtype=dtype).T if into else None
+    with fastest_matmul(CPU, dtype):
         got = torch.mm(left, right, out=out)
     torch.testing.assert_close(out if into else got, left @ right)
 
@@ -60,6 +61,8 @@ def test_errors_and_other_dtypes_are_as_in_torch(products):
         assert (x.double() @ x.double().T).isfinite().all()
         with pytest.raises(RuntimeError, match="cannot be multiplied"):
             x @ x
+        with pytest.raises(RuntimeError, match="same dtype"):
+            x @ x.double().T
 
 
 def test_a_varying_size_is_compiled_once(products):

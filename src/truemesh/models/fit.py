@@ -110,7 +110,9 @@ class Fit:
         def even_splits(size: int, mesh: Mesh) -> set[str]:
             pairs = (mesh.tp.size, mesh.shard.size), (mesh.expert_tp.size, mesh.expert_shard.size)
             divisors = [n for tp, shard in pairs for n in (tp, shard, tp * shard, self.block, self.block * tp)]
-            return {f"{index}: {size % divisor == 0}" for index, divisor in enumerate(divisors)}
+            # The data ranks cut a slice with its padding.
+            are_even = [size % n == 0 for n in divisors] + [share(size, tp) % shard == 0 for tp, shard in pairs]
+            return {f"{index}: {is_even}" for index, is_even in enumerate(are_even)}
 
         first, period = share(least, step) * step, math.lcm(self.block, self.small_mesh.shard.size) * self.small_tp
         options = range(first, first + step * (period + 1), step)

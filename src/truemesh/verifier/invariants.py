@@ -50,6 +50,8 @@ def faults_in_validation(line: Mapping[str, Any], rows: Rows, is_rounded: bool) 
         faults.append(f"Validation counts {counted} {count}, of sources that have {had}")
     if not math.isclose(line["loss"] * line[count], sum(sums), rel_tol=_LIMIT, abs_tol=_LIMIT):
         faults.append(f"The validation loss is not the mean over its sources' {count}")
-    if is_rounded and sums[0] and math.isclose(sums[0], torch.tensor(sums[0]).bfloat16().item(), rel_tol=1e-12):
+    # That of samples is made of their rewards, which may well be whole numbers.
+    is_of_logits = is_rounded and getattr(rows.parts[0].corpus, "shape", None) != "prompts"
+    if is_of_logits and sums[0] and math.isclose(sums[0], torch.tensor(sums[0]).bfloat16().item(), rel_tol=1e-12):
         faults.append("The validation loss is summed with only bfloat16's precision")
     return faults
