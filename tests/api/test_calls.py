@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -269,7 +270,7 @@ def run(*arguments, cwd):
         [sys.executable, *map(str, arguments)], cwd=cwd, env=environment, capture_output=True, text=True, timeout=200
     )
     assert done.returncode == 0, done.stderr
-    return done.stdout
+    return re.sub(r"(?m)^\[Gloo\] Rank \d+ is connected .*\n", "", done.stdout)  # which torch 2.9 prints
 
 
 def test_the_example_learns(pytestconfig, tmp_path):

@@ -62,7 +62,41 @@ def reduction_given_to_op(reduction: Any) -> str:
     """Such as "sum" or "max"."""
     if isinstance(reduction, str):
         return reduction.lower()
-    return torch.distributed.ReduceOp.RedOpType(reduction.op()).name.lower()
+    kind = _noted_reductions[-1] if _noted_reductions else reduction.op()
+    return torch.distributed.ReduceOp.RedOpType(kind).name.lower()
+
+
+_noted_reductions: list[Any] = []
+
+
+@contextmanager
+def noting_reductions() -> Iterator[None]:
+    """In older torch an op cannot read the reduction that it is given, so that is noted on the way to the op."""
+    dist = torch.distributed
+
+    def noting(method: Callable[..., Any]) -> Callable[..., Any]:
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            given = [getattr(each, "reduceOp", each) for each in (*args, *kwargs.values())]
+            given = [each.op if isinstance(each, dist.ReduceOp) else each for each in given]
+            kinds = [each for each in given if isinstance(each, dist.ReduceOp.RedOpType)]
+            _noted_reductions.append(kinds[0] if kinds else dist.ReduceOp.SUM)
+            try:
+                return method(*args, **kwargs)
+            finally:
+                _noted_reductions.pop()
+
+        return noted
+
+    reducing = [name for name in vars(dist.ProcessGroup) if "reduce" in name and not name.endswith("__")]
+    with ExitStack() as stack:
+        for name in () if _can_read_reductions() else reducing:
+            stack.enter_context(replacing(dist.ProcessGroup, name, noting(getattr(dist.ProcessGroup, name))))
+        yield
+
+
+@functools.cache
+def _can_read_reductions() -> bool:
+    return any(each.name == "op" and "ReduceOp" in str(each) for each in torch._C._jit_get_custom_class_schemas())
 
 
 def as_result_of_op(work: Any) -> Any:
@@ -87,7 +121,11 @@ def is_fake(tensor: Tensor) -> bool:
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether its elements fill a stretch of memory, in any order."""
-    return torch._prims_common.is_non_overlapping_and_dense_or_false(tensor) if tensor.numel() else True
+    common = torch._prims_common
+    test = (
+        getattr(common, "is_non_overlapping_and_dense_or_false", None) or vars(common)["is_non_overlapping_and_dense"]
+    )
+    return not tensor.numel() or test(tensor)
 
 
 def is_dtensor(value: Any) -> bool:
@@ -124,7 +162,7 @@ def watching_dtensors(around: Callable[..., Any], on_read: Callable[[Any, Tensor
                 stack.enter_context(replacing(function, stage, staticmethod(watched)))
         stack.enter_context(replacing(DTensor, "_local_tensor", property(read, slot.__set__)))
         # The caches would hand a later, equal device mesh the process groups of this one, which send nothing.
-        stack.callback(DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear)
+        stack.callback(DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear)
         stack.callback(getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", lambda: None))
         yield
 

@@ -15,7 +15,8 @@ def allocator_settings() -> dict[str, str]:
         settings["THP_MEM_ALLOC_ENABLE"] = "1"
     # A GPU's free memory then stays in one piece while sizes change, as experts' do.
     if not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"}:
-        settings["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+        # torch 2.9 warns of the old name if the new one is missing.
+        settings |= dict.fromkeys(("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"), "expandable_segments:True")
     return settings
 
 

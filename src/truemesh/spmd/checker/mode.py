@@ -52,6 +52,8 @@ class Checker(torch_tracing.DispatchMode):
         self._names: dict[int, str] = {}
         self._watched: set[int] = set()
         self._communicating: Axis | None = None
+        # Held, or torch 2.9's garbage collection may wipe the attributes of a fake tensor that autograd has saved.
+        self._untyped: list[Any] = []
         # The readings of each route's choices, by its tag; and the tags that each line made, for its recomputation.
         self._routes: dict[str, list[Type]] = {}
         self._tags_at: dict[object, list[str]] = defaultdict(list)
@@ -180,7 +182,8 @@ class Checker(torch_tracing.DispatchMode):
             if kind := torch_tracing.COLLECTIVE_KINDS.get(op):
                 sent = Collective(kind, self._communicating, tuple(args[0].shape), args[0].dtype, self.locator.last)
                 self.collectives.append(sent)
-            return op(*args, **kwargs)
+            self._untyped.append(result := op(*args, **kwargs))
+            return result
         if not torch_tracing.returns_values(op):
             return op(*args, **kwargs)
         for _, tensor in tensors_in({"": [*args, *kwargs.values()]}):

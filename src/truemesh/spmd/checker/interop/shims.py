@@ -107,6 +107,7 @@ def installed(
             for name in ("chunk", "split", "tensor_split"):
                 stack.enter_context(torch_interop.replacing(owner, name, cutting(getattr(owner, name))))
         stack.enter_context(torch_interop.gathering_with_a_plain_backward())
+        stack.enter_context(torch_interop.noting_reductions())
         stack.enter_context(torch_interop.replacing(torch, "manual_seed", seeding))
         stack.enter_context(torch_interop.replacing(torch, "tensor", literal))
         yield
