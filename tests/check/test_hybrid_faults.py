@@ -27,7 +27,8 @@ class Planting(ModelSource):
 def planted(awkward, monkeypatch):
     def recipe_with(name):
         fault = HYBRID_FAULTS[name]
-        recipe = read_recipe(None, awkward(fault.model) | mesh_keys(fault.layout))
+        # A pretrained model's miniature is read from files, as a plain source that plants nothing.
+        recipe = read_recipe(None, awkward(fault.model) | mesh_keys(fault.layout) | {"model.pretrained": False})
         recipe, source = resolve_any_batch(recipe)[:2]
         source = Planting(**vars(source) | {"name": name})
         monkeypatch.setattr("truemesh.verifier.verify.resolve_any_batch", lambda _: (recipe, source, None))

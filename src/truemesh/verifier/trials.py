@@ -153,7 +153,7 @@ def small_trials(settings: Settings, source: ModelSource, meshes: list[MeshTable
         yield trial(_SPIKES)
     # Samples, and the choices in a layer that truemesh does not know, may turn on a rounding.
     is_smooth = not first.job.has_examples and first.job.source.build(Mesh()).has_only_known_layers()
-    if (dtype := settings.train.dtype) == "bfloat16" or (dtype == "float32" and is_smooth):
+    if (dtype := settings.train.dtype) != "float64":
         yield replace(trial(_ROUNDED._replace(about=f"in {dtype}", dtype=dtype)), has_reference=is_smooth)
     for mesh in meshes[1:]:
         yield trial(LOOP._replace(about=f"on {mesh}").scaled(layers=max(2, len(mesh.stage_ranks) - 1)), mesh)
