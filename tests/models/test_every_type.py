@@ -14,6 +14,8 @@ from truemesh.errors import InputError
 from truemesh.launch import local
 from truemesh.launch.fork_server import ForkServer
 from truemesh.models.registry import FAMILIES
+from truemesh.models.source import find_model
+from truemesh.spmd import Mesh
 
 pytestmark = pytest.mark.slow
 ROWS = fixtures.documents(6)
@@ -56,10 +58,13 @@ def test_a_type_trains_as_in_transformers_or_is_refused(kind, tmp_path):
         after = -torch.cat(engine.logprobs(ROWS)).mean().item()
         engine.export(tmp_path / "export")
     assert after < expected[0]
+    model = every_type.reopened(tmp_path / "export")
     if kind not in FAMILIES:  # a family exports the published layout, which may not be transformers'
         assert exported(tmp_path / "export").keys() == exported(base).keys()
+        # The run's own attention. Another rounds otherwise, and a router's near tie may then fall the other way.
+        model.set_attn_implementation(find_model(str(base)).build(Mesh()).inner.config._attn_implementation)
     with torch.no_grad():
-        total, count = summed_loss(every_type.reopened(tmp_path / "export"), ROWS)
+        total, count = summed_loss(model, ROWS)
     assert total.item() / count == pytest.approx(after, rel=1e-5)
 
 

@@ -72,8 +72,8 @@ def test_the_language_model_loads_from_a_multimodal_folder(awkward, tmp_path, ca
 @pytest.mark.slow
 def test_the_tower_compiles_once_for_images_of_every_size(truemesh, awkward, tmp_path):
     keys = awkward("qwen3.5-vision") | mesh_keys(f"tp=2,{COMPILED}")
-    # The grid's positions, the tower's blocks, the merger, the two kinds of block and the last norm.
-    assert json.loads(truemesh("train", "--json", "--out", tmp_path, keys=keys).out)["graphs"] == 6
+    # The grid's positions, the tower's blocks, the merger and the two kinds of block. The last norm is given picks.
+    assert json.loads(truemesh("train", "--json", "--out", tmp_path, keys=keys).out)["graphs"] == 5
 
 
 @pytest.mark.slow
