@@ -7,22 +7,12 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
 from truemesh._torch import group_named
-
-
-@contextmanager
-def replacing(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """An attribute of a module or a class."""
-    own = vars(owner).get(name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        delattr(owner, name) if own is None else setattr(owner, name, own)
 
 
 @contextmanager
@@ -90,7 +80,7 @@ def noting_reductions() -> Iterator[None]:
     reducing = [name for name in vars(dist.ProcessGroup) if "reduce" in name and not name.endswith("__")]
     with ExitStack() as stack:
         for name in () if _can_read_reductions() else reducing:
-            stack.enter_context(replacing(dist.ProcessGroup, name, noting(getattr(dist.ProcessGroup, name))))
+            stack.enter_context(patch.object(dist.ProcessGroup, name, noting(getattr(dist.ProcessGroup, name))))
         yield
 
 
@@ -159,8 +149,8 @@ def watching_dtensors(around: Callable[..., Any], on_read: Callable[[Any, Tensor
         for name, function in functions.items():
             for stage in ("forward", "backward"):
                 watched = functools.partial(around, name, stage, getattr(function, stage))
-                stack.enter_context(replacing(function, stage, staticmethod(watched)))
-        stack.enter_context(replacing(DTensor, "_local_tensor", property(read, slot.__set__)))
+                stack.enter_context(patch.object(function, stage, staticmethod(watched)))
+        stack.enter_context(patch.object(DTensor, "_local_tensor", property(read, slot.__set__)))
         # The caches would hand a later, equal device mesh the process groups of this one, which send nothing.
         stack.callback(DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear)
         stack.callback(getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", lambda: None))
@@ -176,7 +166,7 @@ def gathering_with_a_plain_backward() -> Any:
         torch.distributed.reduce_scatter(own, list(grads), group=ctx.group)
         return None, own
 
-    return replacing(_AllGather, "backward", staticmethod(backward))
+    return patch.object(_AllGather, "backward", staticmethod(backward))
 
 
 def placements_of_gradient(from_local_ctx: Any) -> tuple[Any, Sequence[Any]]:

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -153,7 +154,7 @@ def followed(world: World, atoms_of: Callable[[Any], list[str]], listener: Calla
             (DeviceMesh, "get_coordinate", get_coordinate),
             (json.JSONEncoder, "default", default),
         ):
-            stack.enter_context(torch_interop.replacing(owner, name, value))
+            stack.enter_context(patch.object(owner, name, value))
         _LISTENERS.append(listener)
         stack.callback(_LISTENERS.pop)
         yield

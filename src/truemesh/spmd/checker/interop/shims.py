@@ -7,6 +7,7 @@ from itertools import takewhile
 from pathlib import Path
 from types import FrameType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -105,9 +106,9 @@ def installed(
     with ExitStack() as stack:
         for owner in (torch, Tensor):
             for name in ("chunk", "split", "tensor_split"):
-                stack.enter_context(torch_interop.replacing(owner, name, cutting(getattr(owner, name))))
+                stack.enter_context(patch.object(owner, name, cutting(getattr(owner, name))))
         stack.enter_context(torch_interop.gathering_with_a_plain_backward())
         stack.enter_context(torch_interop.noting_reductions())
-        stack.enter_context(torch_interop.replacing(torch, "manual_seed", seeding))
-        stack.enter_context(torch_interop.replacing(torch, "tensor", literal))
+        stack.enter_context(patch.object(torch, "manual_seed", seeding))
+        stack.enter_context(patch.object(torch, "tensor", literal))
         yield

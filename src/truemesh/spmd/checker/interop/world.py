@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch.distributed as dist
 
@@ -24,7 +25,7 @@ def pretended(size: int) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(torch_interop.pretended_world(size))
         for name in ("init_process_group", "destroy_process_group"):
-            stack.enter_context(torch_interop.replacing(dist, name, lambda *args, **kwargs: None))
+            stack.enter_context(patch.object(dist, name, lambda *args, **kwargs: None))
         yield
 
 
