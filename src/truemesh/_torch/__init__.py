@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ import torch
 import torch.distributed._functional_collectives  # registers the ops' shape functions
 from torch import Tensor
 from torch.utils import _pytree
+from torch.utils.checkpoint import checkpoint
 
 _aten = torch.ops.aten
 _c10d = torch.ops._c10d_functional
@@ -136,6 +138,12 @@ def compiler_settings(cache_tag: str = "") -> Iterator[None]:
         caching.patch(cache_key_tag=caching.cache_key_tag + cache_tag),
     ):
         yield
+
+
+def selective_checkpoint_options(contexts: Callable[[], Any]) -> dict[str, Any]:
+    """For `checkpoint`. What it keeps goes past any hooks on saved tensors, which newer torch must be told."""
+    taken = inspect.signature(checkpoint).parameters
+    return {"context_fn": contexts, **{name: False for name in ["respect_saved_tensors_hooks"] if name in taken}}
 
 
 def built_by_inductor(source: str) -> Any:

@@ -53,3 +53,13 @@ def can_split_backward() -> bool:
         halves.stage_backward_weight(iter([weight]), groups)
         return weight.grad is not None and weight.grad.item() == 3
     return False
+
+
+def make_room_for_gradients(param_groups: list[dict[str, Any]], dtype: torch.dtype) -> None:
+    """Before a split backward's second half, which can add to a gradient wider than its weight and cannot start one.
+
+    Newer FSDP2 gives a bfloat16 weight a gradient in `dtype`, and at times leaves its `grad_dtype` open until then.
+    """
+    for weight in (node.variable for group in param_groups for node in group["params"]):
+        if weight.grad is None and getattr(weight, "grad_dtype", weight.dtype) != weight.dtype:
+            weight.grad = torch.zeros_like(weight, dtype=dtype)

@@ -18,7 +18,7 @@ import truemesh.kernels.delta_rule
 import truemesh.kernels.grouped
 import truemesh.kernels.joint
 import truemesh.kernels.mamba  # noqa: F401  (these register the ops)
-from truemesh._torch import SUMMING_COLLECTIVES, inductor_pass, mark_varying
+from truemesh._torch import SUMMING_COLLECTIVES, inductor_pass, mark_varying, selective_checkpoint_options
 from truemesh.batch import Batch
 from truemesh.layers.head import Head
 from truemesh.layers.linear import Linear
@@ -156,7 +156,7 @@ def _recomputed(forward: Forward, block: nn.Module, mode: str) -> Forward:
     # A later run finds the compiled block in torch's cache only if this has a name, and holds no op.
     contexts: Any = partial(_keeping, is_selective, has_router)
     contexts.cache_hash = repr(contexts.args)
-    options: dict[str, Any] = {"context_fn": contexts} if is_selective or has_router else {}
+    options = selective_checkpoint_options(contexts) if is_selective or has_router else {}
 
     def recomputed(*args: Any, **kwargs: Any) -> Any:
         return checkpoint(forward, *args, use_reentrant=False, **options, **kwargs)

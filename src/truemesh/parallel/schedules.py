@@ -41,7 +41,7 @@ class Schedule:
         self, stages: list[Stage], mesh: Mesh, options: Options, count: int, crossings: list[Crossing], split: bool
     ) -> None:
         self.stages, self.count, self.crossings, self.splits_backward = stages, count, crossings, split
-        self.loss_dtype = sum_dtype(options.dtype)
+        self.sum_dtype = sum_dtype(options.dtype)
         own = [_TorchStage(self, stage, mesh) for stage in stages]
         # The loss has its scale already, so the gradients must not be divided by the number of micro-batches.
         self._torch_schedule = torch_pipelining.schedule_class(SCHEDULE_CLASSES[options.schedule])(
@@ -65,7 +65,7 @@ class _TorchStage(pipelining.PipelineStage):
         def message_after(index: int) -> Tensor:
             return schedule.crossings[index].empty_message(mesh.device).requires_grad_()
 
-        loss = torch.empty(1, dtype=schedule.loss_dtype, device=mesh.device, requires_grad=True)
+        loss = torch.empty(1, dtype=schedule.sum_dtype, device=mesh.device, requires_grad=True)
         # With both shapes given, torch does not run the stage once more to find them.
         super().__init__(
             stage.weights.model,
@@ -104,6 +104,8 @@ class _TorchStage(pipelining.PipelineStage):
         return result
 
     def _backward(self, backward_type: str, bwd_kwargs: dict, last_backward: bool) -> Any:
+        if backward_type == "weight":
+            torch_pipelining.make_room_for_gradients(bwd_kwargs["param_groups"], self.schedule.sum_dtype)
         if backward_type != "input" or self.schedule.splits_backward:
             return super().backward_maybe_with_nosync(backward_type, bwd_kwargs, last_backward)
         # For a split backward torch wraps the loss in a tuple, in which a whole one would silently pass it over.
