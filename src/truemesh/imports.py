@@ -1,6 +1,8 @@
 """Importing large libraries quickly."""
 
+import atexit
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -20,7 +22,14 @@ def importing(for_good: bool = False) -> Iterator[None]:
     finally:
         if for_good:
             gc.freeze()
+            atexit.register(_free_triton)
         elif not gc.get_freeze_count():  # this makes them old objects, which are seldom searched
             gc.freeze()
             gc.unfreeze()
         gc.enable()
+
+
+def _free_triton() -> None:
+    """Its bindings would list each object that is still frozen at the exit as a leak."""
+    if "triton" in sys.modules:
+        gc.unfreeze()

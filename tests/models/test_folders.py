@@ -4,10 +4,12 @@ import hashlib
 import io
 import json
 import os
+import pickle
 import shutil
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pydoc_data.topics import topics
 from urllib.parse import urlparse
@@ -52,7 +54,17 @@ def as_torch_files(folder, shards=1, **options):
 def test_torchs_own_files_load_alike(awkward, copy, layout, options):
     as_torch_files(copy, **options)
     keys = awkward() | {"train.steps": 1} | mesh_keys(layout)
-    assert_same(trace(keys | {"model.name": str(copy)}), trace(keys), 0)
+    if "_use_new_zipfile_serialization" in options and not _opens_safely(copy / "pytorch_model.bin"):
+        with pytest.raises(InputError, match="in the format from before torch"):
+            trace(keys | {"model.name": str(copy)})
+    else:
+        assert_same(trace(keys | {"model.name": str(copy)}), trace(keys), 0)
+
+
+def _opens_safely(path):
+    with suppress(pickle.UnpicklingError):
+        return bool(torch.load(path, weights_only=True))
+    return False
 
 
 class _MakesAFolder:

@@ -127,7 +127,13 @@ def _loaded(path: Path, *version: int) -> dict[str, Tensor]:
     """The last one stays open, since a file lists its tensors only by making them all. The oldest cannot be mapped."""
     try:
         held = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except pickle.UnpicklingError:
+    except pickle.UnpicklingError as error:
+        if "not in the zipfile format" in str(error):
+            raise InputError(
+                f"Cannot read {path}: it is damaged, or in the format from before torch 1.6, which torch "
+                f"{torch.__version__} cannot open safely. If you trust it, open it with torch.load(weights_only=False) "
+                "and save it again."
+            ) from None
         raise InputError(
             f"Cannot read {path}: it is damaged, or holds more than tensors and could run code when opened. "
             "Download or copy the model again. If you trust it, convert it with save_pretrained."

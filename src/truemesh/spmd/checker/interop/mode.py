@@ -202,9 +202,10 @@ class InteropChecker(Checker):
         site, kind = self.locator.here(), collectives.kind_of(op)
         step = self._op(op, tabled)
         step.call.args.update(kwargs if "out" in kwargs else {})
-        if kind is None and step.name.endswith(("wait_tensor", "_wrap_tensor_autograd")):
+        if kind is None and step.name.endswith(("wait_tensor", "wait_tensors", "_wrap_tensor_autograd")):
             result = op(*args, **kwargs)
-            self._store.set(result, self._store.with_notes(args[0]))
+            for arrived, sent in zip(*(_torch.flatten_tree(each)[0] for each in (result, args[0])), strict=True):
+                self._store.set(arrived, self._store.with_notes(sent))
             return result
         if kind is None:
             raise no_rule("")
