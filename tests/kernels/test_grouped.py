@@ -45,3 +45,18 @@ def test_the_op_is_registered_soundly():
         torch.tensor([2, 0, 3]),
     )
     assert set(torch.library.opcheck(grouped_linear, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("before", [1, 2, 3])
+def test_an_experts_bits_do_not_depend_on_the_rows_and_experts_before_it(before):
+    torch.manual_seed(0)
+    x, weight, grad = torch.randn(before + 3, 19), torch.randn(3, 21, 19), torch.randn(before + 3, 21)
+
+    def of(x, weight, grad, sizes):
+        x, weight = x.clone().requires_grad_(), weight.clone().requires_grad_()
+        y = grouped_linear(x, weight, torch.tensor(sizes))
+        dx, dweight = torch.autograd.grad(y, (x, weight), grad.clone())
+        return y[-3:], dx[-3:], dweight[-2:]
+
+    alone = of(x[before:], weight[1:], grad[before:], [1, 2])
+    assert all(map(torch.equal, of(x, weight, grad, [before, 1, 2]), alone))

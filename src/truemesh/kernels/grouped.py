@@ -25,7 +25,7 @@ def grouped_linear(x: Tensor, weight: Tensor, sizes: Tensor) -> Tensor:
         return out[:, : weight.shape[1]].contiguous()
     out, counts = x.new_empty(len(x), weight.shape[1]), sizes.tolist()
     for rows, matrix, result in zip(x.split(counts), weight.mT.unbind(), out.split(counts), strict=True):
-        torch.mm(rows, matrix, out=result)
+        _multiply(rows, matrix, result)
     return out
 
 
@@ -38,7 +38,7 @@ def grouped_outer(grad: Tensor, x: Tensor, sizes: Tensor) -> Tensor:
         return out[:, : grad.shape[1], : x.shape[1]].masked_fill((sizes == 0)[:, None, None], 0).contiguous()
     out, counts = x.new_empty(len(sizes), grad.shape[1], x.shape[1]), sizes.tolist()
     for left, right, result in zip(grad.T.split(counts, 1), x.split(counts), out.unbind(), strict=True):
-        torch.mm(left, right, out=result)
+        _multiply(left, right, result)
     return out
 
 
@@ -91,6 +91,18 @@ class _BiasInPlainOps(torch.autograd.Function):
         scales, bias, sizes, experts = ctx.saved_tensors
         dscales = (grad * bias.index_select(0, experts)).sum(-1, keepdim=True)
         return dscales, grouped_outer(grad, scales, sizes).squeeze(-1), None
+
+
+def _multiply(left: Tensor, right: Tensor, out: Tensor) -> None:
+    """MKL rounds by where its operands start, and that follows the other experts of a rank, and so the mesh."""
+    if _starts_aligned(left) and _starts_aligned(right) and _starts_aligned(out):
+        torch.mm(left, right, out=out)
+    else:
+        out.copy_(torch.mm(*(each if _starts_aligned(each) else each.clone() for each in (left, right))))
+
+
+def _starts_aligned(t: Tensor) -> bool:
+    return t.storage_offset() * t.itemsize % _ALIGNMENT_BYTES == 0
 
 
 def _is_fused(x: Tensor) -> bool:
