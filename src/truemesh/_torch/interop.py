@@ -62,7 +62,7 @@ _noted_reductions: list[Any] = []
 @contextmanager
 def noting_reductions() -> Iterator[None]:
     """In older torch an op cannot read the reduction that it is given, so that is noted on the way to the op."""
-    dist = torch.distributed
+    dist: Any = torch.distributed
 
     def noting(method: Callable[..., Any]) -> Callable[..., Any]:
         def noted(*args: Any, **kwargs: Any) -> Any:
@@ -86,7 +86,8 @@ def noting_reductions() -> Iterator[None]:
 
 @functools.cache
 def _can_read_reductions() -> bool:
-    return any(each.name == "op" and "ReduceOp" in str(each) for each in torch._C._jit_get_custom_class_schemas())
+    methods = torch._C._jit_get_custom_class_schemas()  # type: ignore[attr-defined]
+    return any(method.name == "op" and "ReduceOp" in str(method) for method in methods)
 
 
 def as_result_of_op(work: Any) -> Any:
@@ -111,10 +112,8 @@ def is_fake(tensor: Tensor) -> bool:
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether its elements fill a stretch of memory, in any order."""
-    common = torch._prims_common
-    test = (
-        getattr(common, "is_non_overlapping_and_dense_or_false", None) or vars(common)["is_non_overlapping_and_dense"]
-    )
+    common = vars(torch._prims_common)
+    test = common.get("is_non_overlapping_and_dense_or_false") or common["is_non_overlapping_and_dense"]
     return not tensor.numel() or test(tensor)
 
 

@@ -31,9 +31,8 @@ def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tuple[
 def backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Mask, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dq, dk, dv = map(
-        _by_token, torch_attention.cudnn_attention_backward(*_by_row(mask, grad, q, k, v, out, lse), scale=scale)
-    )
+    grads = torch_attention.cudnn_attention_backward(*_by_row(mask, grad, q, k, v, out, lse), scale=scale)
+    dq, dk, dv = map(_by_token, grads)
     return dq, dk, dv
 
 
