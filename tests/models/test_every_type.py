@@ -61,6 +61,7 @@ def test_a_type_trains_as_in_transformers_or_is_refused(kind, tmp_path):
     model = every_type.reopened(tmp_path / "export")
     if kind not in FAMILIES:  # a family exports the published layout, which may not be transformers'
         assert exported(tmp_path / "export").keys() == exported(base).keys()
+    if kind not in FAMILIES and any("expert" in name for name in model.state_dict()):
         # The run's own attention. Another rounds otherwise, and a router's near tie may then fall the other way.
         model.set_attn_implementation(find_model(str(base)).build(Mesh()).inner.config._attn_implementation)
     with torch.no_grad():
