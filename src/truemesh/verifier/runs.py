@@ -3,6 +3,7 @@
 import shutil
 import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -94,7 +95,7 @@ def _run_legs(job: Job, mesh: Mesh, watch: Watch) -> None:
             checkpoint = _taken_up(job, leg.start, mesh, keeps_caches=not is_last)
             rows, _ = continued(job.rows, job.settings, checkpoint, job.identity["data"]["data.train"])
             job = replace(job, rows=rows, checkpoint=checkpoint, is_validated=not is_last)
-        with thresholds.using(leg.thresholds), _holding_back_the_writer(watch.has_stepped):
+        with thresholds.using(leg.thresholds), _holding_back_the_writer(watch):
             run_steps(job, engine := _engine(job, mesh, watch), min(leg.stop, probed or leg.stop), shown=False)
         if probed and probed <= leg.stop:
             return
@@ -123,40 +124,51 @@ def _taken_up(job: Job, step: int, mesh: Mesh, keeps_caches: bool) -> Checkpoint
         job.run.start_from(step, "", keep_recipe=False)
         if not keeps_caches:  # they do not reach as far as a run that is made longer
             job.run.reference.unlink(missing_ok=True)
-    return _newest(job.run, mesh)
+    return _newest(job.run, step, mesh)
 
 
-def _newest(run: RunFolder, mesh: Mesh) -> Checkpoint:
+def _newest(run: RunFolder, step: int, mesh: Mesh) -> Checkpoint:
     checkpoint = gather_objects(newest_checkpoint(run.checkpoints) if mesh.rank == 0 else None)[0]
-    assert checkpoint
+    if not checkpoint or checkpoint.step != step:
+        raise SharedRunError(f"It leaves no sound checkpoint of step {step}.")
     return checkpoint
 
 
 @contextmanager
-def _holding_back_the_writer(has_stepped: threading.Event) -> Iterator[None]:
-    """A background save is written only after the next update, as that of a large model is."""
-    write, begin = Saver._write, Saver.begin
+def _holding_back_the_writer(watch: Watch) -> Iterator[None]:
+    """A background save is written after the next update, as that of a large model is.
+
+    Nothing else runs meanwhile, or what a faulty save holds would be a matter of chance.
+    """
+    write, begin, may_write = Saver._write, Saver.begin, threading.Event()
+    writes: list[Future[Any]] = []
 
     def begun(saver: Saver, step: int, state: Any, background: bool) -> None:
         saver.finish()
-        has_stepped.clear() if background else has_stepped.set()
+        may_write.clear() if background else may_write.set()
         begin(saver, step, state, background)
+        writes.extend(filter(None, [saver._written]))
 
     def held_back(*arguments: Any) -> Any:
-        has_stepped.wait(_LONGEST_HOLD_SECONDS)
+        may_write.wait(_LONGEST_HOLD_SECONDS)
         return write(*arguments)
 
+    def let_it_write() -> None:
+        may_write.set()
+        wait(writes)
+
+    watch.after_update = let_it_write
     with patch.object(Saver, "begin", begun), patch.object(Saver, "_write", held_back):
         try:
             yield
         finally:
-            has_stepped.set()
+            may_write.set()
 
 
 def _read_back(job: Job, engine: WatchedEngine, watch: Watch) -> None:
     """What the run has left: its lines, each side's last checkpoint as the other reads it, and the export."""
     trial, mesh = watch.trial, engine.mesh
-    own, state = _newest(job.run, mesh), job.saved_part(engine.state)
+    own, state = _newest(job.run, trial.steps, mesh), job.saved_part(engine.state)
     if job.validation and mesh.rank == 0:
         line = read_lines(job.run.validation)[-1]
         watch.faults += invariants.faults_in_validation(line, job.validation, trial.dtype != "float64")
@@ -171,7 +183,7 @@ def _read_back(job: Job, engine: WatchedEngine, watch: Watch) -> None:
     watch.see(trial.steps, "final state", state.pieces() | _packed(job, engine))
     for piece in state.pieces().values():
         piece.values.zero_()
-    _newest(RunFolder(trial.folder / "reference"), mesh).load(state)
+    _newest(RunFolder(trial.folder / "reference"), trial.steps, mesh).load(state)
     watch.see(trial.steps, _READ_ELSEWHERE, state.pieces(), like="final state")
     if mesh.rank == 0:
         _see_lines(job, watch)

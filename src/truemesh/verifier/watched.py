@@ -1,7 +1,6 @@
 """The real engine, watched at each stage of a step."""
 
-import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -38,7 +37,7 @@ class Watch:
     dropout: Dropout = field(default_factory=Dropout)
     # What shows without a second run, in words.
     faults: list[str] = field(default_factory=list)
-    has_stepped: threading.Event = field(default_factory=threading.Event)
+    after_update: Callable[[], None] = lambda: None
 
     def see(self, step: int, stage: str, pieces: Mapping[str, Piece], like: str = "") -> None:
         # After a rounded update, tokens may choose other experts.
@@ -121,7 +120,7 @@ class WatchedEngine(RankEngine):
             watch.faults.append(f"Step {number} leaves a gradient of {kept[0]} behind")
         if number in {leg.start for leg in watch.trial.plan.legs} and watch.comparison.is_reference:
             watch.see(number + 1, "state after resuming", self.state.pieces())
-        watch.has_stepped.set()
+        watch.after_update()
         if not watch.comparison.is_reference and watch.comparison.has_parted():
             raise SharedRunError("The runs have parted.")
         if not (watch.comparison.is_reference or self.is_rounded):
