@@ -21,6 +21,11 @@ pytestmark = pytest.mark.slow
 ROWS = fixtures.documents(6)
 # Of those that train in transformers. The test of each type holds this list to what happens.
 REFUSED = dict.fromkeys(["cpmant", "prophetnet", "xlnet"], "is not causal")
+# No tiny model of these trains on token ids in transformers, so there is nothing to compare with.
+WITHOUT_REFERENCE = {
+    *("dots3_note", "emu3", "gemma3n", "gemma4_assistant", "gemma4_unified_assistant", "mllama"),
+    *("musicgen", "musicgen_melody", "qwen4_exp", "qwen4_exp_text", "reformer"),
+}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -45,8 +50,10 @@ def _trained_in_transformers(kind, folder):
 
 @pytest.mark.parametrize("kind", every_type.TYPES)
 def test_a_type_trains_as_in_transformers_or_is_refused(kind, tmp_path):
-    if not (expected := _trained_in_transformers(kind, base := tmp_path / "base")):
-        pytest.skip("no tiny model of this type trains on token ids in transformers")
+    expected = _trained_in_transformers(kind, base := tmp_path / "base")
+    assert (expected is None) == (kind in WITHOUT_REFERENCE)
+    if expected is None:
+        return
     keys = {"train.dtype": "float32", "train.recompute": "full", "data.seq_len": 48, "optim.lr": 1e-3}
     if kind in REFUSED:
         with pytest.raises(InputError, match=REFUSED[kind]):

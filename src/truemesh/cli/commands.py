@@ -70,14 +70,12 @@ def data(arguments: Namespace) -> Outcome:
         raise InputError("--step must be a step's number. They count from 1.")
     recipe = _recipe(arguments, starts_ranks=False)
     from truemesh.data.tokenizer import Tokenizer
-    from truemesh.run import data
+    from truemesh.run import data, preparing
     from truemesh.run.reports import step_rows
     from truemesh.run.reports.data import described, dumped, figures
-    from truemesh.run.resolving import resolve_any_batch, with_runs_sources
 
     with files_as_input():
-        data.check_sources(recipe := with_runs_sources(recipe) if recipe.out else recipe)
-        settings, source, _ = resolve_any_batch(recipe)
+        settings, source = preparing.resolve_with_sources(recipe)
         corpora = data.training_corpora(settings, source)
         if arguments.step:
             own = step_rows.documents_of_step(settings, data.training_rows(settings, corpora), arguments.step)
@@ -96,14 +94,12 @@ def data(arguments: Namespace) -> Outcome:
 def prepare(arguments: Namespace) -> Outcome:
     recipe = _recipe(arguments, starts_ranks=False)
     from truemesh.api.process import callers
-    from truemesh.run import data, preparing
-    from truemesh.run.resolving import resolve_any_batch, with_runs_sources
+    from truemesh.run import preparing
 
     @files_as_input()
     def work() -> dict[str, Any]:
         part = preparing.part_named(arguments.part)
-        data.check_sources(pinned := with_runs_sources(recipe) if recipe.out else recipe)
-        return preparing.prepare(*resolve_any_batch(pinned)[:2], part)
+        return preparing.prepare(*preparing.resolve_with_sources(recipe), part)
 
     with callers(recipe.changed("train", device="cpu")) as ranks, preparing.with_every_host(ranks):
         found = ranks.once(work)

@@ -45,12 +45,20 @@ def writing_to(path: Path) -> Iterator[None]:
         ) from None
 
 
+@contextmanager
+def building(entry: Path) -> Iterator[None]:
+    """One process at a time."""
+    with writing_to(entry):
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(entry.with_name(f".{entry.name}.lock")):
+            yield
+
+
 def cached_folder(parent: Path, kind: str, key: object, build: Callable[[Path], object]) -> Path:
     """The folder for `key`, which `build` fills if no process has done so yet, or if a file of it has been touched."""
     if _is_whole(folder := parent / entry_name(kind, key)):
         return folder
-    parent.mkdir(parents=True, exist_ok=True)
-    with writing_to(folder), FileLock(parent / f".{folder.name}.lock"):
+    with building(folder):
         if not _is_whole(folder):
             staged = staging_path(folder)
             for leftover in (folder, staged):

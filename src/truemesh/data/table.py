@@ -17,11 +17,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from filelock import FileLock
 from isal.isal_zlib import crc32
 
 from truemesh.console import warn
-from truemesh.data.cache import entry_name, stamp_of, writing_to
+from truemesh.data.cache import building, entry_name, stamp_of, writing_to
 from truemesh.data.formats import zstd
 from truemesh.errors import RunError
 from truemesh.files import commit, staging_path
@@ -228,9 +227,7 @@ def cached_table(
     path = parent / entry_name(kind, key)
     if (table := Table.find(path)) and is_current(table):
         return table
-    with writing_to(parent):
-        parent.mkdir(parents=True, exist_ok=True)
-    with writing_to(path), FileLock(parent / f".{path.name}.lock"):
+    with building(path):
         if not ((table := Table.find(path)) and is_current(table)):
             writer = TableWriter(path, staging_path(path))
             try:
