@@ -14,6 +14,7 @@ from tests.tracing import assert_same, trace
 from truemesh import Engine, devices
 from truemesh.models.registry import PRESETS
 from truemesh.plan.gate import memory_bound
+from truemesh.plan.local import unmeasured
 from truemesh.plan.recomputation import choose_modes
 from truemesh.run.recipe_file import read_recipe
 from truemesh.run.resolving import resolve
@@ -61,7 +62,8 @@ def test_a_real_step_stays_under_its_budget_and_redoes_less_than_all(tmp_path, m
     within, none, full = (keys | {"train.memory_gib": budget}, keys, keys | {"train.recompute": "full"})
     peak = measure(within).peak_bytes
     assert measure(full).peak_bytes < peak < budget * 2**30 < measure(none).peak_bytes
-    assert estimate(within).memory == pytest.approx(peak, rel=0.1)
+    # With the run's own rates, since others may choose other blocks.
+    assert estimate(within, unmeasured("cpu", 1)).memory == pytest.approx(peak, rel=0.1)
     assert count_flops(within) < count_flops(full)
 
 
