@@ -103,7 +103,9 @@ def test_workers_change_neither_the_tokens_nor_what_is_said(tmp_path, small, mon
     assert not [child for child in psutil.Process().children() if child.cmdline() == psutil.Process().cmdline()]
 
 
-def test_ctrl_c_ends_the_other_readers_at_once(tmp_path, small, monkeypatch):
+def test_ctrl_c_ends_the_other_readers_at_once(tmp_path, small, monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     parent, began = os.getpid(), time.monotonic()
 
     def encode(*given):
