@@ -117,6 +117,9 @@ def test_damage_is_found_and_the_run_falls_back(truemesh, keys, run, damage):
     for step in (2, 3):
         damage(run / "checkpoints" / f"step-{step:08}")
     assert "no sound checkpoint" in truemesh("train", keys=keys, status=2).err
+    # Damage to a tensor shows only after the run has made ready to go on from the older one.
+    last = run / "checkpoints" / "step-00000003.damaged.damaged"
+    assert metrics(last if last.exists() else run) == before
 
 
 def test_a_newer_format_is_refused(truemesh, keys, run):

@@ -22,7 +22,7 @@ from truemesh.api.sampling import Request, checked_temperature
 from truemesh.api.worker import LossFailed, Worker, merged
 from truemesh.batch import NO_TARGET
 from truemesh.checkpoint.index import DamagedCheckpoint
-from truemesh.checkpoint.reading import falling_back, folder_of_step, set_aside_after
+from truemesh.checkpoint.reading import falling_back, folder_of_step
 from truemesh.console import warn
 from truemesh.data.documents import Document
 from truemesh.data.images import ImageFormat
@@ -35,7 +35,7 @@ from truemesh.launch.ranks import Answer, Rank, Ranks, no_answer
 from truemesh.launch.signals import stop_requests
 from truemesh.launch.torchrun import torchrun_ranks
 from truemesh.parallel.shard import Piece
-from truemesh.run.copy import claim_copy, is_copy, steps_anywhere
+from truemesh.run.copy import claim_copy, is_copy, set_aside_after, steps_anywhere
 from truemesh.run.folder import RunFolder
 from truemesh.run.recipe import Recipe
 from truemesh.run.recipe_file import dotted_keys, open_recipe, recipe_toml
@@ -274,7 +274,7 @@ class Engine:
                 raise InputError(f"{run.path} holds checkpoints that are not this engine's. Give save another folder.")
             if own != step or from_copy:
                 claim = claim_copy(run, settings, own or 0, from_copy)
-                set_aside_after(run.checkpoints, -1 if own is None else own - from_copy)
+                set_aside_after(run, -1 if own is None else own - from_copy)
                 run.start_from(step, recipe_toml(settings), keep_recipe=run.has_own_recipe() and own is not None)
                 identity = opened.identity | {"chats": opened.identity["chats"] or bool(self._turn_ends)}
                 self._call(Worker.save, RunFolder(run.path.resolve()), self._model_files(), identity, claim)

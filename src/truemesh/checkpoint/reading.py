@@ -18,7 +18,7 @@ from truemesh.checkpoint.places import Place, Url, names_in, read
 from truemesh.checkpoint.state import WEIGHTS, State
 from truemesh.console import warn
 from truemesh.errors import InputError, SharedRunError
-from truemesh.files import json_digest, set_aside
+from truemesh.files import json_digest
 from truemesh.parallel.ranks import from_any_rank
 from truemesh.parallel.shard import Piece
 from truemesh.spmd import Mesh
@@ -172,13 +172,6 @@ def saved_steps(parent: P) -> dict[int, P]:
 def copied_steps(parent: P) -> dict[int, P]:
     """An object store cannot rename a folder, so a copy is whole once it has its manifest."""
     return {step: folder for step, folder in saved_steps(parent).items() if (folder / MANIFEST).exists()}
-
-
-def set_aside_after(parent: Path, step: int) -> None:
-    """The damaged ones that a run fell back from must not count among those that it keeps."""
-    for later, folder in saved_steps(parent).items():
-        if later > step:
-            set_aside(folder, "damaged")
 
 
 def newest_checkpoint(

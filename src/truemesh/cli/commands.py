@@ -70,12 +70,13 @@ def data(arguments: Namespace) -> Outcome:
         raise InputError("--step must be a step's number. They count from 1.")
     recipe = _recipe(arguments, starts_ranks=False)
     from truemesh.data.tokenizer import Tokenizer
-    from truemesh.run import data, preparing
+    from truemesh.run import data
     from truemesh.run.reports import step_rows
     from truemesh.run.reports.data import described, dumped, figures
+    from truemesh.run.resolving import resolve_any_batch
 
     with files_as_input():
-        settings, source = preparing.resolve_with_sources(recipe)
+        settings, source, _ = resolve_any_batch(recipe, reads_data=True)
         corpora = data.training_corpora(settings, source)
         if arguments.step:
             own = step_rows.documents_of_step(settings, data.training_rows(settings, corpora), arguments.step)
@@ -95,11 +96,13 @@ def prepare(arguments: Namespace) -> Outcome:
     recipe = _recipe(arguments, starts_ranks=False)
     from truemesh.api.process import callers
     from truemesh.run import preparing
+    from truemesh.run.resolving import resolve_any_batch
 
     @files_as_input()
     def work() -> dict[str, Any]:
         part = preparing.part_named(arguments.part)
-        return preparing.prepare(*preparing.resolve_with_sources(recipe), part)
+        settings, source, _ = resolve_any_batch(recipe, reads_data=True)
+        return preparing.prepare(settings, source, part)
 
     with callers(recipe.changed("train", device="cpu")) as ranks, preparing.with_every_host(ranks):
         found = ranks.once(work)

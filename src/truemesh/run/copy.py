@@ -1,6 +1,7 @@
 """Where a run goes on from, its folder or its copy at checkpoint.copy_to, and whose that copy is."""
 
 import json
+import shutil
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,7 +12,7 @@ from truemesh.checkpoint.index import DamagedCheckpoint, read_object
 from truemesh.checkpoint.places import Place, copy_file, place_of
 from truemesh.checkpoint.reading import MANIFEST, Checkpoint, copied_steps, newest_checkpoint, saved_steps
 from truemesh.errors import InputError
-from truemesh.files import json_digest, write_atomically
+from truemesh.files import json_digest, set_aside, write_atomically
 from truemesh.run.folder import RunFolder
 from truemesh.run.recipe import Recipe
 
@@ -19,6 +20,17 @@ from truemesh.run.recipe import Recipe
 def checkpoint_to_resume(run: RunFolder, recipe: Recipe, damaged: Sequence[DamagedCheckpoint]) -> Checkpoint | None:
     """Changes nothing. The ranks check the tensors, and `damaged` is what they have found so far."""
     return newest_checkpoint(run.checkpoints, copies_of(run, recipe), damaged)
+
+
+def set_aside_after(run: RunFolder, step: int) -> None:
+    """The damaged checkpoints that a run fell back from must not count among those that it keeps.
+
+    Each takes along the metrics that led to it, since the one before may yet turn out damaged too.
+    """
+    for later, folder in saved_steps(run.checkpoints).items():
+        if later > step and (aside := set_aside(folder, "damaged")).is_dir():
+            for log in filter(Path.exists, (run.metrics, run.validation)):
+                shutil.copy(log, aside)
 
 
 def steps_anywhere(run: RunFolder, recipe: Recipe) -> set[int]:

@@ -13,7 +13,6 @@ from truemesh.batch import FEW_TARGETS, Batch, Picking
 from truemesh.checkpoint.copying import Claim
 from truemesh.checkpoint.index import DamagedCheckpoint
 from truemesh.checkpoint.pruning import delete_leftovers
-from truemesh.checkpoint.reading import set_aside_after
 from truemesh.console import note, warn
 from truemesh.data.collate import collate
 from truemesh.data.documents import Document
@@ -26,9 +25,9 @@ from truemesh.layers.sharing import why_no_sharing
 from truemesh.models.custom import UsersCode
 from truemesh.models.source import ModelSource
 from truemesh.run import identity
-from truemesh.run.copy import checkpoint_to_resume, claim_copy, is_copy
+from truemesh.run.copy import checkpoint_to_resume, claim_copy, is_copy, set_aside_after
 from truemesh.run.corrected_data import TARGET_RULES, with_corrected_data
-from truemesh.run.data import check_sources, training_corpora, training_rows, validation_rows, warn_of_left_out
+from truemesh.run.data import training_corpora, training_rows, validation_rows, warn_of_left_out
 from truemesh.run.dealing import picks_freely
 from truemesh.run.folder import read_lines
 from truemesh.run.layout import check_machine, check_memory
@@ -39,7 +38,7 @@ from truemesh.run.recipe_file import recipe_toml
 from truemesh.run.repacking import as_given, for_any_mesh, repacked
 from truemesh.run.reports.overview import show_overview
 from truemesh.run.reproducible import tell_of_bits
-from truemesh.run.resolving import default_warmup, resolve, with_runs_sources
+from truemesh.run.resolving import default_warmup, resolve
 from truemesh.run.settings import Settings
 from truemesh.run.setup import Setup, find_weights
 from truemesh.run.tasks.finding import task_code
@@ -149,8 +148,7 @@ def prepare_training(
     damaged: Sequence[DamagedCheckpoint] = (),
 ) -> Job:
     """Locks the run's folder until `held` closes. The folder is not changed unless the job can start."""
-    check_sources(recipe := with_runs_sources(recipe))
-    settings, source, model = resolve(recipe)
+    settings, source, model = resolve(recipe, reads_data=True)
     check_machine(settings)
     check_memory(settings, model, "train")
     if check:
@@ -193,7 +191,7 @@ def prepare_training(
     job = replace(job, claim=claim_copy(run, settings, done, from_copy := is_copy(checkpoint, run)))
     if job.claim:
         note(f"Copy   {job.claim.place}" + f", from which step {done} is read" * from_copy)
-    set_aside_after(run.checkpoints, done - from_copy)
+    set_aside_after(run, done - from_copy)
     run.start_from(done, recipe_toml(settings), keep_recipe=done == steps)
     return replace(job, is_validated=any(line["step"] == done for line in read_lines(run.validation)))
 

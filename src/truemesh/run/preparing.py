@@ -18,8 +18,6 @@ from truemesh.launch.ranks import Rank, Ranks
 from truemesh.launch.torchrun import local_ranks, torchrun_ranks
 from truemesh.models.source import ModelSource
 from truemesh.run import data
-from truemesh.run.recipe import Recipe
-from truemesh.run.resolving import resolve_any_batch, with_runs_sources
 from truemesh.run.settings import Settings
 from truemesh.run.tasks.finding import task_class
 
@@ -36,12 +34,6 @@ def part_named(text: str | None) -> Share:
     if not (match := re.fullmatch(r"(\d{1,9})/([1-9]\d{0,8})", text)) or int(match[1]) > int(match[2]):
         raise InputError(f"--part must be I/N, as in 3/16, with I from 0 to N - 1 or from 1 to N. It is {text:.40}.")
     return Share(int(match[1]) % int(match[2]), int(match[2]))
-
-
-def resolve_with_sources(recipe: Recipe) -> tuple[Settings, ModelSource]:
-    """A wrong source is refused first, since the model may take long to fetch."""
-    data.check_sources(recipe := with_runs_sources(recipe) if recipe.out else recipe)
-    return resolve_any_batch(recipe)[:2]
 
 
 def prepare(settings: Settings, model: ModelSource, part: Share) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from truemesh.models.fallback.positions import positions_of
 from truemesh.models.family import Config, is_fallback, text_of
 from truemesh.models.source import ModelSource
 from truemesh.parallel.blocks import modes_in_turn
+from truemesh.run.data import check_sources
 from truemesh.run.fallback import fit_recipe
 from truemesh.run.finding import find_source
 from truemesh.run.folder import RunFolder
@@ -34,15 +35,17 @@ from truemesh.spmd import Mesh
 _DEFAULT_SEQ_LEN = 2048
 
 
-def resolve(recipe: Recipe, resumes: bool = True) -> tuple[Settings, ModelSource, Model]:
-    """Also the model as one device would have it. Needs neither devices, weights nor data."""
+def resolve(recipe: Recipe, resumes: bool = True, reads_data: bool = False) -> tuple[Settings, ModelSource, Model]:
+    """Also the model as one device would have it. Needs neither devices nor weights."""
     task = task_class(recipe)
     check_tables(recipe)
+    run = RunFolder(user_path(_out(recipe)))
+    recipe = with_sources_of(run, recipe) if resumes else recipe
+    if reads_data:  # before the model, which may take long to fetch
+        check_sources(recipe)
     source = replace(find_source(recipe.model), freeze=recipe.model.freeze).with_mtp(recipe.model.mtp_weight)
     source = source.with_scores() if task.scores else source
-    checkpoints = RunFolder(user_path(_out(recipe))).checkpoints if resumes else None
-    recipe = with_runs_sources(recipe) if resumes else recipe
-    table, lora = resolve_lora(recipe, source, checkpoints)
+    table, lora = resolve_lora(recipe, source, run.checkpoints if resumes else None)
     recipe, source = recipe.model_copy(update={"lora": table}), replace(source, lora=lora)
     model = source.build(Mesh())
     _check_patterns(recipe, model)
@@ -58,17 +61,12 @@ def resolve(recipe: Recipe, resumes: bool = True) -> tuple[Settings, ModelSource
     return settings, source, model
 
 
-def with_runs_sources(recipe: Recipe) -> Recipe:
-    """As the run that it would resume has them."""
-    return with_sources_of(RunFolder(user_path(_out(recipe))), recipe)
-
-
-def resolve_any_batch(recipe: Recipe) -> tuple[Settings, ModelSource, Model]:
+def resolve_any_batch(recipe: Recipe, reads_data: bool = False) -> tuple[Settings, ModelSource, Model]:
     """For what does not run the training loop, and so needs no batch to have been chosen."""
     recipe = with_torchruns_ranks(recipe)
     if "batch" not in recipe.train.model_fields_set:
         recipe = recipe.changed("train", batch=batch_for(recipe, recipe.mesh.data_ranks))
-    return resolve(recipe, resumes=bool(recipe.out))
+    return resolve(recipe, resumes=bool(recipe.out), reads_data=reads_data)
 
 
 def with_torchruns_ranks(recipe: Recipe) -> Recipe:

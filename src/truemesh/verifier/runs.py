@@ -141,13 +141,14 @@ def _holding_back_the_writer(watch: Watch) -> Iterator[None]:
     Nothing else runs meanwhile, or what a faulty save holds would be a matter of chance.
     """
     write, begin, may_write = Saver._write, Saver.begin, threading.Event()
-    writes: list[Future[Any]] = []
+    written: Future[Any] | None = None
 
     def begun(saver: Saver, step: int, state: Any, background: bool) -> None:
+        nonlocal written
         saver.finish()
         may_write.clear() if background else may_write.set()
         begin(saver, step, state, background)
-        writes.extend(filter(None, [saver._written]))
+        written = saver._written
 
     def held_back(*arguments: Any) -> Any:
         may_write.wait(_LONGEST_HOLD_SECONDS)
@@ -155,7 +156,8 @@ def _holding_back_the_writer(watch: Watch) -> Iterator[None]:
 
     def let_it_write() -> None:
         may_write.set()
-        wait(writes)
+        if written:
+            wait([written])
 
     watch.after_update = let_it_write
     with patch.object(Saver, "begin", begun), patch.object(Saver, "_write", held_back):
