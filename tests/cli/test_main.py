@@ -17,6 +17,11 @@ def test_help_lists_every_key_and_imports_no_torch():
     assert not re.search(r"\| +(torch|transformers)$", result.stderr, re.MULTILINE)
 
 
+def test_a_recipe_is_read_before_torch_is_imported():
+    code = "import sys, truemesh.cli.commands; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
