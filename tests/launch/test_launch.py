@@ -110,6 +110,13 @@ def test_torchrun_gives_the_launchers_bits(truemesh, awkward, tmp_path):
     assert metrics(tmp_path / "joined") == metrics(tmp_path / "own")
 
 
+@pytest.mark.parametrize("tasks", [1, 8])
+def test_sruns_tasks_are_told_that_they_are_separate_runs(truemesh, awkward, tmp_path, monkeypatch, tasks):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", str(tasks))
+    said = truemesh("train", keys=awkward() | {"out": str(tmp_path / "run"), "train.steps": 1}).err
+    assert said.count("each is a separate run") == (tasks > 1)
+
+
 @pytest.mark.slow
 def test_torchrun_with_too_few_ranks_is_told_once(awkward, tmp_path):
     joined = _torchrun(awkward() | {"out": str(tmp_path), "mesh.dp_shard": 2, "mesh.tp": 2})

@@ -8,6 +8,7 @@ import shutil
 from typing import Literal
 
 from truemesh import devices
+from truemesh.console import warn
 from truemesh.errors import InputError
 from truemesh.launch.torchrun import torchrun_ranks
 from truemesh.layers.model import Model
@@ -30,6 +31,11 @@ def check_machine(recipe: Recipe) -> None:
         raise InputError(
             f"The mesh ({mesh}) has {mesh.ranks} ranks, but torchrun started {given}. "
             f"This would work: {_flags_for(recipe, given, mesh.tp)}."
+        )
+    if given is None and (tasks := os.environ.get("SLURM_STEP_NUM_TASKS", "1")) != "1":
+        warn(
+            f"srun started {tasks} tasks without RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, so each is a separate "
+            "run. examples/train.slurm sets them, and makes the tasks the ranks of one."
         )
     if given is None and recipe.train.device == "cuda" and mesh.ranks > (gpus := devices.gpu_count()):
         raise InputError(

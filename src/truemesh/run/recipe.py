@@ -188,7 +188,7 @@ class TrainTable(Table):
         "Compiled for a CPU, auto builds truemesh's own kernels for these and for attention.",
     )
     validate_every: int | None = _key(
-        None, "Steps between validations. There is also one at each end of the run. Default: checkpoint.every.", ge=0
+        None, "Steps between validations, or 0 for only those at the run's two ends. Default: checkpoint.every.", ge=0
     )
     patience: int = _key(0, "End the run after so many validations in a row bring no lower loss. 0 never does.", ge=0)
     min_improvement: float = _key(0.0, "What the validation loss must fall by, to count for train.patience.", ge=0)
