@@ -173,6 +173,25 @@ def test_all_ranks_fall_back_when_one_finds_damage(truemesh, keys, tmp_path, lau
 
 
 @pytest.mark.slow
+def test_damage_that_the_second_host_finds_in_the_fallback_changes_nothing(truemesh, keys, tmp_path):
+    keys |= {"mesh.dp_shard": 2, "checkpoint.keep": 2, "train.steps": 2}
+    truemesh("train", keys=keys)
+    for file in tmp_path.rglob("rank-00001-0000.safetensors"):
+        flip_a_byte(file)
+    with on_hosts([tmp_path] * 2, *COMMAND, "train", *flags(keys)) as ((said, first), (_, second)):
+        assert (first, second) == (2, 2) and "no sound checkpoint" in said, said
+    assert left_in(tmp_path / "run") == ["step-00000001", "step-00000002"] and len(metrics(tmp_path / "run")) == 2
+
+
+@pytest.mark.slow
+def test_a_copys_folder_that_the_hosts_do_not_share_is_refused(keys, tmp_path):
+    (tmp_path / "copy").mkdir()
+    apart = ["unshare", "-rm", "sh", "-c", '[ $RANK = 0 ] || mount -t tmpfs tmpfs copy; exec "$@"', "host"]
+    with on_hosts([tmp_path] * 2, *apart, *COMMAND, "train", *flags(keys | {"checkpoint.copy_to": "copy"})) as ended:
+        assert all("Rank 1 cannot see" in said and status == 2 for said, status in ended), ended
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("entry", ["train", "Engine"])
 def test_stale_folders_of_the_same_name_do_not_pass_for_a_shared_one(truemesh, keys, tmp_path, entry):
     truemesh("train", keys=keys)

@@ -10,6 +10,7 @@ from tests.fixtures import CONFIGS, documents, flags, mesh_keys, metrics, opened
 from tests.processes import started, wait_for_step
 from truemesh.checkpoint import saving
 from truemesh.checkpoint.pieces import write_pieces
+from truemesh.checkpoint.reading import saved_steps
 from truemesh.parallel.shard import Piece
 
 # 40 documents make about 22 rows, so the run crosses many epochs, and it is stopped while the rate decays.
@@ -117,9 +118,7 @@ def test_damage_is_found_and_the_run_falls_back(truemesh, keys, run, damage):
     for step in (2, 3):
         damage(run / "checkpoints" / f"step-{step:08}")
     assert "no sound checkpoint" in truemesh("train", keys=keys, status=2).err
-    # Damage to a tensor shows only after the run has made ready to go on from the older one.
-    last = run / "checkpoints" / "step-00000003.damaged.damaged"
-    assert metrics(last if last.exists() else run) == before
+    assert metrics(run) == before and list(saved_steps(run / "checkpoints")) == [2, 3]
 
 
 def test_a_newer_format_is_refused(truemesh, keys, run):

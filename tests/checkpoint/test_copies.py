@@ -110,6 +110,18 @@ def test_the_copy_stands_in_for_a_damaged_checkpoint(truemesh, keys, tmp_path):
     assert list(saved_steps(tmp_path / "run/checkpoints")) == [1, 3]
 
 
+def test_nothing_is_given_up_for_a_fallback_that_is_damaged_too(truemesh, keys, tmp_path):
+    keys |= {"checkpoint.keep": 2}
+    truemesh("train", keys=keys)
+    shutil.rmtree(tmp_path / "run/checkpoints/step-00000001")
+    for file in tmp_path.rglob("*.safetensors"):
+        flip_a_byte(file)
+    before = contents(tmp_path / "copy/checkpoints"), contents(tmp_path / "run/checkpoints"), metrics(tmp_path / "run")
+    assert "no sound checkpoint" in truemesh("train", keys=keys, status=2).err
+    after = contents(tmp_path / "copy/checkpoints"), contents(tmp_path / "run/checkpoints"), metrics(tmp_path / "run")
+    assert after == before
+
+
 def test_another_runs_copy_is_refused_and_untouched(truemesh, keys, tmp_path):
     other = keys | {"out": str(tmp_path / "other"), "checkpoint.keep": 1}
     truemesh("train", keys=keys)

@@ -88,6 +88,12 @@ def test_names_that_suggest_another_purpose_are_reported(tmp_path, capfd, files,
     assert not capfd.readouterr().err
 
 
+def test_a_file_beside_its_compressed_copy_is_reported(tmp_path, capfd):
+    assert len(names(write(tmp_path, "a.jsonl", "a.jsonl.gz", "b.jsonl.zst"))) == 3
+    said = " ".join(capfd.readouterr().err.split())
+    assert "only in their compression: a.jsonl.gz." in said
+
+
 @pytest.mark.parametrize(
     ("files", "read"),
     [

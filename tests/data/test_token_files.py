@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 
 from tests.data.megatron import write_index, write_megatron
-from tests.fixtures import VOCABULARY, write_jsonl
+from tests.fixtures import VOCABULARY, mesh_keys, write_jsonl
 from tests.s3 import s3_server
+from truemesh import train
 from truemesh.batch import NO_TARGET
+from truemesh.checkpoint.reading import saved_steps
 from truemesh.data import token_files
 from truemesh.data.packing import MOST_HELD_ROWS
 from truemesh.data.sources import DataFile, find_files
@@ -215,6 +217,22 @@ def test_what_megatron_and_dolma_keep_beside_their_tokens_is_left_out(tmp_path):
     assert [Path(name).name for name in corpus_of(tmp_path).files] == ["a.bin", "b.npy"]
 
 
+@pytest.mark.parametrize("name", ["web", "web.bin", ".", "w*", "*b"])
+@pytest.mark.parametrize(
+    "cached",
+    [
+        "web/cache/GPTDataset_indices/9f-GPTDataset-train-description.txt",
+        "web/cache/GPTDataset_indices/9f-GPTDataset-train-document_index.npy",
+        "index-cache/9f_doc_idx.npy",
+    ],
+)
+def test_a_prefix_that_megatron_has_trained_on_is_still_its_pair(tmp_path, name, cached):
+    write_megatron(tmp_path / "web", numbered([5]))
+    (tmp_path / cached).parent.mkdir(parents=True)
+    (tmp_path / cached).write_text("{}")
+    assert [Path(file.name).name for file in find_files(str(tmp_path / name))] == ["web.bin"]
+
+
 def test_faults_deep_in_a_file_are_found_as_read(tmp_path, capfd):
     tokens = np.full(200_000, 5, np.uint16)
     tokens[9::10], tokens[50_003] = END, 999
@@ -322,6 +340,20 @@ def test_an_id_that_one_rank_finds_saves_and_ends_the_run(truemesh, awkward, tmp
     assert "Traceback" not in told and "Step 24 is saved" in told
     told = truemesh("train", tmp_path / "run/recipe.toml", "--data.skip-bad").err
     assert "resumed after step 24" in told and told.count("Its document is left out") == 1
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize(
+    "mesh", ["", *(pytest.param(each, marks=pytest.mark.slow) for each in ("dp_shard=2", "dp_shard=2,pp=2"))]
+)
+def test_validation_rows_that_cannot_be_read_lose_no_step(awkward, tmp_path, mesh):
+    for name in ("a", "held"):
+        np.save(tmp_path / name, np.full(200_000 if name == "a" else 2_000, 5, np.uint16))
+    files = {"data.train": [str(tmp_path / "a.npy")], "data.validation": [str(tmp_path / "held.npy")]}
+    keys = awkward() | files | mesh_keys(mesh) | {"out": str(tmp_path / "run"), "train.validate_every": 2}
+    with pytest.raises(RunError, match=r"(?s)held\.npy.*Step 2 is saved"):
+        train(on_step=lambda _: cut(tmp_path / "held.npy", 0), **keys | {"train.steps": 4})
+    assert list(saved_steps(tmp_path / "run/checkpoints")) == [2]
 
 
 @pytest.mark.slow

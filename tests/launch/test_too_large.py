@@ -48,6 +48,14 @@ def test_refused_before_data_or_weights_are_read(truemesh, laptop, tmp_path, key
         Engine(**tables)
 
 
+@pytest.mark.timeout(60)
+def test_a_batch_that_is_given_in_tokens_is_refused(truemesh, laptop, tmp_path):
+    (tmp_path / "rows.jsonl").write_text("not JSON")
+    keys = {"model.name": "llama-tiny", "data.train": [str(tmp_path / "rows.jsonl")], "data.seq_len": 2048}
+    said = truemesh("train", "--out", tmp_path / "run", keys=keys | {"train.batch": 2**22}, status=2).err
+    assert "train.batch counts rows" in said
+
+
 def test_generate_refuses_before_the_weights_are_fetched(truemesh, laptop, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(find_model("llama-3.1-8b").config))
     assert "GiB for weights" in truemesh("generate", tmp_path, "Hello", status=2).err

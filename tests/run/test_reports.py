@@ -41,6 +41,15 @@ def test_a_report_that_fails_ends_no_run(truemesh, keys, tmp_path):
     assert (tmp_path / "loss.png").exists()
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_full_disk_under_tensorboard_gives_only_a_warning(truemesh, keys, monkeypatch):
+    def disk_full(*arguments):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("tensorboard.summary.writer.record_writer.RecordWriter.write", disk_full)
+    assert "no longer go to TensorBoard: [Errno 28]" in truemesh("train", keys=keys).err
+
+
 def test_wandb_gets_one_run_across_a_resume(truemesh, keys, tmp_path, monkeypatch):
     for name, value in {"MODE": "offline", "ERROR_REPORTING": "false"}.items():
         monkeypatch.setenv(f"WANDB_{name}", value)

@@ -81,6 +81,13 @@ def test_any_steps_rows_are_shown(truemesh, keys_for, tmp_path):
     assert [json.loads(line)["input_ids"] for line in lines.splitlines()] == [[5, 6], [5, 7]] * 2
 
 
+def test_rows_that_are_no_longer_the_runs_are_shown_with_a_warning(truemesh, keys_for):
+    truemesh("train", keys=(keys := keys_for("run", good(4))))
+    assert "warning" not in truemesh("data", "--step", 1, keys=keys).err
+    assert "train.seed" in truemesh("data", "--step", 1, keys=keys | {"train.seed": 7}).err
+    assert "not the rows that" in truemesh("data", "--step", 1, keys=keys_for("run", good(5))).err
+
+
 def test_several_in_a_row_save_and_stop_and_the_run_goes_on_after_them(truemesh, keys_for, tmp_path):
     keys = keys_for("run", [*good(4), *[BAD] * 6, *good(4)]) | {"checkpoint.every": 2, "checkpoint.keep": 1}
     assert "3 skipped steps in a row, and saved step 5" in truemesh("train", keys=keys, status=1).err

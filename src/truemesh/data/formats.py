@@ -72,9 +72,12 @@ class _StrayQuote(BadText):
     """Text follows a closing quote."""
 
 
+def without_compression(name: str) -> str:
+    return name.rpartition(".")[0] if name.lower().endswith(_COMPRESSED) else name
+
+
 def kind_of(path: Path) -> str | None:
-    name = Path(path.name.lower())
-    suffix = (name.with_suffix("") if name.suffix in _COMPRESSED else name).suffix
+    suffix = Path(without_compression(path.name).lower()).suffix
     return suffix if suffix in KINDS else None
 
 

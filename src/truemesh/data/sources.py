@@ -20,7 +20,7 @@ from truemesh.console import warn
 from truemesh.data import hub
 from truemesh.data.builtin import PYTHON_DOCS, write_python_docs
 from truemesh.data.folders import Walk
-from truemesh.data.formats import KINDS, kind_of
+from truemesh.data.formats import KINDS, kind_of, without_compression
 from truemesh.errors import InputError, did_you_mean
 from truemesh.files import refuse_lfs_pointer, user_path
 from truemesh.remote import download, is_url, listing, storage_of, without_secrets
@@ -42,7 +42,9 @@ _ABOUT_THE_DATA = re.compile(
 )
 _OF_A_TOKENIZER = re.compile(r"(tokenizer|vocab|merges|special_tokens|config)[^/]*\.(json|txt)$")
 # The orders of samples, which Megatron keeps beside its tokens.
-_OF_MEGATRON = re.compile(r"(_indexmap_[^/]*|Dataset[^/]*_index)\.npy$")
+_OF_MEGATRON = re.compile(
+    r"(_indexmap_[^/]*|Dataset[^/]*_index|\bindex-cache/[^/]*_(idx|index))\.npy$|Dataset[^/]*-description\.txt$"
+)
 # A source is listed several times before a run starts. Each command clears this.
 warn_once = functools.cache(warn)
 
@@ -188,7 +190,8 @@ def find_files(pattern: str, splits: tuple[str, ...] = ("train",), repeats: bool
     shown, walk = without_secrets(pattern), Walk(repeats)
     matches = _matches(pattern, walk)
     stem = re.sub(r"\.(bin|idx)$", "", pattern)
-    if not matches or stem != pattern:  # Megatron's pair, by its prefix or by one of the two
+    # Megatron's pair, by one of the two or by its prefix. Megatron makes that a folder, for its cache.
+    if stem != pattern or all(_OF_MEGATRON.search(file.name) for files in matches for file in files):
         pair = _matches(f"{stem}.bin", walk), _matches(f"{stem}.idx", walk)
         matches = [*pair[0], *pair[1]] or matches
     if not matches:
@@ -225,12 +228,13 @@ def find_files(pattern: str, splits: tuple[str, ...] = ("train",), repeats: bool
 
 def _of_one_kind(found: dict[str, DataFile], wants_bin: bool) -> list[DataFile]:
     """A corpus is often kept beside the tokens that were made of it, and tokens beside a licence."""
-    rows = [file for file in found.values() if not file.name.endswith((".npy", ".bin", ".idx")) and kind_of(file.path)]
+    own = [file for file in found.values() if not _OF_MEGATRON.search(file.name)]
+    rows = [file for file in own if not file.name.endswith((".npy", ".bin", ".idx")) and kind_of(file.path)]
     # Dolma writes where each document came from beside its array.
     rows = [file for file in rows if not (file.name.endswith(".csv.gz") and f"{file.name[:-7]}.npy" in found)]
     if not all(_ABOUT_THE_DATA.search(file.name) or _OF_A_TOKENIZER.search(file.name) for file in rows):
         return rows
-    tokens = [file for file in found.values() if file.has_tokens and not _OF_MEGATRON.search(file.name)]
+    tokens = [file for file in own if file.has_tokens]
     tokens = [replace(file, index=found.get(file.name.removesuffix(".bin") + ".idx")) for file in tokens]
     if not wants_bin:  # without an index, a .bin may be anything
         tokens = [file for file in tokens if file.index or file.path.suffix == ".npy"] or tokens * (not rows)
@@ -244,7 +248,11 @@ def _report_odd_names(names: list[str], pattern: str, is_validation: bool) -> No
     odd = [name[start:] for name in names if _ABOUT_THE_DATA.search(name)]
     odd += [name[start:] for name in for_another if len(for_another) < len(names)]
     what = f"{pattern} has files whose names suggest that they are not {'validation' if is_validation else 'training'}"
-    _report(odd, f"{what} data", " They are read too. To leave them out, name the others, as with a glob.")
+    advice = " They are read too. To leave them out, name the others, as with a glob."
+    _report(odd, f"{what} data", advice)
+    first = {without_compression(name): name for name in reversed(names)}
+    copies = [name[start:] for name in names if first[without_compression(name)] != name]
+    _report(copies, f"{pattern} has files whose names differ from others' only in their compression", advice)
 
 
 def _report(names: list[str], what: str, advice: str = "") -> None:

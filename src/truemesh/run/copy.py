@@ -1,20 +1,29 @@
 """Where a run goes on from, its folder or its copy at checkpoint.copy_to, and whose that copy is."""
 
 import json
-import shutil
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from truemesh.checkpoint.copying import OWNER, Claim
 from truemesh.checkpoint.index import DamagedCheckpoint, read_object
 from truemesh.checkpoint.places import Place, copy_file, place_of
-from truemesh.checkpoint.reading import MANIFEST, Checkpoint, copied_steps, newest_checkpoint, saved_steps
+from truemesh.checkpoint.reading import (
+    MANIFEST,
+    Checkpoint,
+    copied_steps,
+    newest_checkpoint,
+    read_together,
+    saved_steps,
+)
+from truemesh.data.workers import Share, on_every_host
 from truemesh.errors import InputError
 from truemesh.files import json_digest, set_aside, write_atomically
 from truemesh.run.folder import RunFolder
 from truemesh.run.recipe import Recipe
+from truemesh.spmd import Mesh
 
 
 def checkpoint_to_resume(run: RunFolder, recipe: Recipe, damaged: Sequence[DamagedCheckpoint]) -> Checkpoint | None:
@@ -22,15 +31,39 @@ def checkpoint_to_resume(run: RunFolder, recipe: Recipe, damaged: Sequence[Damag
     return newest_checkpoint(run.checkpoints, copies_of(run, recipe), damaged)
 
 
-def set_aside_after(run: RunFolder, step: int) -> None:
-    """The damaged checkpoints that a run fell back from must not count among those that it keeps.
+def stands_in(checkpoint: Checkpoint, run: RunFolder, recipe: Recipe) -> bool:
+    """Whether it takes the place of a damaged one."""
+    is_here_too = is_copy(checkpoint, run) and checkpoint.step in saved_steps(run.checkpoints)
+    return is_here_too or checkpoint.step < max(steps_anywhere(run, recipe))
 
-    Each takes along the metrics that led to it, since the one before may yet turn out damaged too.
-    """
+
+def check_stand_in(run: RunFolder, checkpoint: Checkpoint) -> None:
+    """Read all of it, on all hosts, before the newer checkpoints and their metrics are given up for it."""
+    with read_together(Mesh()):
+        if not (share_out := on_every_host.get()):
+            checkpoint.reader.check()
+            return
+        # A host has no other way to answer.
+        share_out(partial(_check_share, checkpoint, verdict := run.path / f".damage-{uuid.uuid4().hex}"))
+        if verdict.exists():
+            cause = verdict.read_text()
+            verdict.unlink()
+            raise DamagedCheckpoint(checkpoint.folder, cause)
+
+
+def _check_share(checkpoint: Checkpoint, verdict: Path, share: Share) -> None:
+    try:
+        checkpoint.reader.check(share.number, share.among)
+    except DamagedCheckpoint as fault:
+        with suppress(FileExistsError), verdict.open("x") as file:  # one host's cause is enough
+            file.write(fault.args[1])
+
+
+def set_aside_after(run: RunFolder, step: int) -> None:
+    """The damaged checkpoints that a run fell back from must not count among those that it keeps."""
     for later, folder in saved_steps(run.checkpoints).items():
-        if later > step and (aside := set_aside(folder, "damaged")).is_dir():
-            for log in filter(Path.exists, (run.metrics, run.validation)):
-                shutil.copy(log, aside)
+        if later > step:
+            set_aside(folder, "damaged")
 
 
 def steps_anywhere(run: RunFolder, recipe: Recipe) -> set[int]:

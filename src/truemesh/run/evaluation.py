@@ -2,23 +2,30 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from truemesh.batch import Batch
 from truemesh.data.rows import Rows
 from truemesh.engine import RankEngine, Scores
-from truemesh.errors import SharedRunError
+from truemesh.errors import RunError, SharedRunError
 from truemesh.launch.ranks import Rank
+from truemesh.parallel.ranks import from_any_rank
 from truemesh.run.job import Job
 from truemesh.run.reports.progress import counting, headline_figures
 from truemesh.spmd import Mesh
 
 # Asking all ranks whether to stop drains a pipeline.
 _MICRO_BATCHES_BETWEEN_POLLS = 8
+T = TypeVar("T")
 
 
 class NotFinite(SharedRunError):
     """Of a validation's loss."""
+
+
+class Unreadable(SharedRunError):
+    """Of a validation's rows."""
 
 
 def evaluate(job: Job, rank: Rank) -> dict[str, Any]:
@@ -49,14 +56,28 @@ def of_each_source(rows: Rows, measure: Callable[[Rows], dict[str, Any]]) -> dic
     return means | counts | _by_source(rows, parts)
 
 
+def in_batches(
+    rows: Rows, size: int, read: Callable[[range], T], mesh: Mesh, poll: Callable[[], object], between_polls: int = 1
+) -> Iterator[T]:
+    """What `read` makes of the indices of each `size` rows. If one rank cannot read its own, all raise Unreadable."""
+    for start in counting(range(0, len(rows), size * between_polls), "Evaluating", shown=mesh.rank == 0):
+        poll()
+        indices, batches, fault = range(len(rows))[start:][: size * between_polls], [], None
+        try:
+            batches = [read(indices[at:][:size]) for at in range(0, len(indices), size)]
+        except (RunError, OSError) as error:
+            fault = str(error)
+        if fault := from_any_rank(fault, mesh):
+            raise Unreadable(fault)
+        yield from batches
+
+
 def _micro_batches(job: Job, rows: Rows, mesh: Mesh, poll: Callable[[], object]) -> Iterator[list[Batch]]:
-    indices, train = range(len(rows)), job.settings.train
+    train = job.settings.train
     # The rows that are taken together decide each other's padding.
     batch = train.batch if train.reproducible else train.micro_batch * mesh.dp.size
-    for start in counting(indices[::batch], "Evaluating", shown=mesh.rank == 0):
-        if start // batch % _MICRO_BATCHES_BETWEEN_POLLS == 0:
-            poll()
-        yield job.share_of(rows, indices[start : start + batch], batch, mesh)
+    read = partial(job.share_of, rows, batch=batch, mesh=mesh)
+    return in_batches(rows, batch, read, mesh, poll, _MICRO_BATCHES_BETWEEN_POLLS)
 
 
 def _means(scores: Scores) -> dict[str, Any]:

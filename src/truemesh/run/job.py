@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from truemesh.batch import FEW_TARGETS, Batch, Picking
-from truemesh.checkpoint.copying import Claim
+from truemesh.checkpoint.copying import OWNER, Claim
 from truemesh.checkpoint.index import DamagedCheckpoint
 from truemesh.checkpoint.pruning import delete_leftovers
 from truemesh.console import note, warn
@@ -25,7 +25,14 @@ from truemesh.layers.sharing import why_no_sharing
 from truemesh.models.custom import UsersCode
 from truemesh.models.source import ModelSource
 from truemesh.run import identity
-from truemesh.run.copy import checkpoint_to_resume, claim_copy, is_copy, set_aside_after
+from truemesh.run.copy import (
+    check_stand_in,
+    checkpoint_to_resume,
+    claim_copy,
+    is_copy,
+    set_aside_after,
+    stands_in,
+)
 from truemesh.run.corrected_data import TARGET_RULES, with_corrected_data
 from truemesh.run.data import training_corpora, training_rows, validation_rows, warn_of_left_out
 from truemesh.run.dealing import picks_freely
@@ -105,8 +112,10 @@ class Job(Setup):
         return with_end_tokens(self.source.files, turn_ends)
 
     def shared_paths(self) -> list[Path]:
-        own = [path for part in self.rows.parts for path in part.shared_paths()]
-        return own + [self.run.recipe] * self.writes + super().shared_paths()
+        parts = [part for rows in (self.rows, self.validation) if rows for part in rows.parts]
+        own = [path for part in parts for path in part.shared_paths()] + [self.run.recipe] * self.writes
+        copy = [self.claim.place / OWNER] if self.claim and isinstance(self.claim.place, Path) else []
+        return own + copy + super().shared_paths()
 
     def micro_batches(self, step: int, mesh: Mesh) -> list[Batch]:
         """This rank's share of the rows of `step` (from 1)."""
@@ -162,6 +171,8 @@ def prepare_training(
         rows, corrected = continued(job.rows, settings, corrected, job.identity["data"]["data.train"])
         job = replace(job, rows=rows)
         identity.check_resumable(corrected, job.identity)
+        if stands_in(checkpoint, run, settings):
+            check_stand_in(run, checkpoint)
         if corrected is not checkpoint and "steps" in recipe.train.model_fields_set:
             # The run's own recipe has its length in both units, and an epoch may now have other rows.
             recipe, settings = recipe.changed("train", epochs=None), settings.changed("train", epochs=None)

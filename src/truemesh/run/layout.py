@@ -20,6 +20,8 @@ from truemesh.run.settings import Settings
 # What a rank has of its own, at least: bytes, and files that are open in the process that it is forked from.
 _RANK_BYTES, _RANK_FILES = 40 * 2**20, 3
 _LONGEST_ROW = 2**20
+# Of a batch's four int64 tensors.
+_TOKEN_BYTES = 32
 
 
 def check_machine(recipe: Recipe) -> None:
@@ -75,6 +77,9 @@ def check_memory(settings: Settings, model: Model, use: Literal["train", "eval",
     advice = advice if copies > 1 and settings.lora.base != "nf4" else "Use a smaller model, or more devices."
     advice = advice if of_weights > of_rows else "Lower data.seq_len or train.micro_batch, or use more devices."
     require_room(needs, train.device, mesh.ranks, f"{advice} `truemesh plan` shows what fits where.")
+    if trains and is_taken:  # a step's rows are made ready together
+        rows = {f"a step's {train.batch:,} rows": train.batch * seq_len / mesh.data_ranks / mesh.cp * _TOKEN_BYTES}
+        require_room(rows, train.device, mesh.ranks, "train.batch counts rows of data.seq_len tokens, and not tokens.")
 
 
 def check_mesh(recipe: Recipe, config: Config) -> None:

@@ -17,7 +17,7 @@ from truemesh.errors import RunError, SharedRunError
 from truemesh.launch.ranks import Rank
 from truemesh.parallel.ranks import from_any_rank, highest
 from truemesh.run import skipping, stopping
-from truemesh.run.evaluation import NotFinite, figures_of, source_lines
+from truemesh.run.evaluation import NotFinite, Unreadable, figures_of, source_lines
 from truemesh.run.folder import Line, append_line, read_lines
 from truemesh.run.job import Job
 from truemesh.run.reports.profiling import profiled
@@ -134,6 +134,9 @@ def _validate_if_due(task: Task, saves: Saves, last: int, speaks: bool) -> bool:
         return False
     try:
         means, is_best, stops = task.validate(job.validation), False, False
+    except Unreadable as error:
+        saves.save()
+        raise SharedRunError(f"{error}" + f"\nStep {step} is saved." * (step > 0)) from None
     except NotFinite as error:
         if step in (0, last):  # to stop there loses nothing
             raise

@@ -72,8 +72,8 @@ class Setup:
             fault = from_any_rank(f"Rank {mesh.rank} {unseen[0]}" if unseen else None, mesh)
         if fault:
             raise InputError(
-                f"{fault}. Put out, data.cache and the model (HF_HOME, for the hub's) on a file system that all hosts "
-                "share."
+                f"{fault}. Put out, data.cache, the model (HF_HOME, for the hub's) and any folder for "
+                "checkpoint.copy_to on a file system that all hosts share."
             )
         return mesh
 

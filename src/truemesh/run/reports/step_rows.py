@@ -7,7 +7,7 @@ from rich.text import Text
 
 from truemesh.batch import NO_TARGET
 from truemesh.checkpoint.reading import newest_checkpoint
-from truemesh.console import printable
+from truemesh.console import printable, warn
 from truemesh.data.example_corpus import ExampleCorpus
 from truemesh.data.rows import Rows
 from truemesh.data.tokenizer import Tokenizer
@@ -21,8 +21,12 @@ from truemesh.run.settings import Settings
 
 def documents_of_step(settings: Settings, rows: Rows, step: int) -> list[dict[str, Any]]:
     """As the run in the recipe's folder had them, whose mixture may have changed on a resume."""
-    if checkpoint := newest_checkpoint(RunFolder(user_path(settings.out)).checkpoints):
-        rows, _ = continued(rows, settings, checkpoint, identity.of_rows(settings, rows)["data"]["data.train"])
+    # As on a resume, its tensors are not read.
+    if checkpoint := newest_checkpoint(RunFolder(user_path(settings.out)).checkpoints, damaged=()):
+        now = identity.of_rows(settings, rows)["data"]
+        rows, checkpoint = continued(rows, settings, checkpoint, now["data.train"])
+        if changed := [key for key, value in now.items() if checkpoint.identity["data"].get(key, value) != value]:
+            warn(f"These are not the rows that {settings.out} had: {' and '.join(changed)} changed since.")
     return [
         {"row": number, "where": place, "input_ids": ids, "labels": labels}
         for number, index in enumerate(settings.rows_of_step(step), 1)

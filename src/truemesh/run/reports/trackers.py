@@ -5,6 +5,7 @@ A thread of the launcher feeds them from the run's files, so no rank waits for o
 
 import importlib.util
 import json
+import os
 import threading
 import time
 import uuid
@@ -114,26 +115,32 @@ def _new_lines(path: Path) -> Iterator[list[dict[str, Any]]]:
 
 
 class _TensorBoard:
+    """Without a SummaryWriter, whose own thread would print a traceback on a full disk."""
+
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.writer: Any = None
+        self.path = folder / f"events.out.tfevents.{int(time.time())}.{os.getpid()}.truemesh"
+        self.has_begun = False
 
     def add(self, lines: list[Line]) -> None:
-        if self.writer is None:
-            from torch.utils.tensorboard import SummaryWriter
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
 
+        events, now = [], time.time()
+        if not self.has_begun:
             # Written anew, since a killed run's events may end before its checkpoint, or after.
-            for old in self.folder.glob("events.out.tfevents.*.truemesh"):
+            self.path.parent.mkdir(exist_ok=True)
+            for old in self.path.parent.glob("events.out.tfevents.*.truemesh"):
                 old.unlink()
-            self.writer = SummaryWriter(self.folder, max_queue=1000, filename_suffix=".truemesh")
+            events, self.has_begun = [Event(wall_time=now, file_version="brain.Event:2")], True
         for step, values in lines:
-            for name, value in values.items():
-                self.writer.add_scalar(name, value, step)
-        self.writer.flush()
+            scalars = [{"tag": name, "simple_value": value} for name, value in values.items()]
+            events.append(Event(wall_time=now, step=step, summary={"value": scalars}))
+        with self.path.open("ab") as file:
+            for event in events:
+                RecordWriter(file).write(event.SerializeToString())
 
     def close(self) -> None:
-        if self.writer:
-            self.writer.close()
+        pass
 
 
 class _Wandb:

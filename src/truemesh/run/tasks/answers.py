@@ -22,9 +22,8 @@ from truemesh.models.fallback.model import has_plain_head
 from truemesh.models.family import is_fallback
 from truemesh.models.source import ModelSource
 from truemesh.parallel.exact import exact_total
-from truemesh.run.evaluation import of_each_source
+from truemesh.run.evaluation import in_batches, of_each_source
 from truemesh.run.job import Job
-from truemesh.run.reports.progress import counting
 from truemesh.run.tasks.packed import Answers, PackedExamples
 from truemesh.run.tasks.reference import Reference
 from truemesh.run.tasks.task import MakeInput, Task, Worked
@@ -144,9 +143,8 @@ class AnswersTask(Task):
 
     def _validate(self, rows: Rows) -> dict[str, Any]:
         totals, counts, size = dict[str, float](), Counter[int](), self.settings.train.batch
-        for start in counting(range(0, len(rows), size), "Evaluating", shown=self.mesh.rank == 0):
-            self.poll()
-            packed, answers = self._packed(examples := self.with_values(rows.examples(range(len(rows))[start:][:size])))
+        for batch in in_batches(rows, size, rows.examples, self.mesh, self.poll):
+            packed, answers = self._packed(examples := self.with_values(batch))
             kinds, results = self._kinds(answers[0], self.engine), self.engine.logprobs(packed.batches)
             terms = [
                 torch.stack([*self._sums(each, answers[at], self.mesh).values()]) for at, each in enumerate(results)

@@ -17,9 +17,9 @@ from truemesh.engine import RankEngine
 from truemesh.errors import InputError
 from truemesh.parallel.ranks import gather_objects
 from truemesh.run.data import tokenizer_of
+from truemesh.run.evaluation import in_batches
 from truemesh.run.folder import Line, append_lines
 from truemesh.run.job import Job
-from truemesh.run.reports.progress import counting
 from truemesh.run.tasks.task import BadStep
 from truemesh.sampling import Sample, Sampling, sample, text_of
 
@@ -68,10 +68,8 @@ class Rollouts:
     def validate(self, rows: Rows, poll: Callable[[], object]) -> dict[str, Any]:
         """With the same seeds each time. The loss is the negative reward."""
         groups, size = list[Group](), self.job.settings.train.batch
-        for start in counting(range(0, len(rows), size), "Evaluating", shown=self.is_first):
-            poll()
-            prompts = rows.examples(range(len(rows))[start:][:size])
-            groups += self._grouped(prompts, self._lines(prompts, "validation", start))
+        for number, prompts in enumerate(in_batches(rows, size, rows.examples, self.engine.mesh, poll)):
+            groups += self._grouped(prompts, self._lines(prompts, "validation", number * size))
         if "reward" not in (found := figures(groups)):
             raise BadStep(f"Every reward returned None for every sample of {rows.parts[0].corpus.name}.")
         tokens = sum(len(line["completion_ids"]) for group in groups for line in group.lines)
