@@ -102,6 +102,7 @@ def test_a_file_beside_its_compressed_copy_is_reported(tmp_path, capfd):
         ("a.txt model.bin embeddings.npy", "a.txt"),
         ("a.bin a.idx gpt2-merges.txt tokenizer.json", "a.bin"),
         ("a.bin b.bin", "a.bin b.bin"),
+        ("MyDataset-description.txt", "MyDataset-description.txt"),
     ],
 )
 def test_a_folder_is_read_as_rows_or_as_tokens(tmp_path, capfd, files, read):

@@ -43,7 +43,8 @@ _ABOUT_THE_DATA = re.compile(
 _OF_A_TOKENIZER = re.compile(r"(tokenizer|vocab|merges|special_tokens|config)[^/]*\.(json|txt)$")
 # The orders of samples, which Megatron keeps beside its tokens.
 _OF_MEGATRON = re.compile(
-    r"(_indexmap_[^/]*|Dataset[^/]*_index|\bindex-cache/[^/]*_(idx|index))\.npy$|Dataset[^/]*-description\.txt$"
+    r"(_indexmap_[^/]*|Dataset[^/]*_index|\bindex-cache/[^/]*_(idx|index))\.npy$"
+    r"|\b[0-9a-f]+-\w+Dataset(-\w+)?-description\.txt$"
 )
 # A source is listed several times before a run starts. Each command clears this.
 warn_once = functools.cache(warn)
