@@ -1,4 +1,4 @@
-"""The private parts of torch that the checker and the planner need, to follow a step op by op."""
+"""The private parts of torch that the checker, the verifier and the planner need, to follow a step op by op."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -56,6 +56,11 @@ def running_autograd_node() -> int | None:
 
 def newest_autograd_node() -> int:
     return torch.autograd._get_sequence_nr() - 1
+
+
+def run_cpu_kernel(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Past all dispatch modes, which so see the ops that a custom op is made of."""
+    return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
 
 
 def schema_of(op: Any) -> Any:

@@ -135,7 +135,7 @@ def _yarn(frequencies: Tensor, settings: Settings) -> tuple[Tensor, float]:
     if settings.get("truncate", True):
         fast, slow = math.floor(fast), math.ceil(slow)
     fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)
-    kept = 1 - (torch.arange(pairs, device="cpu") - fast) / (slow - fast or 1e-3)
+    kept = 1 - (torch.arange(pairs, dtype=torch.float32, device="cpu") - fast) / (slow - fast or 1e-3)
 
     gain = settings.get("attention_factor")
     if gain is None:

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from truemesh.layers.parameter import share
 from truemesh.spmd import Mesh
@@ -17,6 +17,9 @@ SHALLOW = 4
 _MOST_KEPT_EXPERTS = 16
 # More than a byte can count.
 _MANY_EXPERTS = 288
+# Which of its sizes a miniature has as the original does. Each takes in the one before: the "heads" are all of a
+# layer's sizes but for the widths of its matrices.
+TrueSizes = Literal["none", "heads", "widths", "all"]
 
 
 def traits(sizes: Mapping[str, int]) -> set[str]:
@@ -53,6 +56,7 @@ class Fit:
     window: int = 5
     least_vocabulary: int = 67
     keeps_experts: bool = False
+    true_sizes: TrueSizes = "none"
 
     @property
     def tp(self) -> int:

@@ -1,6 +1,7 @@
 """A config of a few thousand parameters a layer that takes the same paths through the code as the original."""
 
 import itertools
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,11 @@ from truemesh.models.registry import FAMILIES
 _HEAD_DIM = 8
 # A norm over a few features meets values near 0, and with a smaller one would blow their rounding up.
 _NORM_EPS = 1e-2
+# The keys that stay small beside true sizes.
+_OF_DEPTH_OR_TOKENS = "layer|first_k_dense|sparse_step|pattern|vocab|token_id|_eps"
+# A recurrent head's state is as large as a matrix.
+_OF_WIDTH = "hidden_size|intermediate|_rank|latent|linear_num|mamba_num|n_groups"
+_STILL_SMALL = {"widths": _OF_DEPTH_OR_TOKENS, "heads": f"{_OF_DEPTH_OR_TOKENS}|{_OF_WIDTH}"}
 
 
 def miniature(config: Config, fit: Fit) -> dict[str, Any] | None:
@@ -24,7 +30,10 @@ def _of_family(family: Family, config: Config, fit: Fit) -> dict[str, Any] | Non
     if family.text:
         text = _of_family(family.text, config["text_config"], fit)
         outer = {**config, "text_config": text}
-        return text and {**outer, **family.shrink(outer, fit)}
+        return text and {**outer, **(family.shrink(outer, fit) if fit.true_sizes != "all" else {})}
+    calmer = {key: max(config[key], _NORM_EPS) for key in config.keys() & {"rms_norm_eps", "layer_norm_epsilon"}}
+    if fit.true_sizes == "all":
+        return {**config, **calmer}
     layers = [layer_config(config, index) for index in range(len(config.get("layer_types", ())))]
     if not (found := _heads(config["num_attention_heads"], [config, *layers], fit)):
         return None
@@ -44,7 +53,7 @@ def _of_family(family: Family, config: Config, fit: Fit) -> dict[str, Any] | Non
     }
     for key in config.keys() & {"bos_token_id", "eos_token_id"}:  # transformers warns of those past the vocabulary
         small[key] = None if config[key] is None else 2
-    small |= {key: max(config[key], _NORM_EPS) for key in config.keys() & {"rms_norm_eps", "layer_norm_epsilon"}}
+    small |= calmer
     if config.get("intermediate_size"):
         small["intermediate_size"] = fit.width(config["intermediate_size"], 37)
     small |= (own := family.shrink(config, fit))
@@ -64,6 +73,16 @@ def _of_family(family: Family, config: Config, fit: Fit) -> dict[str, Any] | Non
         small["per_layer_config"] = {str(index): of_kinds[kind] for index, kind in enumerate(small["layer_types"])}
     if config.get("sliding_window"):
         small["sliding_window"] = min(config["sliding_window"], fit.window)
+    return small if fit.true_sizes == "none" else _with_true_sizes(small, config, layers, fit)
+
+
+def _with_true_sizes(small: dict[str, Any], config: Config, layers: list[Config], fit: Fit) -> dict[str, Any]:
+    small |= {key: value for key, value in config.items() if not re.search(_STILL_SMALL[fit.true_sizes], key)}
+    if not config["hidden_size"] % (heads := config["num_attention_heads"]):  # which transformers may insist on
+        small["hidden_size"] = share(small["hidden_size"], heads) * heads
+    for index, own in (small.get("per_layer_config") or {}).items():
+        true = layers[config["layer_types"].index(small["layer_types"][int(index)])]
+        own |= {key: true[key] for key in own}
     return small
 
 

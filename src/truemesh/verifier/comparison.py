@@ -63,6 +63,11 @@ class Finding(NamedTuple):
     error: float
     rank: int
 
+    def __str__(self) -> str:
+        what = self.stage if self.name == self.stage else f"{self.stage} ({self.name})"
+        amount = f"by {self.error:.1e} of its size" if math.isfinite(self.error) else "entirely"
+        return f"the {what}: it differs {amount}"
+
 
 @dataclass
 class Comparison:

@@ -1,10 +1,13 @@
 """What is read from a run's last checkpoint by one process, and what that should be."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
+from torch import Tensor
 
 from truemesh.checkpoint.reading import Checkpoint
 from truemesh.console import console
@@ -28,6 +31,11 @@ _FILES = 3
 def merged_weights(engine: RankEngine, lora: Lora | None) -> dict[str, Piece]:
     """Of an engine on one device."""
     own = {name: shard.piece(shard.tensor).values for name, shard in engine.shards.items()}
+    weights = with_adapters_merged(own, lora) | engine.model.saved_buffers()
+    return {name: Piece.whole(values) for name, values in weights.items()}
+
+
+def with_adapters_merged(own: Mapping[str, Tensor], lora: Lora | None) -> dict[str, Tensor]:
     weights = {name: values.to(torch.float64, copy=True) for name, values in own.items() if not is_adapter(name)}
     for name, values in own.items():
         if lora and name.endswith(".lora_B"):
@@ -36,7 +44,7 @@ def merged_weights(engine: RankEngine, lora: Lora | None) -> dict[str, Piece]:
             weights[adapted_by(name, down.shape)] += lora.scale * values @ down
         elif lora and name.endswith(TOKEN_ROWS):
             weights[adapted_by(name, values.shape)][list(lora.tokens)] += values
-    return {name: Piece.whole(values) for name, values in (weights | engine.model.saved_buffers()).items()}
+    return weights
 
 
 def whole_state(checkpoint: Checkpoint) -> dict[str, Piece]:
@@ -48,19 +56,21 @@ def whole_state(checkpoint: Checkpoint) -> dict[str, Piece]:
 
 def exported_weights(checkpoint: Checkpoint, source: ModelSource, folder: Path) -> dict[str, Piece]:
     """As a run that starts from the export would have them."""
-    model = replace(source, lora=None, mxfp4=False).build(Mesh())
-    pieces = _zeros(model)
+    size = sum(map(math.prod, _plain(source).shapes().values())) * torch.float64.itemsize
     with console.capture():  # what there is to say of the export is for `truemesh export` to say
-        export(merged(checkpoint), folder, None, sum(piece.values.nbytes for piece in pieces.values()) // _FILES)
-        if is_custom(source.config):
-            return {
-                name: Piece.whole(each)
-                for path in folder.glob("*.safetensors")
-                for name, each in load_file(path).items()
-            }
-        pretrained = weights_of(read_from(folder, source), model)
+        export(merged(checkpoint), folder, None, size // _FILES)
+    return weights_in(folder, source)
+
+
+def weights_in(folder: Path, source: ModelSource) -> dict[str, Piece]:
+    """Of a Hugging Face folder."""
+    if is_custom(source.config):
+        files = map(load_file, folder.glob("*.safetensors"))
+        return {name: Piece.whole(each) for file in files for name, each in file.items()}
+    with console.capture():
+        pretrained = weights_of(read_from(folder, source), model := _plain(source))
     assert pretrained
-    pretrained.load_weights(pieces)
+    pretrained.load_weights(pieces := _zeros(model))
     return pieces
 
 
@@ -72,6 +82,10 @@ def adapted_weights(checkpoint: Checkpoint, source: ModelSource, folder: Path) -
         adapted = WholeWeights.of_adapter(folder, source.name)
     adapted.fill((name, piece) for name, piece in pieces.items() if name in adapted.entries)
     return pieces
+
+
+def _plain(source: ModelSource) -> Model:
+    return replace(source, lora=None, mxfp4=False).build(Mesh())
 
 
 def _zeros(model: Model) -> dict[str, Piece]:

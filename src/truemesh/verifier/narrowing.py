@@ -1,49 +1,113 @@
-"""Whole numbers that pass through a dtype that cannot hold them, such as positions above 256 in bfloat16.
+"""Work in a dtype that is too narrow for it. One device may do that too, and in bfloat16 it hides among the rounding.
 
-One device may do that too, and in bfloat16 it hides among the rounding. It does not look into kernels or the backward.
+So each op is held to rules, in kernels and in their backward too.
 """
 
-import traceback
-from collections.abc import Callable, Sequence
+import sys
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
+from types import FrameType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
+from truemesh._torch import tracing
 from truemesh.console import warn
 
+_OURS = Path(__file__).parents[1]
 _WHOLE = (torch.bool, torch.int32, torch.int64)
-_NARROW = (torch.int8, torch.uint8, torch.int16, torch.float16, torch.bfloat16)
-_CASTS = {Tensor.to, Tensor.type, Tensor.type_as, Tensor.char, Tensor.byte, Tensor.short, Tensor.half, Tensor.bfloat16}
-_SUMS = {Tensor.sum, torch.sum, Tensor.cumsum, torch.cumsum}
+_HALF = (torch.float16, torch.bfloat16)
+_NARROW = (torch.int8, torch.uint8, torch.int16, *_HALF)
+_CASTS = {"_to_copy", "copy"}
+_ARITHMETIC = {"add", "sub", "mul", "div"}
+_COUNTS = {"sum", "cumsum", "arange"}
+# They turn a small error into a large one, sum many terms, or choose between close values.
+_DELICATE = {
+    *("exp", "expm1", "log", "log1p", "logsumexp", "logaddexp", "_softmax", "_log_softmax", "softplus", "rsqrt"),
+    *("sqrt", "cos", "sin", "cumsum", "cumprod", "mean", "topk", "sort", "linalg_solve_triangular"),
+}
+_ADDS = {"add", "addmm", "addcmul", "baddbmm", "index_add", "scatter_add"}
+# A layer adds a few terms to its output, such as a bias and an adapter's. More are a running sum.
+_MOST_TERMS = 3
+# These handle losses, metrics and the optimizer's state, and no activation. Muon's own work is in the run's dtype.
+_NEVER_ROUNDS = ("run/", "engine.py", "parallel/metrics.py", "optim/adamw.py", "optim/gradients.py", "optim/balance.py")
 
 
-class Narrowing(TorchFunctionMode):
-    """The first in truemesh's code is added to `faults`. Other code may mean it, so that gets only a warning."""
+class Narrowing(tracing.DispatchMode):
+    """The first in truemesh's code is added to `faults`. Other code may mean it, and is warned only of whole numbers."""
 
     def __init__(self, faults: list[str], speaks: bool) -> None:
         super().__init__()
         self.faults, self.speaks, self.has_found = faults, speaks, False
+        # How many terms have been added at each offset.
+        self.terms = WeakKeyDictionary[torch.UntypedStorage, Counter[int]]()
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        result = func(*args, **(kwargs := kwargs or {}))
-        if self.has_found or not (args and (func in _CASTS or func in _SUMS)):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op.namespace == "truemesh":
+            with self:
+                return tracing.run_cpu_kernel(op, args, kwargs)
+        result = op(*args, **kwargs)
+        if self.has_found or type(result) is not Tensor or result.dtype not in _NARROW or op.is_view or result.is_meta:
             return result
-        if getattr(result, "dtype", None) in _NARROW and args[0].dtype in _WHOLE and not result.is_meta:
-            true = func(*args, **kwargs | {"dtype": torch.int64}) if func in _SUMS else args[0]
-            if len(changed := true[true.double() != result.double()]):
-                self._report(f"{int(changed[0])} does not fit in {result.dtype}", traceback.extract_stack()[-2])
+        name = op.overloadpacket.__name__.rstrip("_")
+        if lost := _lost_number(name, op, args, kwargs, result):
+            self._report(f"{lost} does not fit in {result.dtype}", warns=True)
+        elif result.dtype in _HALF and (what := self._imprecise(name, args, result)):
+            self._report(f"{what} in {result.dtype}", warns=False)
         return result
 
-    def _report(self, what: str, caller: traceback.FrameSummary) -> None:
-        text = f"{what}, at {caller.filename}:{caller.lineno}"
-        if Path(caller.filename).is_relative_to(Path(__file__).parents[1]):
+    def _imprecise(self, name: str, args: Sequence[Any], result: Tensor) -> str | None:
+        if name in _DELICATE:
+            return f"{name.lstrip('_')} is worked out"
+        if name in _CASTS and args[name == "copy"].dtype in (torch.float32, torch.float64):
+            file = _in_truemesh(_caller())
+            return "A loss, a metric or the optimizer's state is held" if file.startswith(_NEVER_ROUNDS) else None
+        if name in ("zero", "fill", "copy"):
+            self.terms.pop(result.untyped_storage(), None)
+        if name in _ADDS and result is args[0]:
+            terms = self.terms.setdefault(result.untyped_storage(), Counter())
+            terms[int(result.storage_offset())] += 1
+            return "A running sum is kept" if terms[int(result.storage_offset())] > _MOST_TERMS else None
+        return None
+
+    def _report(self, what: str, warns: bool) -> None:
+        if not (caller := _caller()) or _in_truemesh(caller).startswith("verifier/"):
+            return
+        text = f"{what}, at {caller.f_code.co_filename}:{caller.f_lineno}"
+        if _in_truemesh(caller):
             self.faults.append(text)
             self.has_found = True
-        elif self.speaks:
+        elif warns and self.speaks:
             warn(f"{text}.")
             self.speaks = False
+
+
+def _lost_number(name: str, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor) -> int | None:
+    """A whole number that the result's dtype has changed."""
+    wholes = [each for each in args[:2] if isinstance(each, Tensor) and each.dtype in _WHOLE]
+    if name in _COUNTS and "dtype" in kwargs and (wholes or all(type(each) is int for each in args)):
+        wholes = [op(*args, **kwargs | {"dtype": torch.int64})]
+    elif name not in _CASTS | _ARITHMETIC:
+        return None
+    changed = (each[each.double() != each.to(result.dtype).double()] for each in wholes)
+    return next((int(each[0]) for each in changed if len(each)), None)
+
+
+def _caller() -> FrameType | None:
+    """The innermost frame outside torch and this file. None for the ops of torch's own derivatives."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_filename.startswith((__file__, *torch.__path__, str(_OURS / "_torch"))):
+        if frame.f_code.co_name == tracing.AUTOGRAD_ENGINE_FRAME:
+            return None
+        frame = frame.f_back
+    return frame
+
+
+def _in_truemesh(frame: FrameType | None) -> str:
+    """Its file's path within the package, or else nothing."""
+    path = Path(frame.f_code.co_filename if frame else "")
+    return path.relative_to(_OURS).as_posix() if path.is_relative_to(_OURS) else ""

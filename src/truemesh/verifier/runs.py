@@ -47,8 +47,13 @@ def run_reference(trial: Trial, probed: int | None = None) -> Recording:
     keeps_rows = bool(probed) or not trial.job.source.small
     job = _in_folder(plain_job(trial.job, keeps_rows), trial, f"reference{probed or ''}")
     watch = Watch(trial, Comparison(trial.folder, True, 0, TOLERANCES[trial.dtype]), probed)
-    whole = [thresholds.OF_BOTH, thresholds.NONE] if job.source.small else []
-    with thresholds.using(*whole), drawing_rough(), watch.dropout.replaced(), adamw_by_its_formula():
+    whole = thresholds.NONE if job.source.small else {}
+    with (
+        thresholds.using(trial.shared_thresholds, whole),
+        drawing_rough(),
+        watch.dropout.replaced(),
+        adamw_by_its_formula(),
+    ):
         engine, last = _engine(job, job.connect(), watch), probed or (trial.steps if trial.dtype == "float64" else 1)
         run_steps(replace(job, validation=None), engine, last, shown=False)
         if probed or not trial.plan.goes_to_the_end:
@@ -69,9 +74,9 @@ def run_layout(trial: Trial, probed: int | None, rank: Rank) -> Outcome | None:
     mesh = job.connect()
     comparison = Comparison(trial.folder, False, mesh.rank, TOLERANCES[trial.dtype])
     watch = Watch(trial, comparison, probed)
-    with thresholds.using(thresholds.OF_BOTH if job.source.small else {}), drawing_rough(), watch.dropout.replaced():
+    with thresholds.using(trial.shared_thresholds), drawing_rough(), watch.dropout.replaced():
         try:
-            with Narrowing(watch.faults, mesh.rank == 0) if trial.plan.has_large_numbers else nullcontext():
+            with Narrowing(watch.faults, mesh.rank == 0) if trial.plan.watches_dtypes else nullcontext():
                 _run_legs(job, mesh, watch)
         except SharedRunError:
             if not comparison.wrong:

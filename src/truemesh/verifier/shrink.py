@@ -13,7 +13,7 @@ from truemesh.models import custom
 from truemesh.models.config import config_file, defining_keys
 from truemesh.models.fallback.trial import trial_of
 from truemesh.models.family import has_tower, is_fallback, text_of
-from truemesh.models.fit import Fit, closest, traits
+from truemesh.models.fit import Fit, TrueSizes, closest, traits
 from truemesh.models.miniature import miniature
 from truemesh.models.source import ModelSource
 from truemesh.models.tokens import GENERATION_CONFIG
@@ -46,6 +46,7 @@ class Scale(NamedTuple):
     is_wide: bool = False
     # Whether it has as many passes as it may, and not as few as will do.
     has_most_passes: bool = False
+    true_sizes: TrueSizes = "none"
 
 
 def small_source(settings: Settings, source: ModelSource, mesh: MeshTable, scale: Scale) -> ModelSource | None:
@@ -63,7 +64,7 @@ def small_source(settings: Settings, source: ModelSource, mesh: MeshTable, scale
         block = _PACKED_BLOCK if scale.is_wide and (source.mxfp4 or settings.lora.base == "nf4") else 1
         meshes = Mesh(**settings.mesh.layout), Mesh(**mesh.layout)
         fit = Fit(*meshes, experts, scale.layers, block, scale.window, scale.vocabulary, scale.is_wide)
-        if not (config := miniature(source.config, fit)):
+        if not (config := miniature(source.config, replace(fit, true_sizes=scale.true_sizes))):
             return None
     files = default_processor_files(config) if has_tower(config) else dict(source.files)
     files.pop(RECORD, None)

@@ -31,6 +31,7 @@ from truemesh.verifier.meshes import USUAL_RANKS
 from truemesh.verifier.random_weights import as_pretrained
 from truemesh.verifier.shrink import MOST_PASSES, Scale, shrink, small_source
 from truemesh.verifier.thresholds import Thresholds
+from truemesh.verifier.true_sizes import truest_scale
 from truemesh.verifier.varied_rows import Step, VariedRows
 from truemesh.verifier.weight_files import has_weights
 
@@ -56,11 +57,18 @@ class Plan(NamedTuple):
     compiles: bool = False
     # In standard deviations. A large negative number makes a spike of every step that has two before it.
     skip_spikes: float = 0.0
+    # Whether transformers then runs its export. One whose model and rows are no larger than another's need not.
+    meets_transformers: bool = False
 
     @property
     def has_large_numbers(self) -> bool:
         """Of tokens, positions or experts: more than a byte can count."""
-        return max(self.scale.tokens, self.scale.vocabulary) > 256 or self.scale.is_wide
+        scale = self.scale
+        return max(scale.tokens, scale.vocabulary) > 256 or scale.is_wide or scale.true_sizes != "none"
+
+    @property
+    def watches_dtypes(self) -> bool:
+        return self.dtype == "bfloat16" or self.scale.is_wide
 
     def scaled(self, **sizes: Any) -> "Plan":
         return self._replace(scale=self.scale._replace(**sizes))
@@ -82,15 +90,22 @@ LOOP = Plan(
         Step(),
     ),
     goes_to_the_end=True,
+    meets_transformers=True,
 )
 _MANY_LAYERS = LOOP._replace(legs=[Leg(0, 1)], steps=(Step(),)).scaled(layers=DEEP, micro_batch=1, passes=1)
 # Past every threshold of tokens on a CPU.
 LONG_ROWS = Plan(
-    "", Scale(2, 1100, 900, 300, 1, 1, is_wide=True), [Leg(0, 2)], (_FULL_STEP, Step(length="filled", targets="few"))
+    "",
+    Scale(2, 1100, 900, 300, 1, 1, is_wide=True),
+    [Leg(0, 2)],
+    (_FULL_STEP, Step(length="filled", targets="few")),
+    meets_transformers=True,
 )
 _ONE_STEP = Plan("", LOOP.scale._replace(layers=2, micro_batch=1, passes=1), [Leg(0, 1)], (Step(),))
 # More than 16 bits can count. A vocabulary of up to so many tokens is little more than the other trials have.
 _LARGE_VOCABULARY, _SMALL_VOCABULARY = 70_000, 4096
+_TRUE_SIZES = _ONE_STEP._replace(legs=[Leg(0, 1), Leg(1, 2)], steps=(_FULL_STEP, Step()), meets_transformers=True)
+_WITH_TRUE = {"heads": "with the true heads", "widths": "with the true widths", "all": "with the whole model"}
 # The second leg must find the first one's losses, and leave out its spike.
 _SPIKES = _ONE_STEP._replace(about="with spikes", legs=[Leg(0, 3), Leg(3, 4)], skip_spikes=-10.0)
 # Past the whole numbers that bfloat16 has.
@@ -117,9 +132,15 @@ class Trial:
     def steps(self) -> int:
         return self.plan.legs[-1].stop
 
+    @property
+    def shared_thresholds(self) -> Thresholds:
+        """A larger model is past the true ones, and would take long to draw in small blocks."""
+        return thresholds.OF_BOTH if self.job.source.small and not self.plan.has_large_numbers else thresholds.TRUE
+
 
 def full_trial(settings: Settings, source: ModelSource, folder: Path) -> Trial:
-    plan = LOOP._replace(legs=[leg._replace(thresholds=thresholds.TRUE) for leg in LOOP.legs])
+    legs = [leg._replace(thresholds=thresholds.TRUE) for leg in LOOP.legs]
+    plan = LOOP._replace(legs=legs, meets_transformers=False)
     return Trial(plan, _job(settings, source, plan, validates=False), folder)
 
 
@@ -127,7 +148,8 @@ def small_trials(settings: Settings, source: ModelSource, meshes: list[MeshTable
     """Each is made when its turn comes."""
 
     def trial(plan: Plan, mesh: MeshTable = meshes[0]) -> Trial:
-        tokens = max(_SHORTEST_ROW, min(plan.scale.tokens, longest))
+        most = longest if plan.scale.true_sizes == "none" else settings.data.seq_len
+        tokens = max(_SHORTEST_ROW, min(plan.scale.tokens, most))
         plan = plan.scaled(layers=max(plan.scale.layers, kinds), tokens=tokens)
         return _small_trial(settings, source, mesh, plan, Path(tempfile.mkdtemp(dir=folder)))
 
@@ -143,8 +165,12 @@ def small_trials(settings: Settings, source: ModelSource, meshes: list[MeshTable
     if longest > 2 * LOOP.scale.tokens:
         yield trial(LONG_ROWS._replace(about=f"with rows of about {longest} tokens"))
     vocabulary = min(text_of(source.config)["vocab_size"], _LARGE_VOCABULARY)
-    if vocabulary > _SMALL_VOCABULARY and not (is_custom(source.config) or is_fallback(source.config)):
-        yield trial(_ONE_STEP._replace(about=f"with a vocabulary of {vocabulary:,}").scaled(vocabulary=vocabulary))
+    is_of_family = not (is_custom(source.config) or is_fallback(source.config))
+    if vocabulary > _SMALL_VOCABULARY and is_of_family:
+        plan = _ONE_STEP._replace(about=f"with a vocabulary of {vocabulary:,}", meets_transformers=True)
+        yield trial(plan.scaled(vocabulary=vocabulary))
+    if is_of_family and (scale := truest_scale(settings, source, meshes[0], LOOP.scale._replace(layers=kinds))):
+        yield trial(_TRUE_SIZES._replace(about=_WITH_TRUE[scale.true_sizes], scale=scale))
     if (passes := min(settings.micro_batches, MOST_PASSES)) > first.job.settings.micro_batches:
         yield trial(
             _ONE_STEP._replace(about=f"with {passes} micro-batches").scaled(passes=passes, has_most_passes=True)
@@ -156,7 +182,12 @@ def small_trials(settings: Settings, source: ModelSource, meshes: list[MeshTable
     if (dtype := settings.train.dtype) != "float64":
         yield replace(trial(_ROUNDED._replace(about=f"in {dtype}", dtype=dtype)), has_reference=is_smooth)
     for mesh in meshes[1:]:
-        yield trial(LOOP._replace(about=f"on {mesh}").scaled(layers=max(2, len(mesh.stage_ranks) - 1)), mesh)
+        yield trial(
+            LOOP._replace(about=f"on {mesh}", meets_transformers=False).scaled(
+                layers=max(2, len(mesh.stage_ranks) - 1)
+            ),
+            mesh,
+        )
 
 
 def _small_trial(settings: Settings, source: ModelSource, mesh: MeshTable, plan: Plan, folder: Path) -> Trial:

@@ -21,6 +21,7 @@ from truemesh.run.recipe import MeshTable, Recipe
 from truemesh.run.resolving import resolve_any_batch
 from truemesh.run.settings import Settings
 from truemesh.verifier import gaps
+from truemesh.verifier.against_transformers import NotCompared, fault_against_transformers, has_counterpart
 from truemesh.verifier.comparison import STAGES, Finding
 from truemesh.verifier.meshes import USUAL_RANKS, small_meshes
 from truemesh.verifier.probe import first_parting
@@ -66,7 +67,7 @@ def verify(
         difference = runner.first_difference([first]) or runner.first_difference(trials)
         if not difference and settings.model.pretrained and is_at_hand(source):
             difference = fault_in_slices(source)
-        left = [] if difference else gaps.of_miniature(settings, source, first, lost)
+        left = [] if difference else gaps.of_miniature(settings, source, first, lost) + runner.not_covered
         return Verdict(runner.max_error, difference, shrunk, left)
 
 
@@ -83,6 +84,7 @@ class _Runner(ExitStack):
         self.seconds, self.locate = seconds, locate
         self.max_error: float | None = 0.0
         self.mesh: MeshTable | None = None
+        self.not_covered: list[str] = []
 
     def first_difference(self, trials: Iterable[Trial]) -> str | None:
         for trial in trials:
@@ -111,7 +113,18 @@ class _Runner(ExitStack):
             self.max_error = max(self.max_error, error) if math.isfinite(error) else None
         if wrong:
             return self._describe(trial, min(wrong, key=lambda finding: (finding.step, STAGES.index(finding.stage))))
-        return faults[0] if faults else None
+        return faults[0] if faults else self._against_transformers(trial)
+
+    def _against_transformers(self, trial: Trial) -> str | None:
+        if not (trial.plan.meets_transformers and has_counterpart(trial.job.source)) or self.not_covered:
+            return None
+        try:
+            return fault_against_transformers(trial)
+        except NotCompared as cause:
+            self.not_covered.append(f"a comparison with transformers, which fails with {cause}")
+            return None
+        except Exception as failure:
+            return self._failed("The layout runs, and one device does not export or run its checkpoint.", failure)
 
     def _failed(self, which: str, failure: Exception) -> str:
         self.max_error, is_told = None, isinstance(failure, InputError | RunError)
@@ -133,9 +146,7 @@ class _Runner(ExitStack):
         return outcome
 
     def _describe(self, trial: Trial, first: Finding) -> str:
-        what = first.stage if first.name == first.stage else f"{first.stage} ({first.name})"
-        amount = f"by {first.error:.1e} of its size" if math.isfinite(first.error) else "entirely"
-        text = f"At step {first.step} the first difference is in the {what}: it differs {amount}, on rank {first.rank}."
+        text = f"At step {first.step} the first difference is in {first}, on rank {first.rank}."
         # Examples are packed to suit the mesh, so their activations cannot be compared token by token.
         # Nor can those of a reproducible run, whose ranks take turns and have empty micro-batches.
         can_probe = trial.dtype == "float64" and not (trial.job.has_examples or trial.job.settings.train.reproducible)

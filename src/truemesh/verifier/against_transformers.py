@@ -1,0 +1,187 @@
+"""A trial's export, run by transformers. That shares no code with truemesh, so it shows what one device has wrong too."""
+
+import itertools
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from truemesh.batch import NO_TARGET
+from truemesh.checkpoint.reading import Checkpoint, newest_checkpoint
+from truemesh.console import console
+from truemesh.data.collate import collate
+from truemesh.data.documents import Document
+from truemesh.data.images import ImageFormat
+from truemesh.engine import RankEngine
+from truemesh.errors import first_line
+from truemesh.hf.export import export
+from truemesh.layers.mtp import MTP
+from truemesh.models.custom import is_custom
+from truemesh.models.fallback.config import quietly
+from truemesh.models.fallback.float64 import in_float64
+from truemesh.models.family import is_fallback, text_of
+from truemesh.models.registry import family_of
+from truemesh.models.source import ModelSource
+from truemesh.parallel.shard import Piece
+from truemesh.run.finding import merged
+from truemesh.run.folder import RunFolder
+from truemesh.run.job import Job
+from truemesh.run.recipe import MeshTable
+from truemesh.spmd import Mesh
+from truemesh.verifier import exports
+from truemesh.verifier.comparison import TOLERANCES, Comparison
+from truemesh.verifier.trials import Trial
+
+DIFFERS = "One device does not match transformers"
+_MOST_WITH_IMAGES = 4
+_MAMBA_CHUNK = 16
+
+
+class NotCompared(Exception):
+    """transformers cannot run the model here."""
+
+
+def has_counterpart(source: ModelSource) -> bool:
+    """A model without a family is transformers' own, and a reward model has no cross-entropy."""
+    return not (is_custom(source.config) or is_fallback(source.config) or source.scores)
+
+
+def fault_against_transformers(trial: Trial) -> str | None:
+    """After the layout's run, from its last checkpoint: the loss and the gradients of a few documents."""
+    checkpoint = newest_checkpoint(RunFolder(trial.folder / "layout").checkpoints)
+    assert checkpoint
+    job, folder = trial.job, trial.folder / "transformers"
+    with console.capture():
+        export(merged(checkpoint), folder, torch.float64, shard_bytes=1 << 32)
+    rows, form = _rows(job), job.source.image_format(None)
+    try:
+        with quietly(), _without_progress_bars(), in_float64():
+            loss, lacking = _run_in_transformers(folder, [*itertools.chain(*rows)], form)
+    except Exception as error:  # it may be too old for the model, or want kernels that need a GPU
+        raise NotCompared(f"{type(error).__name__}: {first_line(error)}") from None
+    if lacking:
+        return f"{DIFFERS}, which finds no {min(lacking)} in the export."
+
+    # Both sides work out RoPE's angles in float64, or their roundings would now and then choose other experts.
+    with in_float64():
+        engine = _plain_engine(job, checkpoint)
+        batch = collate(rows, job.settings.data.seq_len, Mesh(), form, job.source.mtp_depths)
+        own = engine.forward_backward([batch]).loss
+    of_merged = exports.weights_in(folder / "gradients", replace(job.source, mtp_depths=0))
+    gradients = _through_adapters(engine, job.source, of_merged)
+    theirs, ours = (Comparison(folder, is_theirs, 0, TOLERANCES["float64"]) for is_theirs in (True, False))
+    theirs.see(1, "loss", {"loss": Piece.whole(loss)})
+    theirs.see(1, "gradient", {name: Piece.whole(grad) for name, grad in gradients.items()})
+    ours.see(1, "loss", {"loss": Piece.whole(own)})
+    ours.see(1, "gradient", {name: _gradient_of(engine, name) for name in reversed(gradients)})
+    return f"{DIFFERS}. The first difference is in {ours.wrong[0]}." if ours.has_parted() else None
+
+
+def _rows(job: Job) -> list[list[Document]]:
+    """One document that fills its row, three that share one, and some of the trial's that have images."""
+    length, draw = job.settings.data.seq_len, np.random.default_rng(0)
+    form, vocab_size = job.source.image_format(None), text_of(job.source.config)["vocab_size"]
+    text = np.setdiff1d(np.arange(vocab_size), [form.token] if form else [])
+
+    def document(size: int) -> Document:
+        return Document(draw.choice(text, size), np.where(draw.random(size) < 0.8, draw.choice(text, size), NO_TARGET))
+
+    rows = [[document(length)], [document(size) for size in (length // 8 + 1, 2, length // 4)]]
+    return rows + [[each] for each in itertools.islice(_with_whole_images(job), _MOST_WITH_IMAGES)]
+
+
+def _with_whole_images(job: Job) -> Iterator[Document]:
+    form = job.source.image_format(None)
+    for index in range(len(job.rows) * 2) if form and not job.has_examples else ():
+        for document in job.rows[index]:
+            tokens = sum(image.grid[0] * image.grid[1] for image in document.images)
+            if form and tokens and tokens == (document.tokens == form.token).sum():
+                yield document
+
+
+def _run_in_transformers(folder: Path, documents: list[Document], form: ImageFormat | None) -> tuple[Tensor, set[str]]:
+    """Each document alone. Returns the loss and the weights that it lacks, and saves the gradients as a model."""
+    import transformers
+
+    auto = transformers.AutoModelForImageTextToText if form else transformers.AutoModelForCausalLM
+    config = transformers.AutoConfig.from_pretrained(folder)
+    text = config.get_text_config()
+    if hasattr(text, "chunk_size"):  # Mamba's, which takes memory by its square and leaves the result as it is
+        text.chunk_size = _MAMBA_CHUNK
+    # Its fused attention has no softcap, and its grouped matmul no float64.
+    ways = {"attn_implementation": "eager"} if getattr(text, "attn_logit_softcapping", None) else {}
+    ways |= {"experts_implementation": "eager"}
+    model, report = auto.from_pretrained(folder, config=config, dtype=torch.float64, output_loading_info=True, **ways)
+    count, losses = sum(int((each.targets != NO_TARGET).sum()) for each in documents), []
+    for document in documents:
+        tokens, targets = (torch.tensor(each, dtype=torch.int64) for each in document[:2])
+        logits = model(tokens[None], use_cache=False, **_image_inputs(document, form)).logits[0]
+        losses.append(F.cross_entropy(logits, targets, ignore_index=NO_TARGET, reduction="sum") / count)
+        losses[-1].backward()
+    for parameter in model.parameters():
+        parameter.data = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+    model.generation_config = transformers.GenerationConfig()  # it refuses to save some that it has read
+    model.save_pretrained(folder / "gradients")
+    shutil.copy(folder / "config.json", folder / "gradients")
+    return torch.stack(losses).sum().detach(), set(report["missing_keys"])
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    from transformers.utils import logging
+
+    with ExitStack() as stack:
+        if logging.is_progress_bar_enabled():
+            stack.callback(logging.enable_progress_bar)
+            logging.disable_progress_bar()
+        yield
+
+
+def _image_inputs(document: Document, form: ImageFormat | None) -> dict[str, Any]:
+    if not (form and document.images):
+        return {}
+    patches = [form.patches(image.path, image.grid) for image in document.images]
+    grids = [[1, *(side * form.merge_size for side in image.grid)] for image in document.images]
+    return {
+        "pixel_values": torch.from_numpy(np.concatenate(patches)).double(),
+        "image_grid_thw": torch.tensor(grids),
+        "mm_token_type_ids": torch.from_numpy(document.tokens == form.token).int()[None],
+    }
+
+
+def _plain_engine(job: Job, checkpoint: Checkpoint) -> RankEngine:
+    """Without what transformers lacks: dropout in adapters, other losses, and in some families a routing bias."""
+    settings = job.settings.model_copy(update={"mesh": MeshTable()})
+    settings = settings.changed("train", compile="none", recompute="none", reproducible=False)
+    plain = replace(job, settings=settings, checkpoint=checkpoint, source=replace(job.source, mtp_weight=0.0))
+    engine = plain.build_engine(Mesh(), trains=False)
+    engine.model.eval()
+    for router in () if family_of(job.source.config).has_routing_bias else engine.model.routers:
+        for bias in router.buffers():
+            bias.zero_()
+    return engine
+
+
+def _through_adapters(engine: RankEngine, source: ModelSource, of_merged: Mapping[str, Piece]) -> dict[str, Tensor]:
+    """The gradients of what is trained, from those of the merged weights."""
+    own = {name: shard.piece(shard.tensor).values.detach() for name, shard in engine.shards.items()}
+    trained = {
+        name: own[name].requires_grad_()
+        for name, shard in engine.shards.items()
+        if shard.parameter.requires_grad and not name.startswith(MTP)
+    }
+    weights = exports.with_adapters_merged(own, source.lora)
+    total = sum((weights[name] * of_merged[name].values).sum() for name in weights.keys() & of_merged.keys())
+    return dict(zip(trained, torch.autograd.grad(total, [*trained.values()]), strict=True)) if trained else {}
+
+
+def _gradient_of(engine: RankEngine, name: str) -> Piece:
+    shard = engine.shards[name]
+    return shard.piece(torch.zeros_like(shard.tensor) if shard.grad is None else shard.grad)
