@@ -100,7 +100,7 @@ _NO_THRESHOLDS = {
     "optim": "newton_schulz muon repeatable",
     "checkpoint": "reading",
     "spmd": "mesh",
-    "sampling": "setting",
+    "sampling": "",
 }
 
 

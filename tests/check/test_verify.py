@@ -171,7 +171,7 @@ def test_it_tries_a_large_vocabulary(monkeypatch):
 
 def test_a_whole_number_that_is_rounded_is_a_fault_in_our_code_and_a_warning_in_other_code(capfd):
     faults, cast = [], "torch.arange(300).to(torch.bfloat16)"
-    with Narrowing(faults, speaks=True):
+    with Narrowing(faults):
         torch.arange(257).bfloat16(), torch.ones(255, dtype=torch.bool).sum(dtype=torch.uint8)
         assert not capfd.readouterr().err
         torch.ones(256, dtype=torch.bool).sum(dtype=torch.uint8)

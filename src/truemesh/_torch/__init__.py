@@ -21,6 +21,9 @@ _c10d = torch.ops._c10d_functional
 # the ones that the sharding types call for, so they are used only inside our autograd functions.
 SUMMING_COLLECTIVES = (_c10d.all_reduce.default, _c10d.reduce_scatter_tensor.default)
 
+# What the first `torch.compile` of a process imports, in about two seconds.
+COMPILER_MODULES = ("torch._dynamo.backends.common", "torch._inductor.pattern_matcher", "torch._inductor.debug")
+
 
 def all_reduce(x: Tensor, op: str, group: str) -> Tensor:
     return wait_for(_c10d.all_reduce(x.contiguous(), op, group))

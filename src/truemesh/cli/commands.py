@@ -289,11 +289,13 @@ def _recipe(
     os.environ.update(allocator_settings())
     is_fresh, has_ranks = "torch" not in sys.modules, recipe.mesh.ranks > 1 and not torchrun.torchrun_ranks()
     with _importing_torch():
+        from truemesh._torch import COMPILER_MODULES
         from truemesh.launch.process import tune_process
         from truemesh.run.resolving import device_type
 
         if starts_ranks and has_ranks and (on_cpus or device_type(recipe) == "cpu"):
-            warm_up(forks, is_fresh=is_fresh)
+            compiles = recipe.train.compile != "none" if recipe.train.compile else device_type(recipe) != "cpu"
+            warm_up(forks, *COMPILER_MODULES * compiles, is_fresh=is_fresh)
     tune_process(device_type(recipe), torchrun.local_ranks())
     _import_modules(arguments)
     return recipe

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from truemesh import devices
@@ -99,7 +98,7 @@ def transposed_weights(engine: RankEngine, setting: Setting, sequences: int, max
         setting.has_cache and setting.holds_weights and min(sequences, max_tokens) >= _WORTH_A_COPY,
     )
     # Otherwise the layers are handed their weights by a weight engine.
-    are_at_hand = mesh.dp_cp.size == 1 and engine.options.dtype == torch.float32
+    are_at_hand = mesh.dp_cp.size == 1 and engine.options.dtype == sum_dtype(engine.options.dtype)
     wanted = pays and are_at_hand and not devices.is_gpu(mesh.device)
     layers = [layer for layer in engine.model.modules() if wanted and isinstance(layer, Linear | Head)]
     layers = [layer for layer in layers if not layer.declarations["weight"].packing]

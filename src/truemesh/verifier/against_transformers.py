@@ -1,4 +1,4 @@
-"""A trial's export, run by transformers. That shares no code with truemesh, so it shows what one device has wrong too."""
+"""A trial's export, run by transformers. That shares no code with us, so it shows what one device has wrong too."""
 
 import itertools
 import shutil
@@ -69,10 +69,10 @@ def fault_against_transformers(trial: Trial) -> str | None:
     if lacking:
         return f"{DIFFERS}, which finds no {min(lacking)} in the export."
 
+    engine = _plain_engine(job, checkpoint)
+    batch = collate(rows, job.settings.data.seq_len, Mesh(), form, job.source.mtp_depths)
     # Both sides work out RoPE's angles in float64, or their roundings would now and then choose other experts.
     with in_float64():
-        engine = _plain_engine(job, checkpoint)
-        batch = collate(rows, job.settings.data.seq_len, Mesh(), form, job.source.mtp_depths)
         own = engine.forward_backward([batch]).loss
     of_merged = exports.weights_in(folder / "gradients", replace(job.source, mtp_depths=0))
     gradients = _through_adapters(engine, job.source, of_merged)
@@ -158,12 +158,12 @@ def _image_inputs(document: Document, form: ImageFormat | None) -> dict[str, Any
 
 def _plain_engine(job: Job, checkpoint: Checkpoint) -> RankEngine:
     """Without what transformers lacks: dropout in adapters, other losses, and in some families a routing bias."""
-    settings = job.settings.model_copy(update={"mesh": MeshTable()})
+    family, settings = family_of(job.source.config), job.settings.model_copy(update={"mesh": MeshTable()})
     settings = settings.changed("train", compile="none", recompute="none", reproducible=False)
-    plain = replace(job, settings=settings, checkpoint=checkpoint, source=replace(job.source, mtp_weight=0.0))
-    engine = plain.build_engine(Mesh(), trains=False)
+    source = replace(job.source, mtp_weight=0.0, builder=replace(family, build=in_float64()(family.build)))
+    engine = replace(job, settings=settings, checkpoint=checkpoint, source=source).build_engine(Mesh(), trains=False)
     engine.model.eval()
-    for router in () if family_of(job.source.config).has_routing_bias else engine.model.routers:
+    for router in () if family.has_routing_bias else engine.model.routers:
         for bias in router.buffers():
             bias.zero_()
     return engine

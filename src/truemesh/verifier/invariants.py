@@ -14,6 +14,7 @@ from truemesh.verifier.comparison import TOLERANCES
 _LIMIT = TOLERANCES["float64"].limit
 # So many random float32 values are nearly all different.
 _MOST_DRAWS = 1 << 18
+_EPOCHS = 6
 
 
 def copy_of(state: State) -> dict[str, Tensor]:
@@ -32,6 +33,20 @@ def faults_in_draws(state: State) -> list[str]:
     drawn = torch.cat([torch.zeros(0), *(shard.piece(shard.tensor).values.flatten().cpu() for shard in shards)])
     drawn = drawn[:_MOST_DRAWS]
     return ["The initial weights repeat their random numbers"] * (len(drawn.unique()) < 0.9 * len(drawn))
+
+
+def faults_in_epochs(rows: Rows, is_shuffled: bool) -> list[str]:
+    """Of each source's first few."""
+    for part in rows.parts:
+        count = len(part)
+        epochs = [[part.where(epoch * count + index) for index in range(count)] for epoch in range(_EPOCHS)]
+        if any(sorted(each) != sorted(epochs[0]) for each in epochs):
+            return ["An epoch does not have the rows that the first one has"]
+        # A few rows may fall into the same order by chance, but not every time.
+        fewest = _EPOCHS if count >= 12 else 2 if count >= 4 else 1
+        if is_shuffled and len({repr(each) for each in epochs}) < fewest:
+            return ["Two epochs have their rows in the same order"]
+    return []
 
 
 def faults_in_samples(metrics: Mapping[str, Tensor]) -> list[str]:

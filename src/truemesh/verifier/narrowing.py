@@ -37,11 +37,11 @@ _NEVER_ROUNDS = ("run/", "engine.py", "parallel/metrics.py", "optim/adamw.py", "
 
 
 class Narrowing(tracing.DispatchMode):
-    """The first in truemesh's code is added to `faults`. Other code may mean it, and is warned only of whole numbers."""
+    """The first in truemesh's code is added to `faults`. Other code may mean it: it is warned, of whole numbers."""
 
-    def __init__(self, faults: list[str], speaks: bool) -> None:
+    def __init__(self, faults: list[str]) -> None:
         super().__init__()
-        self.faults, self.speaks, self.has_found = faults, speaks, False
+        self.faults, self.has_found, self.has_warned = faults, False, False
         # How many terms have been added at each offset.
         self.terms = WeakKeyDictionary[torch.UntypedStorage, Counter[int]]()
 
@@ -81,9 +81,9 @@ class Narrowing(tracing.DispatchMode):
         if _in_truemesh(caller):
             self.faults.append(text)
             self.has_found = True
-        elif warns and self.speaks:
+        elif warns and not self.has_warned:
             warn(f"{text}.")
-            self.speaks = False
+            self.has_warned = True
 
 
 def _lost_number(name: str, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor) -> int | None:

@@ -1,5 +1,6 @@
 """The weights that `verify` makes up. Zero biases and unit norms would hide bugs, such as a bias added twice."""
 
+import copy
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -17,15 +18,19 @@ from truemesh.engine import RankEngine
 from truemesh.layers.model import Model
 from truemesh.layers.parameter import normal
 from truemesh.layers.router import ROUTING_BIAS, Router
+from truemesh.models.config import config_file
 from truemesh.models.fallback.weights import conversions_of
 from truemesh.models.family import is_fallback
 from truemesh.models.registry import family_of
 from truemesh.models.source import ModelSource
+from truemesh.models.weight_files import is_by_token
 from truemesh.parallel.initialise import draw, initialise
 from truemesh.parallel.options import Options
 from truemesh.parallel.shard import Piece, Shard
 from truemesh.run import setup
 from truemesh.spmd import Mesh
+
+_NEW_TOKENS = 2
 
 
 @contextmanager
@@ -53,7 +58,9 @@ def router_weights(model: Model) -> list[str]:
     return [f"{name}.weight" for name, module in model.named_modules() if isinstance(module, Router)]
 
 
-def as_pretrained(source: ModelSource, folder: Path, is_for_rounding: bool) -> tuple[ModelSource, dict[str, Tensor]]:
+def as_pretrained(
+    source: ModelSource, folder: Path, is_for_rounding: bool, has_new_tokens: bool
+) -> tuple[ModelSource, dict[str, Tensor]]:
     """Writes rough weights as a Hugging Face folder. Returns the model that reads it, and what that should read."""
     plain = replace(source, lora=None, freeze=())
     engine = RankEngine(plain.build(Mesh()), Mesh(), Options())
@@ -65,9 +72,18 @@ def as_pretrained(source: ModelSource, folder: Path, is_for_rounding: bool) -> t
     for name in router_weights(engine.model) if is_for_rounding else ():
         weights[name].zero_()
     folder.mkdir()
-    (folder / "config.json").write_bytes(source.files["config.json"])
+    config, stored = copy.deepcopy(source.config), dict(weights)
+    if has_new_tokens and not is_fallback(config):  # the files lack the last rows
+        text = config.get("text_config", config)
+        text["vocab_size"] -= _NEW_TOKENS
+        for name in filter(is_by_token, weights):
+            stored[name] = weights[name][:-_NEW_TOKENS]
+            weights[name][-_NEW_TOKENS:] = stored[name].double().mean(0)
+    (folder / "config.json").write_bytes(
+        source.files["config.json"] if config == source.config else config_file(config)
+    )
     # Weights that came in bfloat16 could not be told from those that a run has rounded.
-    _write(weights, source, folder, rounds=not is_for_rounding)
+    _write(stored, source, folder, rounds=not is_for_rounding)
     return read_from(folder, source), weights
 
 

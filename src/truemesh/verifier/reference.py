@@ -1,21 +1,24 @@
 """The run on one device, made as plain as it can be. A bug in code that both runs share would not show."""
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 from torch import Tensor
 
 from truemesh.batch import Batch
 from truemesh.data.collate import collate
+from truemesh.data.examples import Example
 from truemesh.data.rows import Rows
 from truemesh.engine import RankEngine
 from truemesh.optim.adamw import AdamW
 from truemesh.run.job import Job
 from truemesh.run.recipe import CheckpointTable, MeshTable
+from truemesh.run.tasks.reference import Reference
 from truemesh.spmd import Mesh
 
 # For a whole group of samples, each with its own prompt.
@@ -75,9 +78,17 @@ def losses_as_trained(job: Job, engine: RankEngine) -> list[float]:
 
 
 @contextmanager
-def adamw_by_its_formula() -> Iterator[None]:
-    with patch.object(AdamW, "step", _adamw_step):
+def working_plainly() -> Iterator[None]:
+    """AdamW by its formula, and a reference's log-probabilities from a second model, each time that they are needed."""
+    with (
+        patch.object(AdamW, "step", _adamw_step),
+        patch.multiple(Reference, sums=_reference_sums, compute_ahead=lambda *_: None),
+    ):
         yield
+
+
+def _reference_sums(reference: Reference, examples: Sequence[Example]) -> list[np.ndarray]:
+    return [np.array([answer.sum() for answer in own]) for own in reference.logprobs(examples)]
 
 
 def _adamw_step(adamw: AdamW, lr_scale: float, is_sound: Tensor, excess: Tensor | None = None) -> None:

@@ -25,7 +25,7 @@ from truemesh.verifier.comparison import TOLERANCES, Comparison, Finding, number
 from truemesh.verifier.narrowing import Narrowing
 from truemesh.verifier.probe import Recording
 from truemesh.verifier.random_weights import drawing_rough
-from truemesh.verifier.reference import adamw_by_its_formula, losses_as_trained, plain_job
+from truemesh.verifier.reference import losses_as_trained, plain_job, working_plainly
 from truemesh.verifier.trials import Trial
 from truemesh.verifier.watched import Watch, WatchedEngine
 
@@ -52,7 +52,7 @@ def run_reference(trial: Trial, probed: int | None = None) -> Recording:
         thresholds.using(trial.shared_thresholds, whole),
         drawing_rough(),
         watch.dropout.replaced(),
-        adamw_by_its_formula(),
+        working_plainly(),
     ):
         engine, last = _engine(job, job.connect(), watch), probed or (trial.steps if trial.dtype == "float64" else 1)
         run_steps(replace(job, validation=None), engine, last, shown=False)
@@ -74,9 +74,11 @@ def run_layout(trial: Trial, probed: int | None, rank: Rank) -> Outcome | None:
     mesh = job.connect()
     comparison = Comparison(trial.folder, False, mesh.rank, TOLERANCES[trial.dtype])
     watch = Watch(trial, comparison, probed)
+    # It slows every op down. A stage's last rank has the largest offsets.
+    watches_dtypes = trial.plan.watches_dtypes and all(axis.rank == axis.size - 1 for axis in (mesh.dp_cp, mesh.tp))
     with thresholds.using(trial.shared_thresholds), drawing_rough(), watch.dropout.replaced():
         try:
-            with Narrowing(watch.faults, mesh.rank == 0) if trial.plan.watches_dtypes else nullcontext():
+            with Narrowing(watch.faults) if watches_dtypes else nullcontext():
                 _run_legs(job, mesh, watch)
         except SharedRunError:
             if not comparison.wrong:
@@ -179,6 +181,8 @@ def _read_back(job: Job, engine: WatchedEngine, watch: Watch) -> None:
     if job.validation and mesh.rank == 0:
         line = read_lines(job.run.validation)[-1]
         watch.faults += invariants.faults_in_validation(line, job.validation, trial.dtype != "float64")
+    if trial.plan.goes_to_the_end and job.source.small and mesh.rank == 0:
+        watch.faults += invariants.faults_in_epochs(job.rows, job.settings.data.shuffle)
     if job.has_examples and watch.dropout.draws:
         watch.faults.append("Dropout is on, in a task that compares log-probabilities")
     if trial.dtype != "float64":

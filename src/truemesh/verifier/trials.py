@@ -197,7 +197,8 @@ def _small_trial(settings: Settings, source: ModelSource, mesh: MeshTable, plan:
     weights: dict[str, Tensor] = {}
     # The files of a model in MXFP4 would have to be in that too.
     if settings.model.pretrained and has_weights(source) and not (source.mxfp4 or plan.scale.is_wide):
-        model, weights = as_pretrained(model, folder / "model", is_for_rounding=plan.dtype != "float64")
+        is_for_rounding, has_new_tokens = plan.dtype != "float64", bool(settings.model.new_tokens)
+        model, weights = as_pretrained(model, folder / "model", is_for_rounding, has_new_tokens)
     else:
         small = small.changed("model", pretrained=False)
     job = _job(small, model, plan, validates=plan.goes_to_the_end or plan.dtype == "bfloat16")
