@@ -3,10 +3,13 @@
 import json
 
 import pytest
+import torch
 
 from tests import fixtures
 from tests.api.engines import assert_close
 from tests.tasks import runs
+from truemesh.run.recipe import Recipe
+from truemesh.run.tasks.kto import Kto
 from truemesh.tasks import AnswersTask, Dpo, Grpo
 
 TASKS = {
@@ -40,6 +43,15 @@ class Unpaired(AnswersTask):
 
     def loss(self, logprobs, given):
         return {"loss": ((logprobs.sum(-1) - given["reference"]) * (0.5 - given["label"]))[:, 0].sigmoid()}
+
+
+@pytest.mark.parametrize("task", [Dpo, Kto])
+def test_the_rounding_of_long_answers_sums_wins_nothing(task):
+    logprobs = torch.full((2, 2 if task is Dpo else 1, 500), -2.0)
+    reference = logprobs.sum(-1)
+    reference[:, 0] -= torch.tensor([1e-4, 0.1])  # which is a rounding or two of 1,000 in float32
+    given = {"mask": logprobs < 0, "reference": reference, "kl": torch.zeros(2, 1), "label": torch.ones(2, 1)}
+    assert task(Recipe()).loss(logprobs, given)["accuracy"].tolist() == [False, True]
 
 
 def test_a_task_of_ones_own_reads_labelled_rows(model, tmp_path):

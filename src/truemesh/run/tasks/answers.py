@@ -30,10 +30,15 @@ from truemesh.run.tasks.task import MakeInput, Task, Worked
 from truemesh.spmd import I, Mesh, P, R, S, redistribute
 
 Given = Mapping[str, Tensor]
-# A smaller margin is a tie. Before the first update all are, and rounding would decide them.
-TIE = 1e-6
+# A smaller margin is a tie, as a share of the sums that it is made of. Before the first update all are, and rounding
+# would decide them.
+_TIE = 1e-6
 # The dimensions of the two kinds of term that a loss may return.
 _BY_EXAMPLE, _BY_TARGET = 1, 3
+
+
+def wins(margin: Tensor, size: Tensor) -> Tensor:
+    return margin > _TIE * size.detach().abs().clamp(min=1)
 
 
 class AnswersTask(Task):

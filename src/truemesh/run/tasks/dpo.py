@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from truemesh.run.tasks.answers import TIE, AnswersTask, Given
+from truemesh.run.tasks.answers import AnswersTask, Given, wins
 
 
 class Dpo(AnswersTask):
@@ -30,7 +30,7 @@ class Dpo(AnswersTask):
         return {
             "loss": loss,
             "margin": beta * (chosen - rejected),
-            "accuracy": chosen - rejected > TIE,
+            "accuracy": wins(chosen - rejected, (sums if variant == "sigmoid" else sums / lengths).sum(1)),
             "chosen_reward": beta * chosen,
             "rejected_reward": beta * rejected,
         }

@@ -6,7 +6,7 @@ from torch import Tensor
 from truemesh.data.example_tokens import Reading
 from truemesh.data.examples import Example
 from truemesh.models.source import ModelSource
-from truemesh.run.tasks.answers import TIE, AnswersTask, Given
+from truemesh.run.tasks.answers import AnswersTask, Given, wins
 from truemesh.run.tasks.packed import PackedExamples
 
 
@@ -33,4 +33,5 @@ class Kto(AnswersTask):
         margin = keys.beta * (log_ratio - kl).where(is_good, kl - log_ratio)
         value = 1 - margin.sigmoid()
         loss = (keys.desirable_weight * value).where(is_good, keys.undesirable_weight * value)
-        return {"loss": loss, "margin": margin, "accuracy": margin > TIE, "kl": kl}
+        accuracy = wins(margin, keys.beta * given["reference"][:, 0])
+        return {"loss": loss, "margin": margin, "accuracy": accuracy, "kl": kl}

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from truemesh.data.example_tokens import Reading
 from truemesh.models.source import ModelSource
-from truemesh.run.tasks.answers import TIE, AnswersTask, Given
+from truemesh.run.tasks.answers import AnswersTask, Given, wins
 
 
 class Reward(AnswersTask):
@@ -25,6 +25,6 @@ class Reward(AnswersTask):
         return {
             "loss": loss + self.settings.reward.center * (chosen + rejected).square(),
             "margin": chosen - rejected,
-            "accuracy": chosen - rejected > TIE,
+            "accuracy": wins(chosen - rejected, chosen),
             "score": (chosen + rejected) / 2,
         }
