@@ -22,7 +22,6 @@ from truemesh.run.recipe_file import read_recipe
 from truemesh.spmd import I
 from truemesh.verifier import gaps
 from truemesh.verifier.dropout import Draw, fault_in
-from truemesh.verifier.narrowing import Narrowing
 from truemesh.verifier.verify import verify
 
 
@@ -137,17 +136,6 @@ FAULTS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def deep_model(tmp_path_factory):
-    import transformers
-
-    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "vocab_size": 40}
-    transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=11, **sizes)).save_pretrained(
-        folder := tmp_path_factory.mktemp("deep")
-    )
-    return {"model.name": str(folder), "data.seq_len": 32, "train.batch": 2}
-
-
 def recipe_of(model, layout):
     keys = {
         key: float(value) if re.fullmatch(r"0\.\d", str(value)) else value for key, value in mesh_keys(layout).items()
@@ -167,17 +155,6 @@ def test_it_tries_a_large_vocabulary(monkeypatch):
     the_norm_leaves_out_far_rows(monkeypatch)
     difference = verify(recipe_of({"model.name": "qwen3-0.6b"}, "data.seq_len=32"), locate=False).first_difference
     assert "With a vocabulary of 70,000: The gradient norm" in difference
-
-
-def test_a_whole_number_that_is_rounded_is_a_fault_in_our_code_and_a_warning_in_other_code(capfd):
-    faults, cast = [], "torch.arange(300).to(torch.bfloat16)"
-    with Narrowing(faults):
-        torch.arange(257).bfloat16(), torch.ones(255, dtype=torch.bool).sum(dtype=torch.uint8)
-        assert not capfd.readouterr().err
-        torch.ones(256, dtype=torch.bool).sum(dtype=torch.uint8)
-        assert "256 does not fit in torch.uint8" in capfd.readouterr().err and not faults
-        eval(compile(cast, blocks.__file__, "eval"))
-    assert faults == [f"257 does not fit in torch.bfloat16, at {blocks.__file__}:1"]
 
 
 @pytest.mark.timeout(300)

@@ -63,6 +63,10 @@ class Rows:
         """What may move to another row: each document, or all together."""
         return [self[index]] if len(self.lengths(index)) == 1 else [[document] for document in self[index]]
 
+    def source_of(self, index: int) -> tuple[int, int]:
+        """The number of a row's part, and its index there."""
+        return self._phase(index).find(index)
+
     def where(self, index: int) -> list[str]:
         """For each of a row's documents, its file and its place there."""
         part, own = self._find(index)
@@ -87,8 +91,7 @@ class Rows:
         return part.corpus, part.pieces_of(own)
 
     def _find(self, index: int) -> tuple[Part, int]:
-        """A row's part, and its index there."""
-        number, own = self._phase(index).find(index)
+        number, own = self.source_of(index)
         return self.parts[number], own
 
     def _phase(self, index: int) -> Phase:

@@ -40,7 +40,7 @@ from truemesh.verifier.comparison import TOLERANCES, Comparison
 from truemesh.verifier.trials import Trial
 
 DIFFERS = "One device does not match transformers"
-_MOST_WITH_IMAGES = 4
+_SHORT, _MOST_WITH_IMAGES = 3, 4
 _MAMBA_CHUNK = 16
 
 
@@ -65,7 +65,7 @@ def fault_against_transformers(trial: Trial) -> str | None:
         with quietly(), _without_progress_bars(), in_float64():
             loss, lacking = _run_in_transformers(folder, [*itertools.chain(*rows)], form)
     except Exception as error:  # it may be too old for the model, or want kernels that need a GPU
-        raise NotCompared(f"{type(error).__name__}: {first_line(error)}") from None
+        raise NotCompared(f"{type(error).__name__}: {first_line(error).rstrip('.')}") from None
     if lacking:
         return f"{DIFFERS}, which finds no {min(lacking)} in the export."
 
@@ -85,7 +85,7 @@ def fault_against_transformers(trial: Trial) -> str | None:
 
 
 def _rows(job: Job) -> list[list[Document]]:
-    """One document that fills its row, three that share one, and some of the trial's that have images."""
+    """One document that fills its row, three that share one, many of one length, and some that have images."""
     length, draw = job.settings.data.seq_len, np.random.default_rng(0)
     form, vocab_size = job.source.image_format(None), text_of(job.source.config)["vocab_size"]
     text = np.setdiff1d(np.arange(vocab_size), [form.token] if form else [])
@@ -94,6 +94,7 @@ def _rows(job: Job) -> list[list[Document]]:
         return Document(draw.choice(text, size), np.where(draw.random(size) < 0.8, draw.choice(text, size), NO_TARGET))
 
     rows = [[document(length)], [document(size) for size in (length // 8 + 1, 2, length // 4)]]
+    rows.append([document(_SHORT) for _ in range(length // _SHORT)])
     return rows + [[each] for each in itertools.islice(_with_whole_images(job), _MOST_WITH_IMAGES)]
 
 
@@ -107,10 +108,10 @@ def _with_whole_images(job: Job) -> Iterator[Document]:
 
 
 def _run_in_transformers(folder: Path, documents: list[Document], form: ImageFormat | None) -> tuple[Tensor, set[str]]:
-    """Each document alone. Returns the loss and the weights that it lacks, and saves the gradients as a model."""
+    """Each document is a row. Returns the loss and the weights that it lacks, and saves the gradients as a model."""
     import transformers
 
-    auto = transformers.AutoModelForImageTextToText if form else transformers.AutoModelForCausalLM
+    auto: Any = transformers.AutoModelForImageTextToText if form else transformers.AutoModelForCausalLM
     config = transformers.AutoConfig.from_pretrained(folder)
     text = config.get_text_config()
     if hasattr(text, "chunk_size"):  # Mamba's, which takes memory by its square and leaves the result as it is
@@ -120,10 +121,11 @@ def _run_in_transformers(folder: Path, documents: list[Document], form: ImageFor
     ways |= {"experts_implementation": "eager"}
     model, report = auto.from_pretrained(folder, config=config, dtype=torch.float64, output_loading_info=True, **ways)
     count, losses = sum(int((each.targets != NO_TARGET).sum()) for each in documents), []
-    for document in documents:
-        tokens, targets = (torch.tensor(each, dtype=torch.int64) for each in document[:2])
-        logits = model(tokens[None], use_cache=False, **_image_inputs(document, form)).logits[0]
-        losses.append(F.cross_entropy(logits, targets, ignore_index=NO_TARGET, reduction="sum") / count)
+    for _, group in itertools.groupby(documents, lambda each: id(each) if each.images else len(each.tokens)):
+        alike = [*group]
+        tokens, targets = torch.tensor(np.array([(each.tokens, each.targets) for each in alike], np.int64)).unbind(1)
+        logits = model(tokens, use_cache=False, **_image_inputs(alike[0], form)).logits.flatten(0, 1)
+        losses.append(F.cross_entropy(logits, targets.flatten(), ignore_index=NO_TARGET, reduction="sum") / count)
         losses[-1].backward()
     for parameter in model.parameters():
         parameter.data = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
@@ -178,7 +180,7 @@ def _through_adapters(engine: RankEngine, source: ModelSource, of_merged: Mappin
         if shard.parameter.requires_grad and not name.startswith(MTP)
     }
     weights = exports.with_adapters_merged(own, source.lora)
-    total = sum((weights[name] * of_merged[name].values).sum() for name in weights.keys() & of_merged.keys())
+    total = torch.stack([(weights[name] * of_merged[name].values).sum() for name in of_merged if name in weights]).sum()
     return dict(zip(trained, torch.autograd.grad(total, [*trained.values()]), strict=True)) if trained else {}
 
 

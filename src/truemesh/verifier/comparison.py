@@ -34,6 +34,7 @@ STAGES = (
     "final state",
     "checkpoint, read on another mesh",
     "export",
+    "start of a later run",
     "exported adapter",
 )
 

@@ -20,7 +20,8 @@ from truemesh.layers.model import Model
 from truemesh.models.custom import is_custom
 from truemesh.models.source import ModelSource
 from truemesh.parallel.shard import Piece
-from truemesh.run.finding import merged, weights_of
+from truemesh.run.finding import find_source, merged, weights_of
+from truemesh.run.recipe import ModelTable
 from truemesh.spmd import Mesh
 from truemesh.verifier.random_weights import read_from
 
@@ -69,6 +70,15 @@ def weights_in(folder: Path, source: ModelSource) -> dict[str, Piece]:
         return {name: Piece.whole(each) for file in files for name, each in file.items()}
     with console.capture():
         pretrained = weights_of(read_from(folder, source), model := _plain(source))
+    assert pretrained
+    pretrained.load_weights(pieces := _zeros(model))
+    return pieces
+
+
+def inherited_weights(checkpoint: Checkpoint, source: ModelSource) -> dict[str, Piece]:
+    """As a run that names the checkpoint as its model would have them."""
+    with console.capture():
+        pretrained = weights_of(find_source(ModelTable(name=str(checkpoint.folder))), model := _plain(source))
     assert pretrained
     pretrained.load_weights(pieces := _zeros(model))
     return pieces

@@ -35,15 +35,21 @@ def faults_in_draws(state: State) -> list[str]:
     return ["The initial weights repeat their random numbers"] * (len(drawn.unique()) < 0.9 * len(drawn))
 
 
-def faults_in_epochs(rows: Rows, is_shuffled: bool) -> list[str]:
-    """Of each source's first few."""
+def faults_in_order(rows: Rows, count: int, is_shuffled: bool) -> list[str]:
+    """Of the first `count` rows, and of each source's first few epochs."""
+    taken = [0] * len(rows.parts)
+    for index in range(count):
+        number, own = rows.source_of(index)
+        if own != taken[number]:
+            return [f"Row {index} is row {own} of its source, which had given {taken[number]} by then"]
+        taken[number] += 1
     for part in rows.parts:
-        count = len(part)
-        epochs = [[part.where(epoch * count + index) for index in range(count)] for epoch in range(_EPOCHS)]
+        size = len(part)
+        epochs = [[part.where(epoch * size + index) for index in range(size)] for epoch in range(_EPOCHS)]
         if any(sorted(each) != sorted(epochs[0]) for each in epochs):
             return ["An epoch does not have the rows that the first one has"]
         # A few rows may fall into the same order by chance, but not every time.
-        fewest = _EPOCHS if count >= 12 else 2 if count >= 4 else 1
+        fewest = _EPOCHS if size >= 12 else 2 if size >= 4 else 1
         if is_shuffled and len({repr(each) for each in epochs}) < fewest:
             return ["Two epochs have their rows in the same order"]
     return []

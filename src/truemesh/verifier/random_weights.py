@@ -31,6 +31,8 @@ from truemesh.run import setup
 from truemesh.spmd import Mesh
 
 _NEW_TOKENS = 2
+# As they are drawn, most recurrent heads forget within a few tokens, and what a chunk hands on would count for nothing.
+_SLOWER_DECAY = 6
 
 
 @contextmanager
@@ -51,6 +53,8 @@ def _roughen(pieces: Mapping[str, Piece]) -> None:
         noise = piece._replace(values=torch.empty_like(piece.values))
         draw(noise, normal(min(0.2, piece.shape[-1] ** -0.5)), f"rough {name}", seed=0)
         piece.values.add_(noise.values)
+        if name.endswith(".A_log"):
+            piece.values.sub_(_SLOWER_DECAY)
 
 
 def router_weights(model: Model) -> list[str]:

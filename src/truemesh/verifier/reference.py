@@ -43,14 +43,18 @@ def plain_job(job: Job, keeps_rows: bool) -> Job:
     plain: dict[str, Any] = {"dtype": "float64", "recompute": "none", "compile": "none", "reproducible": False}
     settings = settings.changed("train", micro_batch=settings.train.batch, **plain)
     job = replace(job, settings=settings, takes_shortcuts=False, is_validated=False)
-    # The balancing loss is a mean over rows, and so may be what a user's layer does.
-    if keeps_rows or settings.moe.aux_loss or not (model := job.source.build(Mesh())).has_only_known_layers():
+    if keeps_rows or reads_rows(job):
         return job
     if job.has_examples:
-        if model.routers:  # which count a prompt as often as it is read
+        if job.source.build(Mesh()).routers:  # which count a prompt as often as it is read
             return job
         job = replace(job, settings=settings.changed("data", seq_len=_ROOMIER * settings.data.seq_len))
     return _Unpacked(**{field.name: getattr(job, field.name) for field in fields(Job)})
+
+
+def reads_rows(job: Job) -> bool:
+    """The balancing loss is a mean over rows, and so may be what a user's layer does."""
+    return bool(job.settings.moe.aux_loss) or not job.source.build(Mesh()).has_only_known_layers()
 
 
 def losses_as_trained(job: Job, engine: RankEngine) -> list[float]:

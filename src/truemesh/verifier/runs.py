@@ -14,6 +14,7 @@ from truemesh.checkpoint.reading import Checkpoint, newest_checkpoint, saved_ste
 from truemesh.checkpoint.saving import Saver
 from truemesh.errors import SharedRunError
 from truemesh.launch.ranks import Rank
+from truemesh.models.custom import is_custom
 from truemesh.parallel.ranks import gather_objects
 from truemesh.run.folder import RunFolder, read_lines
 from truemesh.run.job import Job
@@ -25,13 +26,15 @@ from truemesh.verifier.comparison import TOLERANCES, Comparison, Finding, number
 from truemesh.verifier.narrowing import Narrowing
 from truemesh.verifier.probe import Recording
 from truemesh.verifier.random_weights import drawing_rough
-from truemesh.verifier.reference import losses_as_trained, plain_job, working_plainly
+from truemesh.verifier.reference import losses_as_trained, plain_job, reads_rows, working_plainly
 from truemesh.verifier.trials import Trial
 from truemesh.verifier.watched import Watch, WatchedEngine
 
 _READ_ELSEWHERE = "checkpoint, read on another mesh"
 # For a writer whose step never comes.
 _LONGEST_HOLD_SECONDS = 60
+# So many give a rare source its turn.
+_ROWS_AHEAD = 100
 
 
 class Outcome(NamedTuple):
@@ -93,6 +96,7 @@ def run_layout(trial: Trial, probed: int | None, rank: Rank) -> Outcome | None:
 
 def _run_legs(job: Job, mesh: Mesh, watch: Watch) -> None:
     legs, probed = watch.trial.plan.legs, watch.probed
+    of_packing = {} if probed or reads_rows(job) else thresholds.OF_PACKING
     for watch.leg, leg in enumerate(legs):
         # Hooks do not run inside a compiled block. Nor is a resumed run compiled otherwise than a new one.
         if probed or leg.start:
@@ -102,7 +106,7 @@ def _run_legs(job: Job, mesh: Mesh, watch: Watch) -> None:
             checkpoint = _taken_up(job, leg.start, mesh, keeps_caches=not is_last)
             rows, _ = continued(job.rows, job.settings, checkpoint, job.identity["data"]["data.train"])
             job = replace(job, rows=rows, checkpoint=checkpoint, is_validated=not is_last)
-        with thresholds.using(leg.thresholds), _holding_back_the_writer(watch):
+        with thresholds.using(leg.thresholds, of_packing if leg.thresholds else {}), _holding_back_the_writer(watch):
             run_steps(job, engine := _engine(job, mesh, watch), min(leg.stop, probed or leg.stop), shown=False)
         if probed and probed <= leg.stop:
             return
@@ -182,7 +186,8 @@ def _read_back(job: Job, engine: WatchedEngine, watch: Watch) -> None:
         line = read_lines(job.run.validation)[-1]
         watch.faults += invariants.faults_in_validation(line, job.validation, trial.dtype != "float64")
     if trial.plan.goes_to_the_end and job.source.small and mesh.rank == 0:
-        watch.faults += invariants.faults_in_epochs(job.rows, job.settings.data.shuffle)
+        count = job.settings.rows_before(trial.steps) + _ROWS_AHEAD
+        watch.faults += invariants.faults_in_order(job.rows, count, job.settings.data.shuffle)
     if job.has_examples and watch.dropout.draws:
         watch.faults.append("Dropout is on, in a task that compares log-probabilities")
     if trial.dtype != "float64":
@@ -201,6 +206,10 @@ def _read_back(job: Job, engine: WatchedEngine, watch: Watch) -> None:
         with thresholds.using(thresholds.SOME if job.source.small else {}):
             watch.see(trial.steps, _READ_ELSEWHERE, exports.whole_state(own), like="final state")
             watch.see(trial.steps, "export", exports.exported_weights(own, job.source, trial.folder / "export"))
+            if not is_custom(job.source.config):  # which cannot be named as a model
+                watch.see(
+                    trial.steps, "start of a later run", exports.inherited_weights(own, job.source), like="export"
+                )
             if own.base and not job.source.mtp_depths and job.settings.lora.base != "nf4":  # which peft has no form for
                 adapted = exports.adapted_weights(own, job.source, trial.folder / "adapter")
                 watch.see(trial.steps, "exported adapter", adapted, like="export")

@@ -124,8 +124,9 @@ def _write_data(small: Recipe, writer: RowWriter, folder: Path) -> None:
     documents = max(8, (5 if data.pack and not writer.shape else 2) * batch - 1)
     entries = data.train[:3] if data.train[0].weights else data.train[:1]
     weights: list[Any] = [max(entry.weights.values()) or 1.0 if entry.weights else None for entry in entries]
-    if any(step for entry in data.train for step in entry.weights):  # it then changes after the loop's first resume
-        weights[0] = {"0": weights[0], "4": weights[0] / 8}
+    if any(step for entry in data.train for step in entry.weights):
+        # The first source pauses, if there is another, and comes back after the loop's first resume.
+        weights[0] = {"0": weights[0], "2": weights[0] * (len(weights) == 1), "4": weights[0] / 8}
     data.train = [
         SourceTable(path=writer.write(folder / f"{index}.jsonl", -(-documents // len(weights))), weight=weight)
         for index, weight in enumerate(weights)

@@ -55,6 +55,8 @@ OF_LONGER_ROWS: Thresholds = {**SOME, **{name: 8 * scaled.some for name, scaled 
 NONE: Thresholds = dict.fromkeys(
     ["kernels.tiles._BLOCK", "kernels.tiles._SMALL_BLOCK", "layers.head._CPU_CHUNK"], 1 << 20
 )
+# For a layout whose result does not depend on which documents share a row.
+OF_PACKING: Thresholds = {"run.dealing._CPU_ROW": 12}
 # These bear on the result, so both runs of a miniature have them.
 OF_BOTH: Thresholds = {"parallel.initialise._BLOCK": (16, 24), "run.skipping._FEWEST_STEPS": 2}
 

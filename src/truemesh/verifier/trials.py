@@ -59,6 +59,8 @@ class Plan(NamedTuple):
     skip_spikes: float = 0.0
     # Whether transformers then runs its export. One whose model and rows are no larger than another's need not.
     meets_transformers: bool = False
+    # That AdamW has counted when it starts.
+    earlier_updates: int = 0
 
     @property
     def has_large_numbers(self) -> bool:
@@ -100,11 +102,14 @@ LONG_ROWS = Plan(
     [Leg(0, 2)],
     (_FULL_STEP, Step(length="filled", targets="few")),
     meets_transformers=True,
+    earlier_updates=300,
 )
 _ONE_STEP = Plan("", LOOP.scale._replace(layers=2, micro_batch=1, passes=1), [Leg(0, 1)], (Step(),))
 # More than 16 bits can count. A vocabulary of up to so many tokens is little more than the other trials have.
 _LARGE_VOCABULARY, _SMALL_VOCABULARY = 70_000, 4096
-_TRUE_SIZES = _ONE_STEP._replace(legs=[Leg(0, 1), Leg(1, 2)], steps=(_FULL_STEP, Step()), meets_transformers=True)
+_TRUE_SIZES = _ONE_STEP._replace(steps=(_FULL_STEP,), meets_transformers=True)
+# A small model has the time for a resume and a second step.
+_WHOLE_MODEL = _TRUE_SIZES._replace(legs=[Leg(0, 1), Leg(1, 2)], steps=(_FULL_STEP, Step()), earlier_updates=300)
 _WITH_TRUE = {"heads": "with the true heads", "widths": "with the true widths", "all": "with the whole model"}
 # The second leg must find the first one's losses, and leave out its spike.
 _SPIKES = _ONE_STEP._replace(about="with spikes", legs=[Leg(0, 3), Leg(3, 4)], skip_spikes=-10.0)
@@ -170,7 +175,8 @@ def small_trials(settings: Settings, source: ModelSource, meshes: list[MeshTable
         plan = _ONE_STEP._replace(about=f"with a vocabulary of {vocabulary:,}", meets_transformers=True)
         yield trial(plan.scaled(vocabulary=vocabulary))
     if is_of_family and (scale := truest_scale(settings, source, meshes[0], LOOP.scale._replace(layers=kinds))):
-        yield trial(_TRUE_SIZES._replace(about=_WITH_TRUE[scale.true_sizes], scale=scale))
+        plan = _WHOLE_MODEL if scale.true_sizes == "all" else _TRUE_SIZES
+        yield trial(plan._replace(about=_WITH_TRUE[scale.true_sizes], scale=scale))
     if (passes := min(settings.micro_batches, MOST_PASSES)) > first.job.settings.micro_batches:
         yield trial(
             _ONE_STEP._replace(about=f"with {passes} micro-batches").scaled(passes=passes, has_most_passes=True)

@@ -61,6 +61,9 @@ class WatchedEngine(RankEngine):
         self.watch.see(1, "initial weights", weights)
         if not trial.job.pretrained and self.has_only_known_layers:
             self.watch.faults += invariants.faults_in_draws(self.state)
+        for key, piece in self.state.pieces().items() if trial.plan.earlier_updates else ():
+            if key.startswith("updates/"):
+                piece.values.fill_(trial.plan.earlier_updates)
         for name in router_weights(self.model) if trial.dtype != "float64" else ():
             if name in self.shards:
                 self.shards[name].tensor.zero_()

@@ -1,0 +1,176 @@
+"""Faults that `verify`'s run on one device has as the layout does, so that no comparison of the two shows them."""
+
+import re
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+from tests.check.test_verify import instead, recipe_of
+from truemesh.data import packing
+from truemesh.data.mixture import Phase
+from truemesh.hf import export, tensors
+from truemesh.hf.trained import Trained
+from truemesh.kernels import delta_chunks, tiled
+from truemesh.kernels.attention import attend
+from truemesh.layers import rope
+from truemesh.optim.adamw import AdamW
+from truemesh.parallel import blocks
+from truemesh.run import loop
+from truemesh.run.tasks.reference import Reference
+from truemesh.verifier import against_transformers
+from truemesh.verifier.narrowing import Narrowing
+from truemesh.verifier.verify import verify
+
+
+def positions_wrap_round(monkeypatch):
+    instead(monkeypatch, rope.Rope, "_angles", lambda real, own, positions: real(own, positions % 64))
+
+
+def the_keys_gradient_is_too_small(monkeypatch):
+    def backward(real, *given):
+        of_queries, of_keys, of_values = real(*given)
+        return of_queries, of_keys * 0.999, of_values
+
+    instead(monkeypatch, tiled, "backward", backward)
+
+
+def wide_heads_are_scaled_twice(monkeypatch):
+    def rotate(real, own, x, *rest):
+        return real(own, x, *rest) * (0.9 if x.shape[-1] > 64 else 1)
+
+    instead(monkeypatch, rope.Rope, "_rotate", rotate)
+
+
+def the_export_has_another_config(monkeypatch):
+    def files(real, *given):
+        found = real(*given)
+        return found | {"config.json": found["config.json"].replace(b'"silu"', b'"gelu"')}
+
+    instead(monkeypatch, export, "_with_dtype", files)
+
+
+def every_epoch_has_one_order(monkeypatch):
+    instead(monkeypatch, packing.Packing, "pieces_of", lambda real, own, index: real(own, index % len(own)))
+
+
+def the_references_sums_are_kept_rounded(monkeypatch):
+    instead(monkeypatch, Reference, "_of", lambda real, *given: _rounded(real(*given)))
+
+
+def _rounded(sums):
+    sums[:] = sums.astype(np.float16)
+    return sums
+
+
+def new_tokens_start_from_the_last_slab(monkeypatch):
+    instead(monkeypatch, tensors, "mean_row", lambda real, slabs, rows: real([[*slabs][-1][1:]], rows))
+
+
+def adam_stops_counting(monkeypatch):
+    def update(real, own, tensors, updates, **settings):
+        real(own, tensors, [count.clamp(max=100) for count in updates], **settings)
+        for count in updates:
+            count += 1
+
+    instead(monkeypatch, AdamW, "update", update)
+
+
+def a_paused_source_starts_again(monkeypatch):
+    def given(real, phase, count):
+        return Counter({part: rows for part, rows in real(phase, count).items() if part in phase.turns})
+
+    instead(monkeypatch, Phase, "given", given)
+
+
+def a_chunk_forgets_all_but_the_last_tokens(monkeypatch):
+    instead(monkeypatch, delta_chunks, "_inverse", lambda real, system: real(system).triu(-20))
+
+
+def a_later_run_lacks_the_adapters(monkeypatch):
+    monkeypatch.setattr(Trained, "load_weights", lambda own, pieces: own.whole._fill_unmerged([*pieces.items()]))
+
+
+MIXTURE = [{"path": "a.jsonl", "weight": {"0": 1, "500": 0, "600": 1}}, {"path": "b.jsonl", "weight": 1}]
+FAULTS = [
+    (adam_stops_counting, {"data.seq_len": 64}, "With rows of about 64 .* updated weights"),
+    (a_paused_source_starts_again, {"data.train": MIXTURE}, "is row 0 of its source, which had given"),
+    (a_chunk_forgets_all_but_the_last_tokens, {"model.name": "qwen3.5-text-tiny"}, "the loss|the gradient"),
+    (a_later_run_lacks_the_adapters, {"lora.rank": 2}, "the start of a later run"),
+    (positions_wrap_round, {"data.seq_len": 80}, "With rows of about 80 .* not match transformers.* the loss"),
+    (the_keys_gradient_is_too_small, {}, r"not match transformers.* the gradient \(model.layers.2.self_attn.k_proj"),
+    (wide_heads_are_scaled_twice, {"model.name": "qwen3-0.6b"}, "With the true heads: .* not match transformers"),
+    (the_export_has_another_config, {}, "not match transformers.* the loss"),
+    (every_epoch_has_one_order, {}, "Two epochs have their rows in the same order"),
+    (the_references_sums_are_kept_rounded, {"task": "dpo"}, "step 1 .* the loss"),
+    (new_tokens_start_from_the_last_slab, {"model.tokenizer": "bytes", "model.new_tokens": ["<a>"]}, "initial weights"),
+]
+
+
+@pytest.mark.parametrize(("plant", "keys", "message"), FAULTS, ids=[plant.__name__ for plant, *_ in FAULTS])
+def test_it_finds(monkeypatch, deep_model, plant, keys, message):
+    plant(monkeypatch)
+    difference = verify(recipe_of(deep_model | keys, ""), locate=False).first_difference
+    assert re.search(message, difference or ""), difference
+
+
+def test_the_command_does_not_blame_the_layout(truemesh, monkeypatch):
+    the_keys_gradient_is_too_small(monkeypatch)
+    out = truemesh("verify", keys={"model.name": "llama-tiny"}, status=1).out
+    assert out.startswith("One device does not match transformers.")
+
+
+def test_a_model_that_transformers_cannot_run_is_named_as_not_covered(monkeypatch, deep_model):
+    def refuse(*_):
+        raise ImportError("It needs a GPU.")
+
+    monkeypatch.setattr(against_transformers, "_run_in_transformers", refuse)
+    verdict = verify(recipe_of(deep_model, ""))
+    assert verdict.first_difference is None
+    assert verdict.not_covered == ["a comparison with transformers, which fails with ImportError: It needs a GPU"]
+
+
+def faults_of(code, module=blocks):
+    with Narrowing(faults := []):
+        exec(compile(code, module.__file__, "exec"), {"torch": torch, "x": torch.ones(4, dtype=torch.bfloat16)})
+    return [fault.partition(", at ")[0] for fault in faults]
+
+
+@pytest.mark.parametrize(
+    ("code", "fault"),
+    [
+        ("torch.arange(300).to(x.dtype)", "257 does not fit in torch.bfloat16"),
+        ("torch.arange(300, dtype=x.dtype)", "257 does not fit in torch.bfloat16"),
+        ("torch.arange(300) * x[0:1]", "257 does not fit in torch.bfloat16"),
+        ("torch.empty(200, dtype=torch.int8).copy_(torch.arange(200))", "128 does not fit in torch.int8"),
+        ("x.softmax(0)", "softmax is worked out in torch.bfloat16"),
+        ("for _ in range(4): x += 1", "A running sum is kept in torch.bfloat16"),
+        ("for _ in range(4): x.zero_().add_(1)", None),
+        ("for at in range(4): x[at:].add_(1)", None),
+        ("x.softmax(0, dtype=torch.float32).to(x.dtype)", None),
+    ],
+)
+def test_narrow_work_is_a_fault(code, fault):
+    assert faults_of(code) == [fault] * bool(fault)
+
+
+def test_the_loop_rounds_nothing():
+    assert faults_of("torch.ones(1).to(x.dtype)", loop)[0].startswith("A loss, a metric or the optimizer's state")
+
+
+def test_it_looks_into_a_kernels_backward(monkeypatch):
+    monkeypatch.setattr(tiled, "summed_back", eval(compile("lambda x, *_: x.bfloat16().exp()", tiled.__file__, "eval")))
+    q = torch.ones(1, 4, 1, 8, dtype=torch.bfloat16, requires_grad=True)
+    with Narrowing(faults := []):
+        attend(q, q, q, *[torch.arange(4)[None]] * 2).sum().backward()
+    assert faults == [f"exp is worked out in torch.bfloat16, at {tiled.__file__}:1"]
+
+
+def test_other_code_is_warned_once_and_only_of_whole_numbers(capfd):
+    with Narrowing(faults := []):
+        torch.arange(257).bfloat16().exp(), torch.ones(255, dtype=torch.bool).sum(dtype=torch.uint8)
+        assert not capfd.readouterr().err
+        torch.ones(256, dtype=torch.bool).sum(dtype=torch.uint8), torch.arange(300).bfloat16()
+    said = capfd.readouterr().err
+    assert "256 does not fit in torch.uint8" in said and "257" not in said and not faults
