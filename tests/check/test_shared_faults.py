@@ -15,6 +15,7 @@ from truemesh.hf.trained import Trained
 from truemesh.kernels import delta_chunks, tiled
 from truemesh.kernels.attention import attend
 from truemesh.layers import rope
+from truemesh.optim import muon
 from truemesh.optim.adamw import AdamW
 from truemesh.parallel import blocks
 from truemesh.run import loop
@@ -157,6 +158,11 @@ def test_narrow_work_is_a_fault(code, fault):
 
 def test_the_loop_rounds_nothing():
     assert faults_of("torch.ones(1).to(x.dtype)", loop)[0].startswith("A loss, a metric or the optimizer's state")
+
+
+def test_muon_may_round_its_matrices_and_not_its_factors():
+    assert faults_of("torch.ones(2).to(x.dtype) * 0.999", muon) == []
+    assert faults_of("x[0] * 0.999", muon) == ["A factor of the optimizer's is worked out in torch.bfloat16"]
 
 
 def test_it_looks_into_a_kernels_backward(monkeypatch):

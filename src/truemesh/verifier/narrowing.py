@@ -63,6 +63,8 @@ class Narrowing(tracing.DispatchMode):
     def _imprecise(self, name: str, args: Sequence[Any], result: Tensor) -> str | None:
         if name in _DELICATE:
             return f"{name.lstrip('_')} is worked out"
+        if not result.ndim and _in_truemesh(_caller()).startswith("optim/"):
+            return "A factor of the optimizer's is worked out"
         if name in _CASTS and args[name == "copy"].dtype in (torch.float32, torch.float64):
             file = _in_truemesh(_caller())
             return "A loss, a metric or the optimizer's state is held" if file.startswith(_NEVER_ROUNDS) else None

@@ -53,8 +53,8 @@ def _roughen(pieces: Mapping[str, Piece]) -> None:
         noise = piece._replace(values=torch.empty_like(piece.values))
         draw(noise, normal(min(0.2, piece.shape[-1] ** -0.5)), f"rough {name}", seed=0)
         piece.values.add_(noise.values)
-        if name.endswith(".A_log"):
-            piece.values.sub_(_SLOWER_DECAY)
+        if name.endswith(".A_log"):  # every other head
+            piece.values[piece.box[0].start % 2 :: 2] -= _SLOWER_DECAY
 
 
 def router_weights(model: Model) -> list[str]:
