@@ -10,9 +10,11 @@ from tests.models.test_transformers import compare_packed_evaluation
 from tests.tracing import assert_same, trace
 from truemesh._torch import pipelining as torch_pipelining
 from truemesh.batch import zigzag
+from truemesh.launch.local import launch
 from truemesh.layers import Embedding, GatedMLP, Head, Layer, Model, normal
 from truemesh.models.source import find_model
 from truemesh.parallel.partition import _balanced, partition
+from truemesh.parallel.ranks import gather_objects
 from truemesh.spmd import Mesh
 
 
@@ -130,3 +132,16 @@ def test_a_runs_own_recipe_moves_to_a_pipeline(truemesh, awkward, tmp_path):
     assert "--train.micro-batch 4," in truemesh("train", "--mesh.pp", 2, keys=keys, status=2).err
     truemesh("eval", "--mesh.pp", 2, keys=keys)
     assert '"steps": 2' in truemesh("train", tmp_path / "recipe.toml", "--json", "--mesh.pp", 2, "--train.steps", 2).out
+
+
+def _groups_of_each_rank():
+    mesh = Mesh.connect(pp=2, dp_shard=2, ep=2)
+    if mesh.pp.rank:  # as FSDP2 does where a stage has experts
+        mesh.device_mesh("expert_shard")
+    return gather_objects(torch.distributed.get_pg_count())
+
+
+@pytest.mark.timeout(120)
+def test_a_stage_without_experts_has_made_as_many_groups_as_the_others():
+    """torch names a group by their count, so ranks that differ in it would wait for ever in the next one."""
+    assert len({*launch(_groups_of_each_rank, 4, "cpu")}) == 1

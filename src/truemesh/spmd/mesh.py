@@ -144,6 +144,9 @@ class Mesh:
         for axis in mesh._axes():
             if axis.size > 1:
                 setattr(mesh, axis.name, replace(axis, group=mesh.process_group(axis).group_name))
+        # FSDP2 needs these even with one rank. A pipeline stage with nothing to give it would not make them.
+        for axis in [mesh.expert_shard] * (ep > 1) + [mesh.shard] * (dp_replicate > 1):
+            mesh.process_group(axis)
         return mesh
 
     def disconnect(self) -> None:
