@@ -164,6 +164,23 @@ def test_all_of_that_passes_without_a_fault(deep_model):
     assert (verdict.first_difference, verdict.not_covered) == (None, [])
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"lora.rank": 2, "model.tokenizer": "bytes", "model.new_tokens": ["<a>"]},
+        {"lora.rank": 2, "lora.base": "bfloat16"},
+        {"lora.rank": 2, "task": "reward", "model.tokenizer": "bytes", "model.new_tokens": ["<a>"]},
+        pytest.param(
+            {"model.name": "qwen3-vl-tiny", "task": "distill", "distill.teacher": "qwen3-vl-tiny"},
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["new tokens", "rounded base", "reward model", "teacher with a tower"],
+)
+def test_what_a_miniature_must_keep_in_step_is_sound(deep_model, keys):
+    assert verify(recipe_of(deep_model | keys, "")).first_difference is None
+
+
 def test_ranks_must_not_share_their_masks():
     own, other = ([Draw(0, 1, "forward", value)] for value in (0.25, 0.5))
     assert fault_in([own, other]) is None

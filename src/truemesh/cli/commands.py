@@ -182,8 +182,8 @@ def verify(arguments: Namespace) -> Outcome:
     with files_as_input():
         verdict = verify(recipe, arguments.full, arguments.timeout, ranks=arguments.ranks or USUAL_RANKS)
     if verdict.first_difference:
-        is_of_model = DIFFERS in verdict.first_difference
-        summary = "The layout does not match one device.\n" * (not is_of_model) + verdict.first_difference
+        blames_layout = DIFFERS not in verdict.first_difference
+        summary = "The layout does not match one device.\n" * blames_layout + verdict.first_difference
     else:
         summary = f"The layout matches one device. The largest relative error is {verdict.max_error:.1e}."
         summary += "".join(f"\nNot covered: {gap}." for gap in verdict.not_covered)

@@ -66,7 +66,8 @@ def fault_against_transformers(trial: Trial) -> str | None:
             loss, lacking = _run_in_transformers(folder, [*itertools.chain(*rows)], form)
     except Exception as error:  # it may be too old for the model, or want kernels that need a GPU
         raise NotCompared(f"{type(error).__name__}: {first_line(error).rstrip('.')}") from None
-    if lacking:
+    untrained = family_of(job.source.config).untrained  # a miniature has no such weights
+    if lacking := lacking.difference(untrained(lacking) if untrained else ()):
         return f"{DIFFERS}, which finds no {min(lacking)} in the export."
 
     engine = _plain_engine(job, checkpoint)
@@ -116,6 +117,10 @@ def _run_in_transformers(folder: Path, documents: list[Document], form: ImageFor
     text = config.get_text_config()
     if hasattr(text, "chunk_size"):  # Mamba's, which takes memory by its square and leaves the result as it is
         text.chunk_size = _MAMBA_CHUNK
+    for tower in (
+        () if form else filter(None, (getattr(config, key, None) for key in ("vision_config", "audio_config")))
+    ):
+        tower.num_hidden_layers = 0  # truemesh does not run it, so it has its true size
     # Its fused attention has no softcap, and its grouped matmul no float64.
     ways = {"attn_implementation": "eager"} if getattr(text, "attn_logit_softcapping", None) else {}
     ways |= {"experts_implementation": "eager"}

@@ -20,7 +20,7 @@ from truemesh.layers.parameter import normal
 from truemesh.layers.router import ROUTING_BIAS, Router
 from truemesh.models.config import config_file
 from truemesh.models.fallback.weights import conversions_of
-from truemesh.models.family import is_fallback
+from truemesh.models.family import is_fallback, with_room_for
 from truemesh.models.registry import family_of
 from truemesh.models.source import ModelSource
 from truemesh.models.weight_files import is_by_token
@@ -30,7 +30,6 @@ from truemesh.parallel.shard import Piece, Shard
 from truemesh.run import setup
 from truemesh.spmd import Mesh
 
-_NEW_TOKENS = 2
 # As they are drawn, most recurrent heads forget within a few tokens, and what a chunk hands on would count for nothing.
 _SLOWER_DECAY = 6
 
@@ -63,9 +62,12 @@ def router_weights(model: Model) -> list[str]:
 
 
 def as_pretrained(
-    source: ModelSource, folder: Path, is_for_rounding: bool, has_new_tokens: bool
+    source: ModelSource, folder: Path, is_for_rounding: bool, held_in: torch.dtype | None, has_new_token: bool
 ) -> tuple[ModelSource, dict[str, Tensor]]:
-    """Writes rough weights as a Hugging Face folder. Returns the model that reads it, and what that should read."""
+    """Writes rough weights as a Hugging Face folder. Returns the model that reads it, and what that should read.
+
+    Frozen weights that are `held_in` a narrow dtype come in it. If it `has_new_token`, the files lack the last one.
+    """
     plain = replace(source, lora=None, freeze=())
     engine = RankEngine(plain.build(Mesh()), Mesh(), Options())
     initialise(engine.shards, 0, lambda: plain.plain_values(0))
@@ -75,14 +77,16 @@ def as_pretrained(
     weights = {name: piece.values for name, piece in pieces.items()}
     for name in router_weights(engine.model) if is_for_rounding else ():
         weights[name].zero_()
+    for values in weights.values() if held_in else ():
+        values.copy_(values.to(held_in))
     folder.mkdir()
     config, stored = copy.deepcopy(source.config), dict(weights)
-    if has_new_tokens and not is_fallback(config):  # the files lack the last rows
+    if has_new_token and not (held_in or is_fallback(config)):
         text = config.get("text_config", config)
-        text["vocab_size"] -= _NEW_TOKENS
+        text |= {key: rows - 1 for key, rows in with_room_for(text, 0).items()}
         for name in filter(is_by_token, weights):
-            stored[name] = weights[name][:-_NEW_TOKENS]
-            weights[name][-_NEW_TOKENS:] = stored[name].double().mean(0)
+            stored[name] = weights[name][:-1]
+            weights[name][-1] = stored[name].double().mean(0)
     (folder / "config.json").write_bytes(
         source.files["config.json"] if config == source.config else config_file(config)
     )

@@ -77,7 +77,7 @@ def run_layout(trial: Trial, probed: int | None, rank: Rank) -> Outcome | None:
     mesh = job.connect()
     comparison = Comparison(trial.folder, False, mesh.rank, TOLERANCES[trial.dtype])
     watch = Watch(trial, comparison, probed)
-    # It slows every op down. A stage's last rank has the largest offsets.
+    # Watching slows every op down, so only each stage's last rank does, which has the largest offsets.
     watches_dtypes = trial.plan.watches_dtypes and all(axis.rank == axis.size - 1 for axis in (mesh.dp_cp, mesh.tp))
     with thresholds.using(trial.shared_thresholds), drawing_rough(), watch.dropout.replaced():
         try:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from truemesh.batch import token_multiple
 from truemesh.data.images import default_processor_files
+from truemesh.data.tokenizer_files import TOKENIZER_FILES
 from truemesh.errors import InputError
 from truemesh.models import custom
 from truemesh.models.config import config_file, defining_keys
@@ -67,7 +68,8 @@ def small_source(settings: Settings, source: ModelSource, mesh: MeshTable, scale
         if not (config := miniature(source.config, replace(fit, true_sizes=scale.true_sizes))):
             return None
     files = default_processor_files(config) if has_tower(config) else dict(source.files)
-    files.pop(RECORD, None)
+    # A reward model takes its pad id from the tokenizer, whose ids are past a small vocabulary.
+    files = {name: each for name, each in files.items() if name not in (RECORD, *TOKENIZER_FILES * source.scores)}
     files["config.json"] = json.dumps(config).encode() if custom.is_custom(config) else config_file(config)
     size, lora = text_of(config)["vocab_size"], source.lora
     if lora and lora.tokens:  # in the first, a middle and the last slice of the small vocabulary

@@ -70,6 +70,7 @@ class Plan(NamedTuple):
 
     @property
     def watches_dtypes(self) -> bool:
+        """Hundreds of experts would show a count that is kept in a byte, in any dtype."""
         return self.dtype == "bfloat16" or self.scale.is_wide
 
     def scaled(self, **sizes: Any) -> "Plan":
@@ -203,8 +204,11 @@ def _small_trial(settings: Settings, source: ModelSource, mesh: MeshTable, plan:
     weights: dict[str, Tensor] = {}
     # The files of a model in MXFP4 would have to be in that too.
     if settings.model.pretrained and has_weights(source) and not (source.mxfp4 or plan.scale.is_wide):
-        is_for_rounding, has_new_tokens = plan.dtype != "float64", bool(settings.model.new_tokens)
-        model, weights = as_pretrained(model, folder / "model", is_for_rounding, has_new_tokens)
+        # The last token of a whole model may be one that its config names.
+        grows = bool(settings.model.new_tokens) and plan.scale.true_sizes != "all"
+        model, weights = as_pretrained(
+            model, folder / "model", plan.dtype != "float64", small.options.frozen_dtype, grows
+        )
     else:
         small = small.changed("model", pretrained=False)
     job = _job(small, model, plan, validates=plan.goes_to_the_end or plan.dtype == "bfloat16")

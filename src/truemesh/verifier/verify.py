@@ -67,8 +67,8 @@ def verify(
         difference = runner.first_difference([first]) or runner.first_difference(trials)
         if not difference and settings.model.pretrained and is_at_hand(source):
             difference = fault_in_slices(source)
-        left = [] if difference else gaps.of_miniature(settings, source, first, lost) + runner.not_covered
-        return Verdict(runner.max_error, difference, shrunk, left)
+        left = [] if difference else [*gaps.of_miniature(settings, source, first, lost), runner.not_compared]
+        return Verdict(runner.max_error, difference, shrunk, [*filter(None, left)])
 
 
 def _fits(settings: Settings, source: ModelSource, mesh: MeshTable) -> bool:
@@ -84,7 +84,8 @@ class _Runner(ExitStack):
         self.seconds, self.locate = seconds, locate
         self.max_error: float | None = 0.0
         self.mesh: MeshTable | None = None
-        self.not_covered: list[str] = []
+        # Why transformers cannot run the model, once it has failed to.
+        self.not_compared = ""
 
     def first_difference(self, trials: Iterable[Trial]) -> str | None:
         for trial in trials:
@@ -116,12 +117,12 @@ class _Runner(ExitStack):
         return faults[0] if faults else self._against_transformers(trial)
 
     def _against_transformers(self, trial: Trial) -> str | None:
-        if not (trial.plan.meets_transformers and has_counterpart(trial.job.source)) or self.not_covered:
+        if not (trial.plan.meets_transformers and has_counterpart(trial.job.source)) or self.not_compared:
             return None
         try:
             return fault_against_transformers(trial)
         except NotCompared as cause:
-            self.not_covered.append(f"a comparison with transformers, which fails with {cause}")
+            self.not_compared = f"a comparison with transformers, which fails with {cause}"
             return None
         except Exception as failure:
             return self._failed("The layout runs, and one device does not export or run its checkpoint.", failure)

@@ -30,7 +30,7 @@ from truemesh.run.tasks.task import MakeInput, Task, Worked
 from truemesh.spmd import I, Mesh, P, R, S, redistribute
 
 Given = Mapping[str, Tensor]
-# A smaller margin is a tie, as a share of the sums that it is made of. Before the first update all are, and rounding
+# A smaller margin is a tie, as a share of the values that it compares. Before the first update all are, and rounding
 # would decide them.
 _TIE = 1e-6
 # The dimensions of the two kinds of term that a loss may return.

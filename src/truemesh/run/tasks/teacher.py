@@ -6,6 +6,7 @@ from dataclasses import replace
 from truemesh.console import note
 from truemesh.data.rows import Rows
 from truemesh.data.tokenizer import Tokenizer
+from truemesh.data.tokenizer_files import VISION_TOKENS
 from truemesh.errors import InputError
 from truemesh.models.custom import is_custom
 from truemesh.models.fallback.model import FallbackModel, has_plain_head
@@ -69,6 +70,8 @@ def _shrunk(teacher: ModelSource, student: ModelSource, mesh: MeshTable) -> Mode
     text |= dict.fromkeys(
         text.keys() & {"vocab_size", "vocab_size_per_layer_input"}, text_of(student.config)["vocab_size"]
     )
+    # Their ids follow the student's vocabulary, which differs from trial to trial.
+    config |= {key: student.config[key] for key in config.keys() & student.config.keys() & {*VISION_TOKENS}}
     return replace(small, config=config)
 
 
