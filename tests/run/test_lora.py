@@ -47,6 +47,7 @@ def test_layout_matches_one_device(awkward, adapted, model, layout):
         assert torch.equal(record[f"initial/{name}"], record[f"3/weight/{name}"]) != (".lora_" in name), name
 
 
+@pytest.mark.slow
 def test_check_and_verify_cover_the_adapters(truemesh):
     keys = mesh_keys("dp_shard=2,tp=2") | {"model.name": "qwen3-tiny", "lora.rank": 4}
     assert "well typed" in truemesh("check", keys=keys).out
