@@ -22,7 +22,7 @@ from truemesh.data.images import ImageFormat
 from truemesh.engine import RankEngine
 from truemesh.errors import first_line
 from truemesh.hf.export import export
-from truemesh.layers.mtp import MTP
+from truemesh.layers.mtp import is_mtp
 from truemesh.models.custom import is_custom
 from truemesh.models.fallback.config import quietly
 from truemesh.models.fallback.float64 import in_float64
@@ -100,11 +100,12 @@ def _rows(job: Job) -> list[list[Document]]:
 
 
 def _with_whole_images(job: Job) -> Iterator[Document]:
-    form = job.source.image_format(None)
-    for index in range(len(job.rows) * 2) if form and not job.has_examples else ():
+    if not (form := job.source.image_format(None)) or job.has_examples:
+        return
+    for index in range(len(job.rows) * 2):
         for document in job.rows[index]:
             tokens = sum(image.grid[0] * image.grid[1] for image in document.images)
-            if form and tokens and tokens == (document.tokens == form.token).sum():
+            if tokens and tokens == (document.tokens == form.token).sum():
                 yield document
 
 
@@ -117,10 +118,9 @@ def _run_in_transformers(folder: Path, documents: list[Document], form: ImageFor
     text = config.get_text_config()
     if hasattr(text, "chunk_size"):  # Mamba's, which takes memory by its square and leaves the result as it is
         text.chunk_size = _MAMBA_CHUNK
-    for tower in (
-        () if form else filter(None, (getattr(config, key, None) for key in ("vision_config", "audio_config")))
-    ):
-        tower.num_hidden_layers = 0  # truemesh does not run it, so it has its true size
+    for key in ("vision_config", "audio_config"):
+        if not form and (tower := getattr(config, key, None)):
+            tower.num_hidden_layers = 0  # truemesh does not run it, so it has its true size
     # Its fused attention has no softcap, and its grouped matmul no float64.
     ways = {"attn_implementation": "eager"} if getattr(text, "attn_logit_softcapping", None) else {}
     ways |= {"experts_implementation": "eager"}
@@ -182,7 +182,7 @@ def _through_adapters(engine: RankEngine, source: ModelSource, of_merged: Mappin
     trained = {
         name: own[name].requires_grad_()
         for name, shard in engine.shards.items()
-        if shard.parameter.requires_grad and not name.startswith(MTP)
+        if shard.parameter.requires_grad and not is_mtp(name)
     }
     weights = exports.with_adapters_merged(own, source.lora)
     total = torch.stack([(weights[name] * of_merged[name].values).sum() for name in of_merged if name in weights]).sum()

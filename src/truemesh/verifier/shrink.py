@@ -64,8 +64,10 @@ def small_source(settings: Settings, source: ModelSource, mesh: MeshTable, scale
         experts = replace(source, lora=None).build(Mesh()).expert_multiple if _may_have_experts(source) else 0
         block = _PACKED_BLOCK if scale.is_wide and (source.mxfp4 or settings.lora.base == "nf4") else 1
         meshes = Mesh(**settings.mesh.layout), Mesh(**mesh.layout)
-        fit = Fit(*meshes, experts, scale.layers, block, scale.window, scale.vocabulary, scale.is_wide)
-        if not (config := miniature(source.config, replace(fit, true_sizes=scale.true_sizes))):
+        fit = Fit(
+            *meshes, experts, scale.layers, block, scale.window, scale.vocabulary, scale.is_wide, scale.true_sizes
+        )
+        if not (config := miniature(source.config, fit)):
             return None
     files = default_processor_files(config) if has_tower(config) else dict(source.files)
     # A reward model takes its pad id from the tokenizer, whose ids are past a small vocabulary.
