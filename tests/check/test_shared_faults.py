@@ -1,25 +1,31 @@
 """Faults that `verify`'s run on one device has as the layout does, so that no comparison of the two shows them."""
 
+import json
 import re
-from collections import Counter
+from collections import Counter, deque
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 from tests.check.test_verify import instead, recipe_of
+from truemesh.checkpoint import saving
 from truemesh.data import packing
 from truemesh.data.mixture import Phase
 from truemesh.hf import export, tensors
 from truemesh.hf.trained import Trained
 from truemesh.kernels import delta_chunks, tiled
 from truemesh.kernels.attention import attend
-from truemesh.layers import rope
+from truemesh.layers import rope, vision
+from truemesh.models import gpt_oss
 from truemesh.optim import muon
 from truemesh.optim.adamw import AdamW
 from truemesh.parallel import blocks
-from truemesh.run import loop
+from truemesh.run import loop, skipping, stopping
+from truemesh.run.folder import read_lines
 from truemesh.run.tasks.reference import Reference
+from truemesh.sampling import choice, sampler
 from truemesh.verifier import against_transformers
 from truemesh.verifier.narrowing import Narrowing
 from truemesh.verifier.verify import verify
@@ -93,6 +99,63 @@ def a_later_run_lacks_the_adapters(monkeypatch):
     monkeypatch.setattr(Trained, "load_weights", lambda own, pieces: own.whole._fill_unmerged([*pieces.items()]))
 
 
+def a_clamp_is_too_wide(monkeypatch):
+    instead(monkeypatch, gpt_oss, "_clamped_gating", lambda real, *given, alpha, limit: real(*given, alpha, 2 * limit))
+
+
+def large_images_repeat_their_positions(monkeypatch):
+    def patches(real, batch):
+        return (own := real(batch))._replace(positions=own.positions % 16)
+
+    instead(monkeypatch, vision, "_patches", patches)
+
+
+def the_exported_config_has_other_heads(monkeypatch):
+    def files(real, *given):
+        found = real(*given)
+        config = json.loads(found["config.json"])
+        return found | {"config.json": json.dumps(config | {"head_dim": 2}).encode()}
+
+    instead(monkeypatch, export, "_with_dtype", files)
+
+
+def the_nucleus_is_a_token_short(monkeypatch):
+    instead(monkeypatch, choice, "_nucleus", lambda real, odds, top_p: real(odds, top_p - 0.05))
+
+
+def late_tokens_repeat_their_draws(monkeypatch):
+    def uniform(real, draft, seed):
+        return real(replace(draft, ids=draft.ids[: len(draft.ids) % 32]), seed)
+
+    instead(monkeypatch, sampler, "next_uniform", uniform)
+
+
+def spikes_are_told_from_too_few_steps(monkeypatch):
+    def start(real, own, *given):
+        real(own, *given)
+        own.losses = deque(own.losses, maxlen=20)
+
+    instead(monkeypatch, skipping.Skipping, "__init__", start)
+
+
+def patience_counts_from_the_last_loss(monkeypatch):
+    def is_out(job):
+        losses = [line["loss"] for line in read_lines(job.run.validation)][-1 - job.settings.train.patience :]
+        return len(losses) > job.settings.train.patience > 0 and losses == sorted(losses)
+
+    monkeypatch.setattr(stopping, "is_out_of_patience", is_out)
+
+
+def the_best_checkpoint_is_deleted(monkeypatch):
+    instead(monkeypatch, saving, "prune", lambda real, steps, keep, _: real(steps, keep, ()))
+
+
+def one_checkpoint_too_few_is_kept(monkeypatch):
+    instead(monkeypatch, saving, "prune", lambda real, steps, keep, spared: real(steps, keep and keep - 1, spared))
+
+
+GRPO = {"task": "grpo", "grpo.rewards": ["a:b"], "grpo.top_p": 0.9, "data.seq_len": 128, "grpo.max_tokens": 48}
+BEST = {"data.hold_out": 0.1, "checkpoint.keep": 2, "checkpoint.keep_best": True, "train.patience": 5}
 MIXTURE = [{"path": "a.jsonl", "weight": {"0": 1, "500": 0, "600": 1}}, {"path": "b.jsonl", "weight": 1}]
 FAULTS = [
     (adam_stops_counting, {"data.seq_len": 64}, "With rows of about 64 .* updated weights"),
@@ -107,13 +170,45 @@ FAULTS = [
     (the_references_sums_are_kept_rounded, {"task": "dpo"}, "step 1 .* the loss"),
     (new_tokens_start_from_the_last_slab, {"model.tokenizer": "bytes", "model.new_tokens": ["<a>"]}, "initial weights"),
 ]
+SLOW_FAULTS = [
+    (a_clamp_is_too_wide, {"model.name": "gpt-oss-tiny", "data.seq_len": 64}, "With rows .* not match transformers"),
+    (
+        large_images_repeat_their_positions,
+        {"model.name": "qwen3-vl-tiny", "data.seq_len": 256},
+        "With rows .* not match",
+    ),
+    (the_exported_config_has_other_heads, {}, "another shape of model.layers.0.self_attn"),
+    (the_nucleus_is_a_token_short, GRPO, "At step 1 the first difference"),
+    (late_tokens_repeat_their_draws, GRPO, "With samples of up to 48 tokens: .* the same random number"),
+    (
+        spikes_are_told_from_too_few_steps,
+        {"train.skip_spikes": 6, "train.steps": 30},
+        "With 30 steps: .* step 2. .* spike",
+    ),
+    (patience_counts_from_the_last_loss, BEST, "ends at step 9, and should at step 7"),
+    (the_best_checkpoint_is_deleted, BEST, r"keeps the checkpoints of steps \[6, 7\], and should those of \[5, 6, 7\]"),
+    (one_checkpoint_too_few_is_kept, {"checkpoint.keep": 3}, r"keeps the checkpoints of steps \[7\]"),
+]
 
 
-@pytest.mark.parametrize(("plant", "keys", "message"), FAULTS, ids=[plant.__name__ for plant, *_ in FAULTS])
+@pytest.mark.parametrize(
+    ("plant", "keys", "message"),
+    [
+        pytest.param(*each, id=each[0].__name__, marks=[pytest.mark.slow] * (each in SLOW_FAULTS))
+        for each in FAULTS + SLOW_FAULTS
+    ],
+)
 def test_it_finds(monkeypatch, deep_model, plant, keys, message):
     plant(monkeypatch)
     difference = verify(recipe_of(deep_model | keys, ""), locate=False).first_difference
     assert re.search(message, difference or ""), difference
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_a_sound_run_stops_and_keeps_what_it_should(deep_model):
+    verdict = verify(recipe_of(deep_model | BEST, "pp=2,checkpoint.background=true"))
+    assert verdict.first_difference is None
 
 
 def test_the_command_does_not_blame_the_layout(truemesh, monkeypatch):

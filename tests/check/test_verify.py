@@ -123,7 +123,7 @@ FAULTS = [
     (validation_drops_its_last_batch, "data.hold_out=0.1,train.micro_batch=3,train.batch=3", r"\(validation"),
     (validation_has_a_loss_of_its_own, "data.hold_out=0.1", r"\(validation 0 sources 0 loss"),
     (a_background_save_copies_nothing, "checkpoint.background=true", "step 4 .* state after resuming"),
-    (one_save_is_damaged, "", "no sound checkpoint of step 3"),
+    (one_save_is_damaged, "", "step-0*3 is damaged"),
     (the_tenth_layer_is_read_from_the_first, "", r"With 11 layers: .* initial weights \(model.layers.10"),
     (slices_are_read_from_the_corner, "", "the slice of .* is not read as the whole is"),
     (the_export_leaves_out_the_adapters, "lora.rank=2", "in the export"),

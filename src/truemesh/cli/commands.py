@@ -173,7 +173,6 @@ def verify(arguments: Namespace) -> Outcome:
     if torchrun.torchrun_ranks():
         raise InputError("verify starts its own ranks. Run it without torchrun.")
     recipe = _recipe(arguments, forks="truemesh.verifier.runs", on_cpus=not arguments.full)
-    from truemesh.verifier.against_transformers import DIFFERS
     from truemesh.verifier.verify import USUAL_RANKS, verify
 
     if arguments.full:
@@ -182,12 +181,12 @@ def verify(arguments: Namespace) -> Outcome:
     with files_as_input():
         verdict = verify(recipe, arguments.full, arguments.timeout, ranks=arguments.ranks or USUAL_RANKS)
     if verdict.first_difference:
-        blames_layout = DIFFERS not in verdict.first_difference
-        summary = "The layout does not match one device.\n" * blames_layout + verdict.first_difference
+        summary = "The layout does not match one device.\n" * verdict.blames_layout + verdict.first_difference
     else:
         summary = f"The layout matches one device. The largest relative error is {verdict.max_error:.1e}."
         summary += "".join(f"\nNot covered: {gap}." for gap in verdict.not_covered)
-    return Outcome({"ok": verdict.first_difference is None, **verdict._asdict()}, summary)
+    found = {name: value for name, value in verdict._asdict().items() if name != "blames_layout"}
+    return Outcome({"ok": verdict.first_difference is None, **found}, summary)
 
 
 def plan(arguments: Namespace) -> Outcome:

@@ -101,5 +101,5 @@ def figures_of(means: Mapping[str, Any]) -> str:
 
 def source_lines(means: Mapping[str, Any]) -> list[str]:
     """None, unless there are several sources."""
-    sources = means["sources"]
+    sources = means.get("sources", ())
     return [f"  {figures_of(source)}  {source['name']}" for source in sources] if len(sources) > 1 else []

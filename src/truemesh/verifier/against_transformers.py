@@ -39,13 +39,17 @@ from truemesh.verifier import exports
 from truemesh.verifier.comparison import TOLERANCES, Comparison
 from truemesh.verifier.trials import Trial
 
-DIFFERS = "One device does not match transformers"
+_DIFFERS = "One device does not match transformers"
 _SHORT, _MOST_WITH_IMAGES = 3, 4
 _MAMBA_CHUNK = 16
 
 
 class NotCompared(Exception):
     """transformers cannot run the model here."""
+
+
+class _OtherShape(Exception):
+    """Of a weight in the export, than the exported config gives it."""
 
 
 def has_counterpart(source: ModelSource) -> bool:
@@ -64,11 +68,13 @@ def fault_against_transformers(trial: Trial) -> str | None:
     try:
         with quietly(), _without_progress_bars(), in_float64():
             loss, lacking = _run_in_transformers(folder, [*itertools.chain(*rows)], form)
+    except _OtherShape as error:
+        return f"{_DIFFERS}, which expects another shape of {error} than the export has."
     except Exception as error:  # it may be too old for the model, or want kernels that need a GPU
         raise NotCompared(f"{type(error).__name__}: {first_line(error).rstrip('.')}") from None
     untrained = family_of(job.source.config).untrained  # a miniature has no such weights
     if lacking := lacking.difference(untrained(lacking) if untrained else ()):
-        return f"{DIFFERS}, which finds no {min(lacking)} in the export."
+        return f"{_DIFFERS}, which finds no {min(lacking)} in the export."
 
     engine = _plain_engine(job, checkpoint)
     batch = collate(rows, job.settings.data.seq_len, Mesh(), form, job.source.mtp_depths)
@@ -82,7 +88,7 @@ def fault_against_transformers(trial: Trial) -> str | None:
     theirs.see(1, "gradient", {name: Piece.whole(grad) for name, grad in gradients.items()})
     ours.see(1, "loss", {"loss": Piece.whole(own)})
     ours.see(1, "gradient", {name: _gradient_of(engine, name) for name in reversed(gradients)})
-    return f"{DIFFERS}. The first difference is in {ours.wrong[0]}." if ours.has_parted() else None
+    return f"{_DIFFERS}. The first difference is in {ours.wrong[0]}." if ours.has_parted() else None
 
 
 def _rows(job: Job) -> list[list[Document]]:
@@ -124,7 +130,11 @@ def _run_in_transformers(folder: Path, documents: list[Document], form: ImageFor
     # Its fused attention has no softcap, and its grouped matmul no float64.
     ways = {"attn_implementation": "eager"} if getattr(text, "attn_logit_softcapping", None) else {}
     ways |= {"experts_implementation": "eager"}
-    model, report = auto.from_pretrained(folder, config=config, dtype=torch.float64, output_loading_info=True, **ways)
+    model, report = auto.from_pretrained(
+        folder, config=config, dtype=torch.float64, output_loading_info=True, ignore_mismatched_sizes=True, **ways
+    )
+    if report["mismatched_keys"]:
+        raise _OtherShape(min(report["mismatched_keys"])[0])
     count, losses = sum(int((each.targets != NO_TARGET).sum()) for each in documents), []
     for _, group in itertools.groupby(documents, lambda each: id(each) if each.images else len(each.tokens)):
         alike = [*group]

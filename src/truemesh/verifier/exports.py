@@ -68,20 +68,13 @@ def weights_in(folder: Path, source: ModelSource) -> dict[str, Piece]:
     if is_custom(source.config):
         files = map(load_file, folder.glob("*.safetensors"))
         return {name: Piece.whole(each) for file in files for name, each in file.items()}
-    with console.capture():
-        pretrained = weights_of(read_from(folder, source), model := _plain(source))
-    assert pretrained
-    pretrained.load_weights(pieces := _zeros(model))
-    return pieces
+    return _loaded(read_from(folder, source), _plain(source))
 
 
 def inherited_weights(checkpoint: Checkpoint, source: ModelSource) -> dict[str, Piece]:
     """As a run that names the checkpoint as its model would have them."""
     with console.capture():
-        pretrained = weights_of(find_source(ModelTable(name=str(checkpoint.folder))), model := _plain(source))
-    assert pretrained
-    pretrained.load_weights(pieces := _zeros(model))
-    return pieces
+        return _loaded(find_source(ModelTable(name=str(checkpoint.folder))), _plain(source))
 
 
 def adapted_weights(checkpoint: Checkpoint, source: ModelSource, folder: Path) -> dict[str, Piece]:
@@ -91,6 +84,14 @@ def adapted_weights(checkpoint: Checkpoint, source: ModelSource, folder: Path) -
         export(WholeWeights.saved(checkpoint), folder, None, shard_bytes=1 << 30, adapter=True)
         adapted = WholeWeights.of_adapter(folder, source.name)
     adapted.fill((name, piece) for name, piece in pieces.items() if name in adapted.entries)
+    return pieces
+
+
+def _loaded(source: ModelSource, model: Model) -> dict[str, Piece]:
+    with console.capture():
+        pretrained = weights_of(source, model)
+    assert pretrained
+    pretrained.load_weights(pieces := _zeros(model))
     return pieces
 
 

@@ -1,14 +1,18 @@
 """What must hold of a run by itself. One device would break these as the layout does."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
 from truemesh.checkpoint.state import State
 from truemesh.data.rows import Rows
+from truemesh.sampling import sampler
+from truemesh.sampling.drafts import Draft
 from truemesh.verifier.comparison import TOLERANCES
 
 _LIMIT = TOLERANCES["float64"].limit
@@ -59,6 +63,20 @@ def faults_in_samples(metrics: Mapping[str, Tensor]) -> list[str]:
     """Of a step on samples of the present weights."""
     gap = float(metrics.get("sampler_gap", 0))
     return [f"The sampler's log-probabilities are {gap:.1e} from those of training"] * (gap > _LIMIT)
+
+
+@contextmanager
+def watching_the_sampler(faults: list[str]) -> Iterator[None]:
+    """Of steps that are taken once, without a validation, which has the same seeds each time."""
+    plainly, drawn = sampler.next_uniform, list[float]()
+
+    def noted(draft: Draft, seed: int) -> float:
+        drawn.append(plainly(draft, seed))
+        return drawn[-1]
+
+    with patch.object(sampler, "next_uniform", noted):
+        yield
+    faults += ["The sampler draws two tokens with the same random number"] * (len({*drawn}) < len(drawn))
 
 
 def faults_in_validation(line: Mapping[str, Any], rows: Rows, is_rounded: bool) -> list[str]:

@@ -1,6 +1,7 @@
 """The data that `verify` makes up."""
 
 import json
+import math
 import random
 from dataclasses import dataclass
 from functools import cached_property
@@ -41,6 +42,8 @@ class RowWriter:
         for number in range(1 + index % 2 if form and index % 3 == 0 else 0):
             assert form
             height, width, side = draw.randint(1, 2), draw.randint(1, 3 - number), form.patch_size * form.merge_size
+            if index in (0, 6) and not self.shape:  # long rows have a large wide one, and a tall one
+                height, width = (math.isqrt(room // 10) * each for each in ((3, 1) if index else (2, 3)))
             images.append(path := image.with_suffix(f".{number}.png"))
             size = (width * side, height * side)
             Image.frombytes("RGB", size, draw.randbytes(3 * size[0] * size[1])).save(path)

@@ -32,16 +32,20 @@ from truemesh.spmd import Mesh
 
 # As they are drawn, most recurrent heads forget within a few tokens, and what a chunk hands on would count for nothing.
 _SLOWER_DECAY = 6
+# A trained model has a few very large weights, and heads that forget at once. Only those reach a clamp or a softcap.
+_OUTLIER_DEVIATIONS, _OUTLIER_FACTOR, _FASTER_DECAY = 2.5, 16, 2.5
 
 
 @contextmanager
-def drawing_rough() -> Iterator[None]:
+def drawing_rough(has_outliers: bool) -> Iterator[None]:
     """For every model that is built: a reference and a teacher too."""
     plainly = setup.initialise
 
     def rough(shards: Mapping[str, Shard], *rest: Any) -> None:
         plainly(shards, *rest)
-        _roughen({name: shard.piece(shard.tensor) for name, shard in shards.items()})
+        _roughen(pieces := {name: shard.piece(shard.tensor) for name, shard in shards.items()})
+        if has_outliers:
+            _add_outliers(pieces)
 
     with patch.object(setup, "initialise", rough):
         yield
@@ -49,11 +53,22 @@ def drawing_rough() -> Iterator[None]:
 
 def _roughen(pieces: Mapping[str, Piece]) -> None:
     for name, piece in pieces.items():
-        noise = piece._replace(values=torch.empty_like(piece.values))
-        draw(noise, normal(min(0.2, piece.shape[-1] ** -0.5)), f"rough {name}", seed=0)
-        piece.values.add_(noise.values)
+        piece.values.add_(_noise(piece, min(0.2, piece.shape[-1] ** -0.5), f"rough {name}"))
         if name.endswith(".A_log"):  # every other head
             piece.values[piece.box[0].start % 2 :: 2] -= _SLOWER_DECAY
+
+
+def _add_outliers(pieces: Mapping[str, Piece]) -> None:
+    for name, piece in pieces.items():
+        if name.endswith(".A_log"):  # the heads that were not slowed
+            piece.values[1 - piece.box[0].start % 2 :: 2] += _FASTER_DECAY
+        elif len(piece.shape) > 1:
+            piece.values[_noise(piece, 1, f"outliers {name}").abs() > _OUTLIER_DEVIATIONS] *= _OUTLIER_FACTOR
+
+
+def _noise(like: Piece, deviation: float, name: str) -> Tensor:
+    draw(noise := like._replace(values=torch.empty_like(like.values)), normal(deviation), name, seed=0)
+    return noise.values
 
 
 def router_weights(model: Model) -> list[str]:

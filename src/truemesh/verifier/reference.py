@@ -1,5 +1,6 @@
 """The run on one device, made as plain as it can be. A bug in code that both runs share would not show."""
 
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,9 +17,12 @@ from truemesh.data.examples import Example
 from truemesh.data.rows import Rows
 from truemesh.engine import RankEngine
 from truemesh.optim.adamw import AdamW
+from truemesh.run import skipping
+from truemesh.run.folder import Line
 from truemesh.run.job import Job
 from truemesh.run.recipe import CheckpointTable, MeshTable
 from truemesh.run.tasks.reference import Reference
+from truemesh.sampling import Sampling, sampler
 from truemesh.spmd import Mesh
 
 # For a whole group of samples, each with its own prompt.
@@ -83,12 +87,42 @@ def losses_as_trained(job: Job, engine: RankEngine) -> list[float]:
 
 @contextmanager
 def working_plainly() -> Iterator[None]:
-    """AdamW by its formula, and a reference's log-probabilities from a second model, each time that they are needed."""
+    """Formulas in place of fused or running work, and a reference's log-probabilities from a second model each time."""
     with (
         patch.object(AdamW, "step", _adamw_step),
+        patch.object(sampler, "choose", _choose),
+        patch.object(skipping, "Skipping", _Remembering),
         patch.multiple(Reference, sums=_reference_sums, compute_ahead=lambda *_: None),
     ):
         yield
+
+
+def _choose(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    logprobs = (logits / sampling.temperature).log_softmax(1)
+    odds = logprobs.exp()
+    ranked, order = odds.sort(descending=True, stable=True)
+    odds = odds.scatter(1, order, ranked * (ranked.cumsum(1) - ranked < sampling.top_p))
+    shares = odds.cumsum(1) / odds.sum(1, keepdim=True)
+    tokens = (shares[:, None, :-1] < uniforms[..., None]).sum(-1)
+    return tokens, logprobs.gather(1, tokens)
+
+
+class _Remembering(skipping.Skipping):
+    """It has all the run's lines, and tells a spike from them anew at each step."""
+
+    lines: Sequence[Line] = ()
+
+    @property
+    def highest_loss(self) -> float:
+        losses = [line["loss"] for line in self.lines if line["tokens"] and "skipped" not in line]
+        if not self.deviations or len(losses) < skipping._FEWEST_STEPS:
+            return math.inf
+        recent = np.array(losses[-skipping._RECENT_STEPS :])
+        return float(recent.mean() + self.deviations * recent.std(ddof=1))
+
+    def count(self, line: Line) -> bool:
+        self.lines = [*self.lines, line]
+        return super().count(line)
 
 
 def _reference_sums(reference: Reference, examples: Sequence[Example]) -> list[np.ndarray]:

@@ -48,12 +48,12 @@ def run_reference(trial: Trial, probed: int | None = None) -> Recording:
     """It validates only at the end, so that what a validation leaves behind shows."""
     # A probe compares activations row by row, and a real row may hold hundreds of documents.
     keeps_rows = bool(probed) or not trial.job.source.small
-    job = _in_folder(plain_job(trial.job, keeps_rows), trial, f"reference{probed or ''}")
+    job = in_folder(plain_job(trial.job, keeps_rows), trial, f"reference{probed or ''}")
     watch = Watch(trial, Comparison(trial.folder, True, 0, TOLERANCES[trial.dtype]), probed)
     whole = thresholds.NONE if job.source.small else {}
     with (
         thresholds.using(trial.shared_thresholds, whole),
-        drawing_rough(),
+        drawing_rough(trial.has_outliers),
         watch.dropout.replaced(),
         working_plainly(),
     ):
@@ -73,15 +73,19 @@ def run_reference(trial: Trial, probed: int | None = None) -> Recording:
 def run_layout(trial: Trial, probed: int | None, rank: Rank) -> Outcome | None:
     """On each rank, up to the first step that differs. The first rank has the outcome."""
     # A probe compares activations token by token.
-    job = _in_folder(replace(trial.job, takes_shortcuts=not probed), trial, "probed" if probed else "layout")
+    job = in_folder(replace(trial.job, takes_shortcuts=not probed), trial, "probed" if probed else "layout")
     mesh = job.connect()
     comparison = Comparison(trial.folder, False, mesh.rank, TOLERANCES[trial.dtype])
     watch = Watch(trial, comparison, probed)
     # Watching slows every op down, so only each stage's last rank does, which has the largest offsets.
     watches_dtypes = trial.plan.watches_dtypes and all(axis.rank == axis.size - 1 for axis in (mesh.dp_cp, mesh.tp))
-    with thresholds.using(trial.shared_thresholds), drawing_rough(), watch.dropout.replaced():
+    draws_once = len(trial.plan.legs) == 1 and not job.validation
+    with thresholds.using(trial.shared_thresholds), drawing_rough(trial.has_outliers), watch.dropout.replaced():
         try:
-            with Narrowing(watch.faults) if watches_dtypes else nullcontext():
+            with (
+                Narrowing(watch.faults) if watches_dtypes else nullcontext(),
+                invariants.watching_the_sampler(watch.faults) if draws_once else nullcontext(),
+            ):
                 _run_legs(job, mesh, watch)
         except SharedRunError:
             if not comparison.wrong:
@@ -103,9 +107,7 @@ def _run_legs(job: Job, mesh: Mesh, watch: Watch) -> None:
             job = replace(job, settings=job.settings.changed("train", compile="none"))
         if leg.start:
             is_last = leg is legs[-1]
-            checkpoint = _taken_up(job, leg.start, mesh, keeps_caches=not is_last)
-            rows, _ = continued(job.rows, job.settings, checkpoint, job.identity["data"]["data.train"])
-            job = replace(job, rows=rows, checkpoint=checkpoint, is_validated=not is_last)
+            job = replace(resumed(job, leg.start, mesh, keeps_caches=not is_last), is_validated=not is_last)
         with thresholds.using(leg.thresholds, of_packing if leg.thresholds else {}), _holding_back_the_writer(watch):
             run_steps(job, engine := _engine(job, mesh, watch), min(leg.stop, probed or leg.stop), shown=False)
         if probed and probed <= leg.stop:
@@ -113,7 +115,7 @@ def _run_legs(job: Job, mesh: Mesh, watch: Watch) -> None:
     _read_back(job, engine, watch)
 
 
-def _in_folder(job: Job, trial: Trial, name: str) -> Job:
+def in_folder(job: Job, trial: Trial, name: str) -> Job:
     (trial.folder / name).mkdir(exist_ok=True)
     return replace(job, settings=job.settings.model_copy(update={"out": str(trial.folder / name)}))
 
@@ -127,7 +129,7 @@ def _engine(job: Job, mesh: Mesh, watch: Watch) -> WatchedEngine:
     return engine
 
 
-def _taken_up(job: Job, step: int, mesh: Mesh, keeps_caches: bool) -> Checkpoint:
+def resumed(job: Job, step: int, mesh: Mesh, keeps_caches: bool = True) -> Job:
     """As if the run had been killed before its next save."""
     if mesh.rank == 0:
         for later in (folder for number, folder in saved_steps(job.run.checkpoints).items() if number > step):
@@ -135,11 +137,14 @@ def _taken_up(job: Job, step: int, mesh: Mesh, keeps_caches: bool) -> Checkpoint
         job.run.start_from(step, "", keep_recipe=False)
         if not keeps_caches:  # they do not reach as far as a run that is made longer
             job.run.reference.unlink(missing_ok=True)
-    return _newest(job.run, step, mesh)
+    checkpoint = _newest(job.run, step, mesh, resumes=True)
+    rows, _ = continued(job.rows, job.settings, checkpoint, job.identity["data"]["data.train"])
+    return replace(job, rows=rows, checkpoint=checkpoint, is_validated=True)
 
 
-def _newest(run: RunFolder, step: int, mesh: Mesh) -> Checkpoint:
-    checkpoint = gather_objects(newest_checkpoint(run.checkpoints) if mesh.rank == 0 else None)[0]
+def _newest(run: RunFolder, step: int, mesh: Mesh, resumes: bool = False) -> Checkpoint:
+    damaged = () if resumes else None  # a run that resumes takes no lock, and its ranks check what they read
+    checkpoint = gather_objects(newest_checkpoint(run.checkpoints, damaged=damaged) if mesh.rank == 0 else None)[0]
     if not checkpoint or checkpoint.step != step:
         raise SharedRunError(f"It leaves no sound checkpoint of step {step}.")
     return checkpoint
@@ -191,8 +196,8 @@ def _read_back(job: Job, engine: WatchedEngine, watch: Watch) -> None:
     if job.has_examples and watch.dropout.draws:
         watch.faults.append("Dropout is on, in a task that compares log-probabilities")
     if trial.dtype != "float64":
-        resumed = replace(job, checkpoint=own).build_engine(mesh)
-        lost = invariants.first_changed(invariants.copy_of(engine.state), resumed.state)
+        again = replace(job, checkpoint=own).build_engine(mesh)
+        lost = invariants.first_changed(invariants.copy_of(engine.state), again.state)
         watch.faults += [f"A resume does not give back all bits of {key}" for key in lost]
     if not trial.plan.goes_to_the_end:
         return

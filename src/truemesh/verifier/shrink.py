@@ -48,6 +48,11 @@ class Scale(NamedTuple):
     # Whether it has as many passes as it may, and not as few as will do.
     has_most_passes: bool = False
     true_sizes: TrueSizes = "none"
+    # Of one prompt, and the tokens of each. So many are too long for one row.
+    samples: int = 4
+    sample_tokens: int = 10
+    # The steps that the data lasts for, at least.
+    steps: int = 0
 
 
 def small_source(settings: Settings, source: ModelSource, mesh: MeshTable, scale: Scale) -> ModelSource | None:
@@ -108,24 +113,25 @@ def shrink(
     # Large enough to change the choice of experts.
     small.moe.bias_rate = small.moe.bias_rate and _BIAS_RATE
     if reading and reading.shape == "prompts":
-        # A group is too long for one row, and the run resumes between two updates.
-        small.grpo.group, small.grpo.max_tokens, small.grpo.updates = 4, 10, 3 if small.grpo.updates > 1 else 1
+        small.grpo.group, small.grpo.max_tokens = scale.samples, scale.sample_tokens
+        # The run resumes between two updates.
+        small.grpo.updates = 3 if small.grpo.updates > 1 else 1
         small.grpo.rewards, small.grpo.weights = [f"{random_rows.__name__}:{random_rows.reward_of_ids.__name__}"], []
         # So that some samples end, and others are cut.
-        ends = json.dumps({"eos_token_id": [*range(5, vocab_size, 24)]}).encode()
+        ends = json.dumps({"eos_token_id": [*range(5, vocab_size, scale.sample_tokens * 12 // 5)]}).encode()
         model = replace(model, files=model.files | {GENERATION_CONFIG: ends})
 
     form = None if other_model and not has_tower(other_model.config) else model.image_format(None)
     writer = RowWriter(vocab_size, data.seq_len, form, reading and reading.shape)
-    _write_data(small, writer, folder)
+    _write_data(small, writer, folder, scale.steps)
     return Settings.model_validate(small.model_dump()), model
 
 
-def _write_data(small: Recipe, writer: RowWriter, folder: Path) -> None:
+def _write_data(small: Recipe, writer: RowWriter, folder: Path, steps: int) -> None:
     """Little enough that the run goes past its first epoch, and that validation ends in a padded batch."""
     data, batch = small.data, small.train.batch
     assert small.train.micro_batch
-    documents = max(8, (5 if data.pack and not writer.shape else 2) * batch - 1)
+    documents = max(8, steps * batch, (5 if data.pack and not writer.shape else 2) * batch - 1)
     entries = data.train[:3] if data.train[0].weights else data.train[:1]
     weights: list[Any] = [max(entry.weights.values()) or 1.0 if entry.weights else None for entry in entries]
     if any(step for entry in data.train for step in entry.weights):

@@ -23,8 +23,9 @@ from truemesh.models.source import ModelSource
 from truemesh.parallel.blocks import modes_in_turn
 from truemesh.parallel.options import Options
 from truemesh.run.job import Job, new_job
-from truemesh.run.recipe import CheckpointTable, MeshTable
+from truemesh.run.recipe import MeshTable
 from truemesh.run.settings import Settings
+from truemesh.run.tasks.samples import SamplesTask
 from truemesh.spmd import Mesh
 from truemesh.verifier import thresholds
 from truemesh.verifier.meshes import USUAL_RANKS
@@ -61,6 +62,8 @@ class Plan(NamedTuple):
     meets_transformers: bool = False
     # That AdamW has counted when it starts.
     earlier_updates: int = 0
+    # Whether its validation losses are made up. It then has legs of its own, and no run on one device.
+    is_scripted: bool = False
 
     @property
     def has_large_numbers(self) -> bool:
@@ -114,6 +117,12 @@ _WHOLE_MODEL = _TRUE_SIZES._replace(legs=[Leg(0, 1), Leg(1, 2)], steps=(_FULL_ST
 _WITH_TRUE = {"heads": "with the true heads", "widths": "with the true widths", "all": "with the whole model"}
 # The second leg must find the first one's losses, and leave out its spike.
 _SPIKES = _ONE_STEP._replace(about="with spikes", legs=[Leg(0, 3), Leg(3, 4)], skip_spikes=-10.0)
+_SCRIPTED = _ONE_STEP._replace(about="with made-up validation losses", is_scripted=True)
+# Only one device has the time for these two. With spikes, a run goes past the steps that they are told from.
+_MANY_STEPS = _ONE_STEP.scaled(micro_batch=2, steps=30)
+_MOST_STEPS_WITH_SPIKES, _MOST_STEPS = 130, 40
+_LONG_SAMPLES = _ONE_STEP._replace(legs=[Leg(0, 2)]).scaled(vocabulary=300, window=200, micro_batch=2)
+_MOST_SAMPLES, _MOST_SAMPLE_TOKENS = 9, 300
 # Past the whole numbers that bfloat16 has.
 _ROUNDED = Plan(
     "", Scale(2, 520, 400, 300, 1, 2), [Leg(0, 2, thresholds.OF_LONGER_ROWS)], (_FULL_STEP, Step(targets="none"))
@@ -137,6 +146,11 @@ class Trial:
     @property
     def steps(self) -> int:
         return self.plan.legs[-1].stop
+
+    @property
+    def has_outliers(self) -> bool:
+        """Among its weights. They would leave a loss on pairs no gradient, and other code need not bear them."""
+        return self.plan.scale.is_wide and _is_of_family(self.job.source) and not self.job.has_examples
 
     @property
     def shared_thresholds(self) -> Thresholds:
@@ -171,11 +185,11 @@ def small_trials(settings: Settings, source: ModelSource, meshes: list[MeshTable
     if longest > 2 * LOOP.scale.tokens:
         yield trial(LONG_ROWS._replace(about=f"with rows of about {longest} tokens"))
     vocabulary = min(text_of(source.config)["vocab_size"], _LARGE_VOCABULARY)
-    is_of_family = not (is_custom(source.config) or is_fallback(source.config))
-    if vocabulary > _SMALL_VOCABULARY and is_of_family:
+    if vocabulary > _SMALL_VOCABULARY and _is_of_family(source):
         plan = _ONE_STEP._replace(about=f"with a vocabulary of {vocabulary:,}", meets_transformers=True)
         yield trial(plan.scaled(vocabulary=vocabulary))
-    if is_of_family and (scale := truest_scale(settings, source, meshes[0], LOOP.scale._replace(layers=kinds))):
+    base = LOOP.scale._replace(layers=kinds)
+    if _is_of_family(source) and (scale := truest_scale(settings, source, meshes[0], base)):
         plan = _WHOLE_MODEL if scale.true_sizes == "all" else _TRUE_SIZES
         yield trial(plan._replace(about=_WITH_TRUE[scale.true_sizes], scale=scale))
     if (passes := min(settings.micro_batches, MOST_PASSES)) > first.job.settings.micro_batches:
@@ -184,6 +198,8 @@ def small_trials(settings: Settings, source: ModelSource, meshes: list[MeshTable
         )
     if settings.train.skip_spikes:
         yield trial(_SPIKES)
+    if stops_or_saves_on_all_ranks := settings.train.patience or settings.checkpoint.keep_best:
+        yield trial(_SCRIPTED)
     # Samples, and the choices in a layer that truemesh does not know, may turn on a rounding.
     is_smooth = not first.job.has_examples and first.job.source.build(Mesh()).has_only_known_layers()
     if (dtype := settings.train.dtype) != "float64":
@@ -195,6 +211,23 @@ def small_trials(settings: Settings, source: ModelSource, meshes: list[MeshTable
             ),
             mesh,
         )
+    if settings.checkpoint.keep and not stops_or_saves_on_all_ranks:
+        yield trial(_SCRIPTED._replace(about="with checkpoints to delete"), MeshTable())
+    for plan in _of_one_device(settings, first.job, longest):
+        yield trial(plan, MeshTable())
+
+
+def _of_one_device(settings: Settings, first: Job, longest_row: int) -> Iterator[Plan]:
+    train, grpo = settings.train, settings.grpo
+    # Only spikes and a reference's results are remembered for longer than a step, outside the checkpoint.
+    most_steps = _MOST_STEPS_WITH_SPIKES if train.skip_spikes else _MOST_STEPS if first.has_examples else 0
+    if isinstance(first.new_task(), SamplesTask):
+        if (tokens := min(grpo.max_tokens, _MOST_SAMPLE_TOKENS, longest_row * 2 // 5)) > LOOP.scale.sample_tokens:
+            plan = _LONG_SAMPLES._replace(about=f"with samples of up to {tokens} tokens")
+            yield plan.scaled(samples=min(grpo.group, _MOST_SAMPLES), sample_tokens=tokens, tokens=tokens * 5 // 2)
+    elif (steps := min(train.steps, most_steps)) > len(LOOP.steps):
+        legs = [Leg(0, steps - 3), Leg(steps - 3, steps)]
+        yield _MANY_STEPS._replace(about=f"with {steps} steps", legs=legs, skip_spikes=float(train.skip_spikes > 0))
 
 
 def _small_trial(settings: Settings, source: ModelSource, mesh: MeshTable, plan: Plan, folder: Path) -> Trial:
@@ -211,10 +244,16 @@ def _small_trial(settings: Settings, source: ModelSource, mesh: MeshTable, plan:
         )
     else:
         small = small.changed("model", pretrained=False)
-    job = _job(small, model, plan, validates=plan.goes_to_the_end or plan.dtype == "bfloat16")
+    job = _job(small, model, plan, validates=plan.goes_to_the_end or plan.is_scripted or plan.dtype == "bfloat16")
     rows = VariedRows(job.rows.parts, job.rows.phases, small.train.batch, mesh.data_ranks, small.data.pack, plan.steps)
     # Only the loop also validates before its first step.
-    return Trial(plan, replace(job, rows=rows, is_validated=not plan.goes_to_the_end), folder, weights)
+    return Trial(
+        plan, replace(job, rows=rows, is_validated=not plan.goes_to_the_end), folder, weights, not plan.is_scripted
+    )
+
+
+def _is_of_family(source: ModelSource) -> bool:
+    return not (is_custom(source.config) or is_fallback(source.config))
 
 
 def _layers_for_all_kinds(settings: Settings, source: ModelSource, mesh: MeshTable) -> int:
@@ -223,7 +262,7 @@ def _layers_for_all_kinds(settings: Settings, source: ModelSource, mesh: MeshTab
         assert small
         return len({*kinds_of(small.build(Mesh())).values()})
 
-    if is_custom(source.config) or is_fallback(source.config):  # their miniatures have the layers that they have
+    if not _is_of_family(source):  # its miniature has the layers that it has
         return SHALLOW
     return max(range(2, SHALLOW + 1), key=lambda layers: (kinds(layers), -layers))
 
@@ -245,11 +284,13 @@ def longest_row(settings: Settings, small: ModelSource) -> int:
 
 def _job(settings: Settings, source: ModelSource, plan: Plan, validates: bool) -> Job:
     model, steps = source.build(Mesh()), plan.legs[-1].stop
-    settings = settings.changed("train", dtype=plan.dtype, steps=steps, epochs=None, validate_every=2, patience=0)
+    settings = settings.changed("train", dtype=plan.dtype, steps=steps, epochs=None, validate_every=2)
     settings = settings.changed("train", skip_spikes=plan.skip_spikes, stop_after_skips=steps + 1)
-    settings = settings.changed("optim", warmup=min(settings.optim.warmup, 2, steps - 1))
+    settings = settings.changed("optim", warmup=min(settings.optim.warmup, max(2, steps // 3), steps - 1))
     if settings.train.recompute == "auto":
         settings = settings.changed("train", block_modes=modes_in_turn(model))
-    saving = CheckpointTable(every=1, background=settings.checkpoint.background)
+    settings = settings.changed("checkpoint", every=max(1, steps // 3), copy_to="")
+    if not plan.is_scripted:
+        settings = settings.changed("train", patience=0).changed("checkpoint", keep=0, keep_best=False)
     with console.capture() if source.small else nullcontext():  # made-up data has nothing to report
-        return new_job(settings.model_copy(update={"checkpoint": saving}), source, model, validates)
+        return new_job(settings, source, model, validates)

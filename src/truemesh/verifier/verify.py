@@ -27,6 +27,7 @@ from truemesh.verifier.meshes import USUAL_RANKS, small_meshes
 from truemesh.verifier.probe import first_parting
 from truemesh.verifier.runs import Outcome, run_layout, run_reference
 from truemesh.verifier.shrink import changes, small_source
+from truemesh.verifier.stopping import run_scripted
 from truemesh.verifier.trials import LOOP, Trial, full_trial, small_trials
 from truemesh.verifier.weight_files import fault_in_slices, is_at_hand
 
@@ -39,6 +40,8 @@ class Verdict(NamedTuple):
     first_difference: str | None
     shrunk: list[str]
     not_covered: list[str]
+    # False if the difference is known to be one device's too.
+    blames_layout: bool = True
 
 
 def verify(
@@ -68,7 +71,7 @@ def verify(
         if not difference and settings.model.pretrained and is_at_hand(source):
             difference = fault_in_slices(source)
         left = [] if difference else [*gaps.of_miniature(settings, source, first, lost), runner.not_compared]
-        return Verdict(runner.max_error, difference, shrunk, [*filter(None, left)])
+        return Verdict(runner.max_error, difference, shrunk, [*filter(None, left)], runner.blames_layout)
 
 
 def _fits(settings: Settings, source: ModelSource, mesh: MeshTable) -> bool:
@@ -86,6 +89,7 @@ class _Runner(ExitStack):
         self.mesh: MeshTable | None = None
         # Why transformers cannot run the model, once it has failed to.
         self.not_compared = ""
+        self.blames_layout = True
 
     def first_difference(self, trials: Iterable[Trial]) -> str | None:
         for trial in trials:
@@ -114,7 +118,9 @@ class _Runner(ExitStack):
             self.max_error = max(self.max_error, error) if math.isfinite(error) else None
         if wrong:
             return self._describe(trial, min(wrong, key=lambda finding: (finding.step, STAGES.index(finding.stage))))
-        return faults[0] if faults else self._against_transformers(trial)
+        difference = faults[0] if faults else self._against_transformers(trial)
+        self.blames_layout = not difference or bool(faults and not trial.plan.is_scripted)
+        return difference
 
     def _against_transformers(self, trial: Trial) -> str | None:
         if not (trial.plan.meets_transformers and has_counterpart(trial.job.source)) or self.not_compared:
@@ -142,7 +148,8 @@ class _Runner(ExitStack):
         self.ranks = self.enter_context(LocalRanks(count, device, patience=patience) if count > 1 else Ranks())
 
     def _layout(self, trial: Trial, probed: int | None = None) -> Outcome:
-        outcome = self.ranks.call(partial(run_layout, trial, probed))[0]
+        work = partial(run_scripted, trial) if trial.plan.is_scripted else partial(run_layout, trial, probed)
+        outcome = self.ranks.call(work)[0]
         assert outcome
         return outcome
 
