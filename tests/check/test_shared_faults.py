@@ -11,16 +11,20 @@ import torch
 
 from tests.check.test_verify import instead, recipe_of
 from truemesh.checkpoint import saving
+from truemesh.checkpoint.state import State
 from truemesh.data import packing
 from truemesh.data.mixture import Phase
 from truemesh.hf import export, tensors
 from truemesh.hf.trained import Trained
 from truemesh.kernels import delta_chunks, tiled
 from truemesh.kernels.attention import attend
-from truemesh.layers import rope, vision
+from truemesh.layers import head, rope, vision
+from truemesh.layers.router import Router
 from truemesh.models import gpt_oss
+from truemesh.models.source import find_model
 from truemesh.optim import muon
 from truemesh.optim.adamw import AdamW
+from truemesh.optim.schedule import LrSchedule
 from truemesh.parallel import blocks
 from truemesh.run import loop, skipping, stopping
 from truemesh.run.folder import read_lines
@@ -28,6 +32,7 @@ from truemesh.run.tasks.reference import Reference
 from truemesh.sampling import choice, sampler
 from truemesh.verifier import against_transformers
 from truemesh.verifier.narrowing import Narrowing
+from truemesh.verifier.random_weights import as_pretrained
 from truemesh.verifier.verify import verify
 
 
@@ -154,6 +159,37 @@ def one_checkpoint_too_few_is_kept(monkeypatch):
     instead(monkeypatch, saving, "prune", lambda real, steps, keep, spared: real(steps, keep and keep - 1, spared))
 
 
+def the_decay_is_a_share_of_the_later_steps(monkeypatch):
+    def scale(real, own, step):
+        return real(own._replace(decay_ratio=own.decay_ratio * (1 - own.warmup / own.steps)), step)
+
+    instead(monkeypatch, LrSchedule, "scale", scale)
+
+
+def the_likeliest_token_is_never_odd(monkeypatch):
+    instead(monkeypatch, head, "_top_tokens", lambda real, *given: real(*given) // 2 * 2)
+
+
+def frozen_weights_are_saved_rounded(monkeypatch):
+    monkeypatch.setattr(State, "keep_unrounded", lambda *_: None)
+
+
+def a_biased_score_is_never_negative(monkeypatch):
+    instead(monkeypatch, Router, "_choose", lambda real, own, scores: real(own, scores.clamp(min=0)))
+
+
+def a_shared_state_has_one_answers_gradient(monkeypatch):
+    def add(real, states, dim, parents, of_branches):
+        is_state = states.ndim == 4 and len(parents.unique()) < len(parents)
+        return (
+            states.index_copy_(0, parents, states[parents] + of_branches)
+            if is_state
+            else real(states, dim, parents, of_branches)
+        )
+
+    instead(monkeypatch, torch.Tensor, "index_add_", add)
+
+
 GRPO = {"task": "grpo", "grpo.rewards": ["a:b"], "grpo.top_p": 0.9, "data.seq_len": 128, "grpo.max_tokens": 48}
 BEST = {"data.hold_out": 0.1, "checkpoint.keep": 2, "checkpoint.keep_best": True, "train.patience": 5}
 MIXTURE = [{"path": "a.jsonl", "weight": {"0": 1, "500": 0, "600": 1}}, {"path": "b.jsonl", "weight": 1}]
@@ -171,6 +207,18 @@ FAULTS = [
     (new_tokens_start_from_the_last_slab, {"model.tokenizer": "bytes", "model.new_tokens": ["<a>"]}, "initial weights"),
 ]
 SLOW_FAULTS = [
+    (the_decay_is_a_share_of_the_later_steps, {"optim.schedule": "wsd"}, "Step 801 has 1 of the learning rate"),
+    (the_likeliest_token_is_never_odd, {"data.hold_out": 0.1}, "another token for the likeliest"),
+    (
+        frozen_weights_are_saved_rounded,
+        {"model.freeze": ["*mlp*"], "train.dtype": "bfloat16"},
+        "mlp.* as it was loaded",
+    ),
+    (
+        a_shared_state_has_one_answers_gradient,
+        {"model.name": "qwen3-next-tiny", "task": "dpo", "data.seq_len": 128},
+        "With rows .* the gradient",
+    ),
     (a_clamp_is_too_wide, {"model.name": "gpt-oss-tiny", "data.seq_len": 64}, "With rows .* not match transformers"),
     (
         large_images_repeat_their_positions,
@@ -202,6 +250,14 @@ def test_it_finds(monkeypatch, deep_model, plant, keys, message):
     plant(monkeypatch)
     difference = verify(recipe_of(deep_model | keys, ""), locate=False).first_difference
     assert re.search(message, difference or ""), difference
+
+
+@pytest.mark.slow
+def test_a_pretrained_routing_bias_takes_scores_below_zero(monkeypatch, tmp_path):
+    as_pretrained(find_model("deepseek-v3-tiny"), tmp_path / "model", False, None, False)
+    a_biased_score_is_never_negative(monkeypatch)
+    difference = verify(recipe_of({"model.name": str(tmp_path / "model"), "data.seq_len": 32}, "")).first_difference
+    assert "does not match transformers" in difference
 
 
 @pytest.mark.slow

@@ -23,6 +23,7 @@ from truemesh.engine import RankEngine
 from truemesh.errors import first_line
 from truemesh.hf.export import export
 from truemesh.layers.mtp import is_mtp
+from truemesh.layers.router import ROUTING_BIAS
 from truemesh.models.custom import is_custom
 from truemesh.models.fallback.config import quietly
 from truemesh.models.fallback.float64 import in_float64
@@ -135,6 +136,9 @@ def _run_in_transformers(folder: Path, documents: list[Document], form: ImageFor
     )
     if report["mismatched_keys"]:
         raise _OtherShape(min(report["mismatched_keys"])[0])
+    for name, bias in model.state_dict(keep_vars=True).items():
+        if name.endswith(ROUTING_BIAS):  # some versions give a closed group a score of 0, and need the others above it
+            bias.data = bias.data.double() - bias.data.min()
     count, losses = sum(int((each.targets != NO_TARGET).sum()) for each in documents), []
     for _, group in itertools.groupby(documents, lambda each: id(each) if each.images else len(each.tokens)):
         alike = [*group]

@@ -34,6 +34,10 @@ from truemesh.spmd import Mesh
 _SLOWER_DECAY = 6
 # A trained model has a few very large weights, and heads that forget at once. Only those reach a clamp or a softcap.
 _OUTLIER_DEVIATIONS, _OUTLIER_FACTOR, _FASTER_DECAY = 2.5, 16, 2.5
+# A router has none, or scores that have rounded to 1 would tie.
+_ROUTER = re.compile(r"\.(gate|router|router\.proj)\.weight$")
+# Some experts' scores then fall below zero, which changes no choice.
+_BIAS_SHIFT = 0.7
 
 
 @contextmanager
@@ -56,13 +60,15 @@ def _roughen(pieces: Mapping[str, Piece]) -> None:
         piece.values.add_(_noise(piece, min(0.2, piece.shape[-1] ** -0.5), f"rough {name}"))
         if name.endswith(".A_log"):  # every other head
             piece.values[piece.box[0].start % 2 :: 2] -= _SLOWER_DECAY
+        if name.endswith(ROUTING_BIAS):
+            piece.values.sub_(_BIAS_SHIFT)
 
 
 def _add_outliers(pieces: Mapping[str, Piece]) -> None:
     for name, piece in pieces.items():
         if name.endswith(".A_log"):  # the heads that were not slowed
             piece.values[1 - piece.box[0].start % 2 :: 2] += _FASTER_DECAY
-        elif len(piece.shape) > 1:
+        elif len(piece.shape) > 1 and not _ROUTER.search(name):
             piece.values[_noise(piece, 1, f"outliers {name}").abs() > _OUTLIER_DEVIATIONS] *= _OUTLIER_FACTOR
 
 
@@ -92,6 +98,8 @@ def as_pretrained(
     weights = {name: piece.values for name, piece in pieces.items()}
     for name in router_weights(engine.model) if is_for_rounding else ():
         weights[name].zero_()
+    for values in weights.values() if is_for_rounding else ():  # as a few in any large tensor are
+        values.view(-1)[::7] = values.view(-1)[::7].bfloat16()
     for values in weights.values() if held_in else ():
         values.copy_(values.to(held_in))
     folder.mkdir()

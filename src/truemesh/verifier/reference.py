@@ -41,7 +41,7 @@ class _Unpacked(Job):
         return [collate(documents, self.settings.data.seq_len, mesh, form, self.source.mtp_depths)]
 
 
-def plain_job(job: Job, keeps_rows: bool) -> Job:
+def plain_job(job: Job, keeps_rows: bool, compares_load: bool) -> Job:
     """In float64 and in one pass, with no recomputation, compilation or shortcut."""
     settings = job.settings.model_copy(update={"mesh": MeshTable(), "checkpoint": CheckpointTable(every=0)})
     plain: dict[str, Any] = {"dtype": "float64", "recompute": "none", "compile": "none", "reproducible": False}
@@ -50,7 +50,7 @@ def plain_job(job: Job, keeps_rows: bool) -> Job:
     if keeps_rows or reads_rows(job):
         return job
     if job.has_examples:
-        if job.source.build(Mesh()).routers:  # which count a prompt as often as it is read
+        if compares_load and job.source.build(Mesh()).routers:  # which count a prompt as often as it is read
             return job
         job = replace(job, settings=settings.changed("data", seq_len=_ROOMIER * settings.data.seq_len))
     return _Unpacked(**{field.name: getattr(job, field.name) for field in fields(Job)})

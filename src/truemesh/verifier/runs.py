@@ -48,7 +48,7 @@ def run_reference(trial: Trial, probed: int | None = None) -> Recording:
     """It validates only at the end, so that what a validation leaves behind shows."""
     # A probe compares activations row by row, and a real row may hold hundreds of documents.
     keeps_rows = bool(probed) or not trial.job.source.small
-    job = in_folder(plain_job(trial.job, keeps_rows), trial, f"reference{probed or ''}")
+    job = in_folder(plain_job(trial.job, keeps_rows, trial.compares_load), trial, f"reference{probed or ''}")
     watch = Watch(trial, Comparison(trial.folder, True, 0, TOLERANCES[trial.dtype]), probed)
     whole = thresholds.NONE if job.source.small else {}
     with (
@@ -108,7 +108,11 @@ def _run_legs(job: Job, mesh: Mesh, watch: Watch) -> None:
         if leg.start:
             is_last = leg is legs[-1]
             job = replace(resumed(job, leg.start, mesh, keeps_caches=not is_last), is_validated=not is_last)
-        with thresholds.using(leg.thresholds, of_packing if leg.thresholds else {}), _holding_back_the_writer(watch):
+        with (
+            thresholds.using(leg.thresholds, of_packing if leg.thresholds else {}),
+            _holding_back_the_writer(watch),
+            invariants.watching_the_head(watch.faults) if leg.start else nullcontext(),
+        ):
             run_steps(job, engine := _engine(job, mesh, watch), min(leg.stop, probed or leg.stop), shown=False)
         if probed and probed <= leg.stop:
             return
@@ -199,6 +203,10 @@ def _read_back(job: Job, engine: WatchedEngine, watch: Watch) -> None:
         again = replace(job, checkpoint=own).build_engine(mesh)
         lost = invariants.first_changed(invariants.copy_of(engine.state), again.state)
         watch.faults += [f"A resume does not give back all bits of {key}" for key in lost]
+        if mesh.rank == 0:
+            frozen = (name for name, each in job.source.build(Mesh()).named_parameters() if not each.requires_grad)
+            loaded = {name: trial.weights[name] for name in frozen if name in trial.weights}
+            watch.faults += invariants.faults_in_frozen(exports.whole_state(own), loaded) if loaded else []
     if not trial.plan.goes_to_the_end:
         return
     watch.see(trial.steps, "final state", state.pieces() | _packed(job, engine))

@@ -25,6 +25,8 @@ from truemesh.parallel.options import Options
 from truemesh.run.job import Job, new_job
 from truemesh.run.recipe import MeshTable
 from truemesh.run.settings import Settings
+from truemesh.run.tasks.answers import AnswersTask
+from truemesh.run.tasks.finding import task_class
 from truemesh.run.tasks.samples import SamplesTask
 from truemesh.spmd import Mesh
 from truemesh.verifier import thresholds
@@ -153,6 +155,11 @@ class Trial:
         return self.plan.scale.is_wide and _is_of_family(self.job.source) and not self.job.has_examples
 
     @property
+    def compares_load(self) -> bool:
+        """Of the experts. One trial does not, so that one device may read a shared prompt anew for each answer."""
+        return not (self.plan.scale.is_wide and self.job.has_examples)
+
+    @property
     def shared_thresholds(self) -> Thresholds:
         """A larger model is past the true ones, and would take long to draw in small blocks."""
         return thresholds.OF_BOTH if self.job.source.small and not self.plan.has_large_numbers else thresholds.TRUE
@@ -244,6 +251,8 @@ def _small_trial(settings: Settings, source: ModelSource, mesh: MeshTable, plan:
         )
     else:
         small = small.changed("model", pretrained=False)
+    if plan.scale.is_wide and issubclass(task_class(small), AnswersTask):  # see `compares_load`
+        small = small.changed("moe", bias_rate=0.0, aux_loss=0.0)
     job = _job(small, model, plan, validates=plan.goes_to_the_end or plan.is_scripted or plan.dtype == "bfloat16")
     rows = VariedRows(job.rows.parts, job.rows.phases, small.train.batch, mesh.data_ranks, small.data.pack, plan.steps)
     # Only the loop also validates before its first step.

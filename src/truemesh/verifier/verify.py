@@ -23,6 +23,7 @@ from truemesh.run.settings import Settings
 from truemesh.verifier import gaps
 from truemesh.verifier.against_transformers import NotCompared, fault_against_transformers, has_counterpart
 from truemesh.verifier.comparison import STAGES, Finding
+from truemesh.verifier.invariants import faults_in_schedule
 from truemesh.verifier.meshes import USUAL_RANKS, small_meshes
 from truemesh.verifier.probe import first_parting
 from truemesh.verifier.runs import Outcome, run_layout, run_reference
@@ -70,6 +71,8 @@ def verify(
         difference = runner.first_difference([first]) or runner.first_difference(trials)
         if not difference and settings.model.pretrained and is_at_hand(source):
             difference = fault_in_slices(source)
+        if not difference and (faults := faults_in_schedule(settings)):
+            difference, runner.blames_layout = faults[0], False
         left = [] if difference else [*gaps.of_miniature(settings, source, first, lost), runner.not_compared]
         return Verdict(runner.max_error, difference, shrunk, [*filter(None, left)], runner.blames_layout)
 

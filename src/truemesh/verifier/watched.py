@@ -23,6 +23,8 @@ from truemesh.verifier.probe import Recording
 from truemesh.verifier.random_weights import router_weights
 from truemesh.verifier.trials import Trial
 
+_OF_LOAD = ("expert_load_max", "expert_load_min", "experts_idle")
+
 
 @dataclass
 class Watch:
@@ -103,7 +105,8 @@ class WatchedEngine(RankEngine):
         if watch.trial.plan.skip_spikes:  # each rank must have the same, and a resumed run too
             see("spike", {"highest loss": Piece.whole(torch.tensor(min(highest_loss, 2 * loss), dtype=torch.float64))})
         metrics = super().step(also, highest_loss)
-        see("loss", {name: Piece.whole(value) for name, value in metrics.items() if name != "grad_norm"})
+        apart = ("grad_norm", *_OF_LOAD * (not watch.trial.compares_load))
+        see("loss", {name: Piece.whole(value) for name, value in metrics.items() if name not in apart})
         see("gradient norm", {"gradient norm": Piece.whole(metrics["grad_norm"])})
         see("buffer", self._buffers())
         see("updated weights", self._weights())
