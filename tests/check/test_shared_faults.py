@@ -18,7 +18,7 @@ from truemesh.hf import export, tensors
 from truemesh.hf.trained import Trained
 from truemesh.kernels import delta_chunks, tiled
 from truemesh.kernels.attention import attend
-from truemesh.layers import head, rope, vision
+from truemesh.layers import cache, head, rope, vision
 from truemesh.layers.router import Router
 from truemesh.models import gpt_oss
 from truemesh.models.source import find_model
@@ -190,6 +190,15 @@ def a_shared_state_has_one_answers_gradient(monkeypatch):
     instead(monkeypatch, torch.Tensor, "index_add_", add)
 
 
+def the_prompts_that_stay_get_the_first_masks(monkeypatch):
+    def keep(real, own, sequences):
+        before = own.sharing.bias
+        real(own, sequences)
+        own.sharing = own.sharing._replace(bias=before[: len(own.sharing.bias)])
+
+    instead(monkeypatch, cache.Decode, "keep", keep)
+
+
 GRPO = {"task": "grpo", "grpo.rewards": ["a:b"], "grpo.top_p": 0.9, "data.seq_len": 128, "grpo.max_tokens": 48}
 BEST = {"data.hold_out": 0.1, "checkpoint.keep": 2, "checkpoint.keep_best": True, "train.patience": 5}
 MIXTURE = [{"path": "a.jsonl", "weight": {"0": 1, "500": 0, "600": 1}}, {"path": "b.jsonl", "weight": 1}]
@@ -207,6 +216,7 @@ FAULTS = [
     (new_tokens_start_from_the_last_slab, {"model.tokenizer": "bytes", "model.new_tokens": ["<a>"]}, "initial weights"),
 ]
 SLOW_FAULTS = [
+    (the_prompts_that_stay_get_the_first_masks, GRPO | {"train.batch": 6}, "^The sampler's log-probabilities"),
     (the_decay_is_a_share_of_the_later_steps, {"optim.schedule": "wsd"}, "Step 801 has 1 of the learning rate"),
     (the_likeliest_token_is_never_odd, {"data.hold_out": 0.1}, "another token for the likeliest"),
     (
@@ -297,6 +307,10 @@ def faults_of(code, module=blocks):
         ("torch.arange(300) * x[0:1]", "257 does not fit in torch.bfloat16"),
         ("torch.empty(200, dtype=torch.int8).copy_(torch.arange(200))", "128 does not fit in torch.int8"),
         ("x.softmax(0)", "softmax is worked out in torch.bfloat16"),
+        (
+            "torch.ops.aten.embedding_dense_backward(x[:, None], torch.arange(4), 4, -1, False)",
+            "embedding_dense_backward is worked out in torch.bfloat16",
+        ),
         ("for _ in range(4): x += 1", "A running sum is kept in torch.bfloat16"),
         ("for _ in range(4): x.zero_().add_(1)", None),
         ("for at in range(4): x[at:].add_(1)", None),

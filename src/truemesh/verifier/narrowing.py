@@ -28,6 +28,7 @@ _COUNTS = {"sum", "cumsum", "arange"}
 _DELICATE = {
     *("exp", "expm1", "log", "log1p", "logsumexp", "logaddexp", "_softmax", "_log_softmax", "softplus", "rsqrt"),
     *("sqrt", "cos", "sin", "cumsum", "cumprod", "mean", "topk", "sort", "linalg_solve_triangular"),
+    "embedding_dense_backward",
 }
 _ADDS = {"add", "addmm", "addcmul", "baddbmm", "index_add", "scatter_add"}
 # A layer adds a few terms to its output, such as a bias and an adapter's. More are a running sum.

@@ -28,6 +28,7 @@ from truemesh.verifier.probe import Recording
 from truemesh.verifier.random_weights import drawing_rough
 from truemesh.verifier.reference import losses_as_trained, plain_job, reads_rows, working_plainly
 from truemesh.verifier.trials import Trial
+from truemesh.verifier.varied_rows import ending_groups_early
 from truemesh.verifier.watched import Watch, WatchedEngine
 
 _READ_ELSEWHERE = "checkpoint, read on another mesh"
@@ -51,12 +52,7 @@ def run_reference(trial: Trial, probed: int | None = None) -> Recording:
     job = in_folder(plain_job(trial.job, keeps_rows, trial.compares_load), trial, f"reference{probed or ''}")
     watch = Watch(trial, Comparison(trial.folder, True, 0, TOLERANCES[trial.dtype]), probed)
     whole = thresholds.NONE if job.source.small else {}
-    with (
-        thresholds.using(trial.shared_thresholds, whole),
-        drawing_rough(trial.has_outliers),
-        watch.dropout.replaced(),
-        working_plainly(),
-    ):
+    with _as_both_runs_are(watch), thresholds.using(whole), working_plainly():
         engine, last = _engine(job, job.connect(), watch), probed or (trial.steps if trial.dtype == "float64" else 1)
         run_steps(replace(job, validation=None), engine, last, shown=False)
         if probed or not trial.plan.goes_to_the_end:
@@ -80,7 +76,7 @@ def run_layout(trial: Trial, probed: int | None, rank: Rank) -> Outcome | None:
     # Watching slows every op down, so only each stage's last rank does, which has the largest offsets.
     watches_dtypes = trial.plan.watches_dtypes and all(axis.rank == axis.size - 1 for axis in (mesh.dp_cp, mesh.tp))
     draws_once = len(trial.plan.legs) == 1 and not job.validation
-    with thresholds.using(trial.shared_thresholds), drawing_rough(trial.has_outliers), watch.dropout.replaced():
+    with _as_both_runs_are(watch):
         try:
             with (
                 Narrowing(watch.faults) if watches_dtypes else nullcontext(),
@@ -96,6 +92,17 @@ def run_layout(trial: Trial, probed: int | None, rank: Rank) -> Outcome | None:
     faults += filter(None, [dropout.fault_in([draws for _, draws in of_ranks])])
     outcome = Outcome(comparison.max_error, comparison.wrong, faults, gather_objects(watch.recording))
     return outcome if mesh.rank == 0 else None
+
+
+@contextmanager
+def _as_both_runs_are(watch: Watch) -> Iterator[None]:
+    with (
+        thresholds.using(watch.trial.shared_thresholds),
+        drawing_rough(watch.trial.has_outliers),
+        ending_groups_early(),
+        watch.dropout.replaced(),
+    ):
+        yield
 
 
 def _run_legs(job: Job, mesh: Mesh, watch: Watch) -> None:

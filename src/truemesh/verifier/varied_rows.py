@@ -1,7 +1,10 @@
 """Steps of the kinds that a long run meets, and that chance would seldom give in a few."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 
@@ -9,6 +12,7 @@ from truemesh.batch import NO_TARGET
 from truemesh.data.corpus import Corpus
 from truemesh.data.documents import Document
 from truemesh.data.rows import Rows
+from truemesh.sampling.drafts import Draft
 
 
 class Step(NamedTuple):
@@ -68,6 +72,19 @@ class VariedRows(Rows):
         text = text.astype(np.int64) if len(text) else np.zeros(1, np.int64)
         targets = np.where(draw.random(length) < 0.6, draw.choice(text, length), NO_TARGET)
         return Document(draw.choice(text, length), targets)
+
+
+@contextmanager
+def ending_groups_early() -> Iterator[None]:
+    """All samples of some prompts end together, so that those prompts leave the cache while others go on."""
+    plainly = Draft.add
+
+    def add(draft: Draft, *drawn: Any) -> None:
+        plainly(draft, *drawn)
+        draft.is_finished |= draft.prompt % 3 == 1 and len(draft.ids) == 3
+
+    with patch.object(Draft, "add", add):
+        yield
 
 
 def _targets(document: Document, kind: str) -> np.ndarray:
