@@ -199,6 +199,10 @@ def the_prompts_that_stay_get_the_first_masks(monkeypatch):
     instead(monkeypatch, cache.Decode, "keep", keep)
 
 
+def the_last_of_equal_logits_wins(monkeypatch):
+    monkeypatch.setattr(head, "_top_tokens", lambda logits, ids, _: ids[-1] - logits.flip(1).argmax(1))
+
+
 GRPO = {"task": "grpo", "grpo.rewards": ["a:b"], "grpo.top_p": 0.9, "data.seq_len": 128, "grpo.max_tokens": 48}
 BEST = {"data.hold_out": 0.1, "checkpoint.keep": 2, "checkpoint.keep_best": True, "train.patience": 5}
 MIXTURE = [{"path": "a.jsonl", "weight": {"0": 1, "500": 0, "600": 1}}, {"path": "b.jsonl", "weight": 1}]
@@ -216,6 +220,7 @@ FAULTS = [
     (new_tokens_start_from_the_last_slab, {"model.tokenizer": "bytes", "model.new_tokens": ["<a>"]}, "initial weights"),
 ]
 SLOW_FAULTS = [
+    (the_last_of_equal_logits_wins, {"data.hold_out": 0.1}, "another token for the likeliest"),
     (the_prompts_that_stay_get_the_first_masks, GRPO | {"train.batch": 6}, "^The sampler's log-probabilities"),
     (the_decay_is_a_share_of_the_later_steps, {"optim.schedule": "wsd"}, "Step 801 has 1 of the learning rate"),
     (the_likeliest_token_is_never_odd, {"data.hold_out": 0.1}, "another token for the likeliest"),

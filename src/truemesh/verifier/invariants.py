@@ -99,9 +99,11 @@ def watching_the_head(faults: list[str]) -> Iterator[None]:
     plainly = head._top_tokens
 
     def checked(logits: Tensor, ids: Tensor, own: head.Head) -> Tensor:
-        found, fault = plainly(logits, ids, own), "Validation takes another token for the likeliest"
-        if not torch.equal(found, redistribute(logits, own.mesh.tp, S(1), I).argmax(1)) and fault not in faults:
-            faults.append(fault)
+        fault = "Validation takes another token for the likeliest"
+        for each in (logits.round(), logits):  # with ties, as in bfloat16, and without
+            found = plainly(each, ids, own)
+            if not torch.equal(found, redistribute(each, own.mesh.tp, S(1), I).argmax(1)) and fault not in faults:
+                faults.append(fault)
         return found
 
     with patch.object(head, "_top_tokens", checked):

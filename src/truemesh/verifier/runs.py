@@ -219,7 +219,8 @@ def _read_back(job: Job, engine: WatchedEngine, watch: Watch) -> None:
     watch.see(trial.steps, "final state", state.pieces() | _packed(job, engine))
     for piece in state.pieces().values():
         piece.values.zero_()
-    _newest(RunFolder(trial.folder / "reference"), trial.steps, mesh).load(state)
+    with thresholds.using(thresholds.MOST if job.source.small else {}):
+        _newest(RunFolder(trial.folder / "reference"), trial.steps, mesh).load(state)
     watch.see(trial.steps, _READ_ELSEWHERE, state.pieces(), like="final state")
     if mesh.rank == 0:
         _see_lines(job, watch)

@@ -35,7 +35,7 @@ _OF_TENSORS = {
     "hf.pretrained._SLAB_ELEMENTS": Scaled(1 << 8, 1 << 8),
     "checkpoint.pieces._FILE_BYTES": Scaled(1 << 17, 1 << 16),
     "checkpoint.pieces._BLOCK_BYTES": Scaled(1 << 12, 1 << 10),
-    "checkpoint.pieces._READ_BYTES": Scaled(1 << 14, 1 << 12),
+    "checkpoint.pieces._READ_BYTES": Scaled(1 << 14, 1 << 10),
     "checkpoint.reading._HASHED_BYTES": Scaled(1 << 12, 1 << 8),
     "checkpoint.pieces.SLAB_ELEMENTS": Scaled(1 << 12, 1 << 12),
     "checkpoint.saving.SLAB_ELEMENTS": Scaled(1 << 10, 1 << 10),
@@ -58,7 +58,7 @@ NONE: Thresholds = dict.fromkeys(
 # For a layout whose result does not depend on which documents share a row.
 OF_PACKING: Thresholds = {"run.dealing._CPU_ROW": 12}
 # These bear on the result, so both runs of a miniature have them.
-OF_BOTH: Thresholds = {"parallel.initialise._BLOCK": (16, 24), "run.skipping._FEWEST_STEPS": 2}
+OF_BOTH: Thresholds = {"parallel.initialise._BLOCK": (7, 9), "run.skipping._FEWEST_STEPS": 2}
 
 
 @contextmanager

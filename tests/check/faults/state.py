@@ -11,6 +11,7 @@ from tests.check.faults import models
 from tests.check.faults.models import recomputing
 from tests.check.faults.planting import after_building, watched, wrap
 from tests.check.faults.table import DP, EP, NO_SP, PP, TP, fault, moe_fault
+from truemesh.checkpoint import pieces
 from truemesh.checkpoint.reading import Checkpoint
 from truemesh.engine import RankEngine
 from truemesh.hf import export
@@ -27,6 +28,23 @@ from truemesh.run.job import Job
 @fault(TP, "verify", r"initial weights .* on rank 1")
 def shards_start_equal():
     wrap(initialise, "draw", lambda real, piece, *rest: real(piece._replace(offset=(0,) * len(piece.shape)), *rest))
+
+
+@fault(TP, "verify", r"initial weights .* on rank 1")
+def blocks_counted_from_the_shards_start():
+    def draw(real, piece, *rest):
+        real(piece._replace(offset=(*piece.offset[:-1], piece.offset[-1] % initialise._BLOCK[-1])), *rest)
+
+    wrap(initialise, "draw", draw)
+
+
+@fault(TP, "verify", "read on another mesh")
+def long_slices_read_as_contiguous():
+    def in_runs(real, wanted):
+        is_long = wanted.stop - wanted.start > pieces._READ_BYTES
+        return real(wanted._replace(strides=wanted.values.contiguous().stride()) if is_long else wanted)
+
+    wrap(pieces._Wanted, "in_runs", in_runs)
 
 
 @fault("dp_replicate=2", "verify", r"initial weights .* on rank 1")
