@@ -8,7 +8,7 @@ from truemesh.models.fit import traits
 from truemesh.run.recipe import MeshTable
 from truemesh.spmd.mesh import covered_by_ep
 
-# So many answer within a minute on two cores.
+# So many answer in about a minute on two cores.
 USUAL_RANKS = 8
 _LONGEST_AXIS = 6
 _MOST_MESHES = 4

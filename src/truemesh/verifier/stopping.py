@@ -12,7 +12,7 @@ from truemesh.verifier import thresholds
 from truemesh.verifier.runs import Outcome, in_folder, resumed
 from truemesh.verifier.trials import Trial
 
-_RULES = {"validate_every": 1, "min_improvement": 1.0}
+_RULES = {"validate_every": 1, "min_improvement": 1.0, "profile": []}
 _PATIENCE, _EVERY, _MOST_KEPT = 3, 2, 2
 # By step. Step 4 improves on step 1 by enough, though not on step 3. Step 5 is the best, but not by enough, and so
 # patience ends at step 7.
