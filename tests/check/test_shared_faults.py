@@ -1,5 +1,6 @@
 """Faults that `verify`'s run on one device has as the layout does, so that no comparison of the two shows them."""
 
+import copy
 import json
 import re
 from collections import Counter, deque
@@ -28,7 +29,13 @@ from truemesh.optim.schedule import LrSchedule
 from truemesh.parallel import blocks
 from truemesh.run import loop, skipping, stopping
 from truemesh.run.folder import read_lines
+from truemesh.run.tasks.distill import Distill
+from truemesh.run.tasks.grpo import Grpo
+from truemesh.run.tasks.kto import Kto
 from truemesh.run.tasks.reference import Reference
+from truemesh.run.tasks.reward import Reward
+from truemesh.run.tasks.rewards import Judging
+from truemesh.run.tasks.rollouts import Group, Rollouts
 from truemesh.sampling import choice, sampler
 from truemesh.verifier import against_transformers
 from truemesh.verifier.narrowing import Narrowing
@@ -203,6 +210,53 @@ def the_last_of_equal_logits_wins(monkeypatch):
     monkeypatch.setattr(head, "_top_tokens", lambda logits, ids, _: ids[-1] - logits.flip(1).argmax(1))
 
 
+def the_upper_clip_is_the_lower(monkeypatch):
+    def loss(real, task, *given):
+        other = copy.copy(task)
+        other.settings = task.settings.changed("grpo", clip_high=None)
+        return real(other, *given)
+
+    instead(monkeypatch, Grpo, "loss", loss)
+
+
+def kept_samples_get_the_first_advantages(monkeypatch):
+    def example(real, group, advantages, drops_cut):
+        own = real(group, advantages, drops_cut)
+        return own.with_values(advantage=advantages[: len(own.answers)])
+
+    instead(monkeypatch, Group, "example", example)
+
+
+def rewards_lose_their_weights(monkeypatch):
+    instead(monkeypatch, Judging, "judge", lambda real, own, *given: real(own._replace(weights=[1, 1]), *given))
+
+
+def validation_batches_share_a_seed(monkeypatch):
+    def lines(real, own, prompts, occasion, number):
+        return real(own, prompts, occasion, number * (occasion == "step"))
+
+    instead(monkeypatch, Rollouts, "_lines", lines)
+
+
+def the_kl_of_kto_is_constant(monkeypatch):
+    instead(monkeypatch, Kto, "with_values", lambda real, *given: [each.with_values(kl=[0.5]) for each in real(*given)])
+
+
+def a_pairs_margin_is_left_out(monkeypatch):
+    instead(monkeypatch, Reward, "loss", lambda real, own, x, given: real(own, x, {"margin": 0 * given["margin"]}))
+
+
+def the_teacher_is_not_capped(monkeypatch):
+    instead(monkeypatch, Distill, "_with_teacher", lambda real, *given: real(*given[:-1], None))
+
+
+def new_tokens_start_from_the_slabs_means(monkeypatch):
+    def mean_row(slabs, _):
+        return torch.stack([each.double().mean(0) for each in slabs]).mean(0)
+
+    monkeypatch.setattr(tensors, "mean_row", mean_row)
+
+
 GRPO = {"task": "grpo", "grpo.rewards": ["a:b"], "grpo.top_p": 0.9, "data.seq_len": 128, "grpo.max_tokens": 48}
 BEST = {"data.hold_out": 0.1, "checkpoint.keep": 2, "checkpoint.keep_best": True, "train.patience": 5}
 MIXTURE = [{"path": "a.jsonl", "weight": {"0": 1, "500": 0, "600": 1}}, {"path": "b.jsonl", "weight": 1}]
@@ -218,8 +272,20 @@ FAULTS = [
     (every_epoch_has_one_order, {}, "Two epochs have their rows in the same order"),
     (the_references_sums_are_kept_rounded, {"task": "dpo"}, "step 1 .* the loss"),
     (new_tokens_start_from_the_last_slab, {"model.tokenizer": "bytes", "model.new_tokens": ["<a>"]}, "initial weights"),
+    (the_kl_of_kto_is_constant, {"task": "kto"}, "step 1 .* the loss"),
+    (kept_samples_get_the_first_advantages, GRPO | {"grpo.drop_cut": True}, "the loss"),
 ]
 SLOW_FAULTS = [
+    (the_upper_clip_is_the_lower, GRPO | {"grpo.updates": 2, "grpo.clip_high": 0.28}, "the loss"),
+    (rewards_lose_their_weights, GRPO | {"grpo.rewards": ["a:b", "a:c"], "grpo.weights": [1, 0.3]}, "step 1 .* the "),
+    (validation_batches_share_a_seed, GRPO | {"data.hold_out": 0.1}, "the same random number"),
+    (a_pairs_margin_is_left_out, {"task": "reward"}, "step 1 .* the loss"),
+    (
+        the_teacher_is_not_capped,
+        {"task": "distill", "model.name": "llama-tiny", "distill.teacher": "gemma4-tiny"},
+        "step 1 .* the loss",
+    ),
+    (new_tokens_start_from_the_slabs_means, {"model.tokenizer": "bytes", "model.new_tokens": ["<a>"]}, "initial"),
     (the_last_of_equal_logits_wins, {"data.hold_out": 0.1}, "another token for the likeliest"),
     (the_prompts_that_stay_get_the_first_masks, GRPO | {"train.batch": 6}, "^The sampler's log-probabilities"),
     (the_decay_is_a_share_of_the_later_steps, {"optim.schedule": "wsd"}, "Step 801 has 1 of the learning rate"),

@@ -16,6 +16,7 @@ from truemesh.models.weight_files import Box, Plain, list_tensors, whole_box
 # The sixteen values of a four-bit float (E2M1), by code.
 _FP4 = [sign * value for sign in (1, -1) for value in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
 _FP4_BLOCK = 32
+_SLAB_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,9 @@ class Grown:
     @classmethod
     def of(cls, old: "Stored", rows: int) -> "Grown":
         count, *rest = old.shape
-        slabs = (old.read((slice(at, min(at + 1024, count)), *whole_box(rest))) for at in range(0, count, 1024))
+        slabs = (
+            old.read((slice(at, min(at + _SLAB_ROWS, count)), *whole_box(rest))) for at in range(0, count, _SLAB_ROWS)
+        )
         dtype = old.read((slice(0, 1),) * len(old.shape)).dtype
         return cls(old, (rows, *rest), mean_row(slabs, count).to(dtype))
 

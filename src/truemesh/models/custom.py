@@ -14,7 +14,7 @@ from typing import Any
 from truemesh.errors import InputError, did_you_mean
 from truemesh.layers.model import Model
 from truemesh.layers.parameter import declarations_of
-from truemesh.models.family import Config
+from truemesh.models.family import Config, is_fallback
 from truemesh.spmd import Mesh
 
 MODEL_TYPE = "truemesh_custom"
@@ -26,6 +26,11 @@ def is_function_name(name: str) -> bool:
 
 def is_custom(config: Config) -> bool:
     return config["model_type"] == MODEL_TYPE
+
+
+def is_of_family(config: Config) -> bool:
+    """Neither a user's own model, nor one that runs as transformers wrote it."""
+    return not (is_custom(config) or is_fallback(config))
 
 
 class UsersCode:

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from truemesh.layers.router import Router
 
+LOAD_METRICS = ("expert_load_max", "expert_load_min", "experts_idle")
+
 
 def balance(routers: Sequence[Router], counts: Sequence[Tensor], rate: float, is_sound: Tensor) -> dict[str, Tensor]:
     """Move the routing biases by `rate` if the step `is_sound`, and return the metrics of the experts' load."""
@@ -22,4 +24,4 @@ def balance(routers: Sequence[Router], counts: Sequence[Tensor], rate: float, is
             bias -= rate * surplus.sign().to(bias.dtype) * is_sound
         loads.append(own * router.experts / own.sum().clamp(min=1))
     load = torch.cat(loads)
-    return {"expert_load_max": load.max(), "expert_load_min": load.min(), "experts_idle": (load == 0).double().mean()}
+    return dict(zip(LOAD_METRICS, (load.max(), load.min(), (load == 0).double().mean()), strict=True))

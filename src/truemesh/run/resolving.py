@@ -13,10 +13,10 @@ from truemesh.kernels.precision import sum_dtype
 from truemesh.launch.torchrun import torchrun_ranks
 from truemesh.layers.model import Model
 from truemesh.layers.router import Balancing
-from truemesh.models.custom import is_custom
+from truemesh.models.custom import is_of_family
 from truemesh.models.fallback.model import FallbackModel
 from truemesh.models.fallback.positions import positions_of
-from truemesh.models.family import Config, is_fallback, text_of
+from truemesh.models.family import Config, text_of
 from truemesh.models.source import ModelSource
 from truemesh.parallel.blocks import modes_in_turn
 from truemesh.run.data import check_sources
@@ -136,8 +136,8 @@ def _with_defaults(recipe: Recipe, config: Config, model: Model) -> Settings:
     train.dtype = train.dtype or devices.fastest_dtype(train.device)
     if train.reproducible:
         select_keys(recipe)
-    is_ours = not is_custom(config) and not is_fallback(config)  # other code need not compile
-    train.compile = train.compile or ("blocks" if is_ours and _compiles_by_default(train) else "none")
+    # Other code need not compile.
+    train.compile = train.compile or ("blocks" if is_of_family(config) and _compiles_by_default(train) else "none")
     train.micro_batch = train.micro_batch or default_micro_batch(recipe, data.seq_len)
     train.hold_weights = bool(train.hold_weights)
     if recipe.optim.warmup is None:

@@ -24,10 +24,10 @@ from truemesh.errors import first_line
 from truemesh.hf.export import export
 from truemesh.layers.mtp import is_mtp
 from truemesh.layers.router import ROUTING_BIAS
-from truemesh.models.custom import is_custom
+from truemesh.models.custom import is_of_family
 from truemesh.models.fallback.config import quietly
 from truemesh.models.fallback.float64 import in_float64
-from truemesh.models.family import is_fallback, text_of
+from truemesh.models.family import text_of
 from truemesh.models.registry import family_of
 from truemesh.models.source import ModelSource
 from truemesh.parallel.shard import Piece
@@ -55,7 +55,7 @@ class _OtherShape(Exception):
 
 def has_counterpart(source: ModelSource) -> bool:
     """A model without a family is transformers' own, and a reward model has no cross-entropy."""
-    return not (is_custom(source.config) or is_fallback(source.config) or source.scores)
+    return is_of_family(source.config) and not source.scores
 
 
 def fault_against_transformers(trial: Trial) -> str | None:

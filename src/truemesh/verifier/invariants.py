@@ -14,6 +14,7 @@ from truemesh.data.rows import Rows
 from truemesh.layers import head
 from truemesh.parallel.shard import Piece
 from truemesh.run.settings import Settings
+from truemesh.run.tasks.rollouts import Rollouts
 from truemesh.sampling import sampler
 from truemesh.sampling.drafts import Draft
 from truemesh.spmd import I, S, redistribute
@@ -112,7 +113,7 @@ def watching_the_head(faults: list[str]) -> Iterator[None]:
 
 @contextmanager
 def watching_the_sampler(faults: list[str]) -> Iterator[None]:
-    """Of steps that are taken once, without a validation, which has the same seeds each time."""
+    """Of one validation, or of steps that are taken once. Validations have the same seeds each time."""
     plainly, drawn = sampler.next_uniform, list[float]()
 
     def noted(draft: Draft, seed: int) -> float:
@@ -122,6 +123,13 @@ def watching_the_sampler(faults: list[str]) -> Iterator[None]:
     with patch.object(sampler, "next_uniform", noted):
         yield
     faults += ["The sampler draws two tokens with the same random number"] * (len({*drawn}) < len(drawn))
+
+
+@contextmanager
+def watching_validations(faults: list[str]) -> Iterator[None]:
+    """The sampler in each, by itself."""
+    with patch.object(Rollouts, "validate", watching_the_sampler(faults)(Rollouts.validate)):
+        yield
 
 
 def faults_in_validation(line: Mapping[str, Any], rows: Rows, is_rounded: bool) -> list[str]:

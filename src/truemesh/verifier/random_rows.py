@@ -52,8 +52,10 @@ class RowWriter:
         if self.shape:
             chosen = self._tokens(draw, 1, room // 5)
             rejected = [*self._tokens(draw, 1, room // 6), *chosen, 0][-len(chosen) - 2 :]
-            answers = {"prompts": {}, "labelled": {"completion_ids": chosen, "label": index % 2 == 0}}
-            row = {"prompt_ids": ids, **answers.get(self.shape, {"chosen_ids": chosen, "rejected_ids": rejected})}
+            answers: dict[str, Any] = {"prompts": {}, "labelled": {"completion_ids": chosen, "label": index % 2 == 0}}
+            pair = {"chosen_ids": chosen, "rejected_ids": rejected}
+            answers["scored"] = pair | {"margin": index % 3 / 2}
+            row = {"prompt_ids": ids, **answers.get(self.shape, pair)}
         else:
             if is_long:
                 ids = [*ids, *self._tokens(draw, room, room)][: draw.randint(2 * room // 3, room)]
@@ -75,3 +77,7 @@ class RowWriter:
 
 def reward_of_ids(completion_ids: list[list[int]]) -> list[int]:
     return [sum(ids) % 5 for ids in completion_ids]
+
+
+def reward_of_some(completion_ids: list[list[int]]) -> list[int | None]:
+    return [ids[0] % 3 or None for ids in completion_ids]

@@ -34,8 +34,6 @@ from truemesh.spmd import Mesh
 _SLOWER_DECAY = 6
 # A trained model has a few very large weights, and heads that forget at once. Only those reach a clamp or a softcap.
 _OUTLIER_DEVIATIONS, _OUTLIER_FACTOR, _FASTER_DECAY = 2.5, 16, 2.5
-# A router has none, or scores that have rounded to 1 would tie.
-_ROUTER = re.compile(r"\.(gate|router|router\.proj)\.weight$")
 # Some experts' scores then fall below zero, which changes no choice.
 _BIAS_SHIFT = 0.7
 
@@ -43,15 +41,20 @@ _BIAS_SHIFT = 0.7
 @contextmanager
 def drawing_rough(has_outliers: bool) -> Iterator[None]:
     """For every model that is built: a reference and a teacher too."""
-    plainly = setup.initialise
+    plainly, fill, routers = setup.initialise, setup.Setup._fill, set[str]()
+
+    def noting_routers(own: setup.Setup, *rest: Any) -> None:
+        """They get no outliers, or scores that have rounded to 1 would tie."""
+        routers.update(router_weights(own.source.build(Mesh())) if has_outliers else ())
+        fill(own, *rest)
 
     def rough(shards: Mapping[str, Shard], *rest: Any) -> None:
         plainly(shards, *rest)
         _roughen(pieces := {name: shard.piece(shard.tensor) for name, shard in shards.items()})
         if has_outliers:
-            _add_outliers(pieces)
+            _add_outliers({name: piece for name, piece in pieces.items() if name not in routers})
 
-    with patch.object(setup, "initialise", rough):
+    with patch.object(setup, "initialise", rough), patch.object(setup.Setup, "_fill", noting_routers):
         yield
 
 
@@ -68,7 +71,7 @@ def _add_outliers(pieces: Mapping[str, Piece]) -> None:
     for name, piece in pieces.items():
         if name.endswith(".A_log"):  # the heads that were not slowed
             piece.values[1 - piece.box[0].start % 2 :: 2] += _FASTER_DECAY
-        elif len(piece.shape) > 1 and not _ROUTER.search(name):
+        elif len(piece.shape) > 1:
             piece.values[_noise(piece, 1, f"outliers {name}").abs() > _OUTLIER_DEVIATIONS] *= _OUTLIER_FACTOR
 
 

@@ -24,6 +24,7 @@ from truemesh.spmd import Mesh
 from truemesh.verifier import dropout, exports, invariants, thresholds
 from truemesh.verifier.comparison import TOLERANCES, Comparison, Finding, numbers_in
 from truemesh.verifier.narrowing import Narrowing
+from truemesh.verifier.plain_tasks import plain_tasks
 from truemesh.verifier.probe import Recording
 from truemesh.verifier.random_weights import drawing_rough
 from truemesh.verifier.reference import losses_as_trained, plain_job, reads_rows, working_plainly
@@ -52,7 +53,7 @@ def run_reference(trial: Trial, probed: int | None = None) -> Recording:
     job = in_folder(plain_job(trial.job, keeps_rows, trial.compares_load), trial, f"reference{probed or ''}")
     watch = Watch(trial, Comparison(trial.folder, True, 0, TOLERANCES[trial.dtype]), probed)
     whole = thresholds.NONE if job.source.small else {}
-    with _as_both_runs_are(watch), thresholds.using(whole), working_plainly():
+    with _as_both_runs_are(watch), thresholds.using(whole), working_plainly(), plain_tasks(job):
         engine, last = _engine(job, job.connect(), watch), probed or (trial.steps if trial.dtype == "float64" else 1)
         run_steps(replace(job, validation=None), engine, last, shown=False)
         if probed or not trial.plan.goes_to_the_end:
@@ -80,7 +81,7 @@ def run_layout(trial: Trial, probed: int | None, rank: Rank) -> Outcome | None:
         try:
             with (
                 Narrowing(watch.faults) if watches_dtypes else nullcontext(),
-                invariants.watching_the_sampler(watch.faults) if draws_once else nullcontext(),
+                (invariants.watching_the_sampler if draws_once else invariants.watching_validations)(watch.faults),
             ):
                 _run_legs(job, mesh, watch)
         except SharedRunError:
@@ -99,7 +100,7 @@ def _as_both_runs_are(watch: Watch) -> Iterator[None]:
     with (
         thresholds.using(watch.trial.shared_thresholds),
         drawing_rough(watch.trial.has_outliers),
-        ending_groups_early(),
+        ending_groups_early() if watch.trial.job.source.small else nullcontext(),
         watch.dropout.replaced(),
     ):
         yield
@@ -113,8 +114,7 @@ def _run_legs(job: Job, mesh: Mesh, watch: Watch) -> None:
         if probed or leg.start:
             job = replace(job, settings=job.settings.changed("train", compile="none"))
         if leg.start:
-            is_last = leg is legs[-1]
-            job = replace(resumed(job, leg.start, mesh, keeps_caches=not is_last), is_validated=not is_last)
+            job = resumed(job, leg.start, mesh, is_new_length=leg is legs[-1])
         with (
             thresholds.using(leg.thresholds, of_packing if leg.thresholds else {}),
             _holding_back_the_writer(watch),
@@ -140,17 +140,17 @@ def _engine(job: Job, mesh: Mesh, watch: Watch) -> WatchedEngine:
     return engine
 
 
-def resumed(job: Job, step: int, mesh: Mesh, keeps_caches: bool = True) -> Job:
-    """As if the run had been killed before its next save."""
+def resumed(job: Job, step: int, mesh: Mesh, is_new_length: bool = False) -> Job:
+    """As if the run had been killed before its next save, or had ended there and is made longer."""
     if mesh.rank == 0:
         for later in (folder for number, folder in saved_steps(job.run.checkpoints).items() if number > step):
             shutil.rmtree(later)
         job.run.start_from(step, "", keep_recipe=False)
-        if not keeps_caches:  # they do not reach as far as a run that is made longer
+        if is_new_length:  # the cache would not reach as far
             job.run.reference.unlink(missing_ok=True)
     checkpoint = _newest(job.run, step, mesh, resumes=True)
     rows, _ = continued(job.rows, job.settings, checkpoint, job.identity["data"]["data.train"])
-    return replace(job, rows=rows, checkpoint=checkpoint, is_validated=True)
+    return replace(job, rows=rows, checkpoint=checkpoint, is_validated=not is_new_length)
 
 
 def _newest(run: RunFolder, step: int, mesh: Mesh, resumes: bool = False) -> Checkpoint:

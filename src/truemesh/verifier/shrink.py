@@ -19,7 +19,7 @@ from truemesh.models.miniature import miniature
 from truemesh.models.source import ModelSource
 from truemesh.models.tokens import GENERATION_CONFIG
 from truemesh.models.untrained import RECORD
-from truemesh.run.recipe import MeshTable, Recipe, SourceTable
+from truemesh.run.recipe import GrpoTable, MeshTable, Recipe, SourceTable
 from truemesh.run.settings import Settings
 from truemesh.run.tasks.finding import task_class
 from truemesh.spmd import Mesh
@@ -28,7 +28,7 @@ from truemesh.verifier.random_rows import RowWriter
 
 # Far below any real gradient norm, so that clipping fires.
 _CLIP = 1e-2
-_BIAS_RATE = 0.02
+_BIAS_RATE = _RATIO_CLIP = 0.02
 _PACKED_BLOCK = 64
 MOST_PASSES = 33
 
@@ -113,10 +113,7 @@ def shrink(
     # Large enough to change the choice of experts.
     small.moe.bias_rate = small.moe.bias_rate and _BIAS_RATE
     if reading and reading.shape == "prompts":
-        small.grpo.group, small.grpo.max_tokens = scale.samples, scale.sample_tokens
-        # The run resumes between two updates.
-        small.grpo.updates = 3 if small.grpo.updates > 1 else 1
-        small.grpo.rewards, small.grpo.weights = [f"{random_rows.__name__}:{random_rows.reward_of_ids.__name__}"], []
+        _shrink_sampling(small.grpo, scale)
         # So that some samples end, and others are cut.
         ends = json.dumps({"eos_token_id": [*range(5, vocab_size, scale.sample_tokens * 12 // 5)]}).encode()
         model = replace(model, files=model.files | {GENERATION_CONFIG: ends})
@@ -125,6 +122,18 @@ def shrink(
     writer = RowWriter(vocab_size, data.seq_len, form, reading and reading.shape)
     _write_data(small, writer, folder, scale.steps)
     return Settings.model_validate(small.model_dump()), model
+
+
+def _shrink_sampling(keys: GrpoTable, scale: Scale) -> None:
+    keys.group, keys.max_tokens = scale.samples, scale.sample_tokens
+    # The run resumes between two updates.
+    keys.updates = 3 if keys.updates > 1 else 1
+    # So that both bounds of the ratio are met.
+    share = min(1.0, _RATIO_CLIP / keys.clip) if keys.clip and keys.updates > 1 else 1.0
+    keys.clip, keys.clip_high = share * keys.clip, keys.clip_high and share * keys.clip_high
+    rewards = [random_rows.reward_of_ids, random_rows.reward_of_some][: max(1, len(keys.rewards))]
+    keys.rewards = [f"{each.__module__}:{each.__name__}" for each in rewards]
+    keys.weights = keys.weights[: len(rewards)]
 
 
 def _write_data(small: Recipe, writer: RowWriter, folder: Path, steps: int) -> None:

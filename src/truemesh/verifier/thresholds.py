@@ -57,6 +57,8 @@ NONE: Thresholds = dict.fromkeys(
 )
 # For a layout whose result does not depend on which documents share a row.
 OF_PACKING: Thresholds = {"run.dealing._CPU_ROW": 12}
+# For the files, which are opened once for both runs.
+OF_FILES: Thresholds = {"hf.tensors._SLAB_ROWS": 16}
 # These bear on the result, so both runs of a miniature have them.
 OF_BOTH: Thresholds = {"parallel.initialise._BLOCK": (7, 9), "run.skipping._FEWEST_STEPS": 2}
 

@@ -15,7 +15,7 @@ from truemesh.console import console
 from truemesh.data.collate import collate
 from truemesh.data.documents import Document
 from truemesh.engine import RankEngine
-from truemesh.models.custom import is_custom
+from truemesh.models.custom import is_custom, is_of_family
 from truemesh.models.fallback.positions import positions_of
 from truemesh.models.family import is_fallback, text_of
 from truemesh.models.fit import DEEP, SHALLOW
@@ -140,6 +140,8 @@ class Trial:
     weights: Mapping[str, Tensor] = field(default_factory=dict)
     # Whether the numbers of both runs can be expected to agree.
     has_reference: bool = True
+    # Of the experts. One trial does not, so that one device may read a shared prompt anew for each answer.
+    compares_load: bool = True
 
     @property
     def dtype(self) -> str:
@@ -152,12 +154,7 @@ class Trial:
     @property
     def has_outliers(self) -> bool:
         """Among its weights. They would leave a loss on pairs no gradient, and other code need not bear them."""
-        return self.plan.scale.is_wide and _is_of_family(self.job.source) and not self.job.has_examples
-
-    @property
-    def compares_load(self) -> bool:
-        """Of the experts. One trial does not, so that one device may read a shared prompt anew for each answer."""
-        return not (self.plan.scale.is_wide and self.job.has_examples)
+        return self.plan.scale.is_wide and is_of_family(self.job.source.config) and not self.job.has_examples
 
     @property
     def shared_thresholds(self) -> Thresholds:
@@ -192,11 +189,11 @@ def small_trials(settings: Settings, source: ModelSource, meshes: list[MeshTable
     if longest > 2 * LOOP.scale.tokens:
         yield trial(LONG_ROWS._replace(about=f"with rows of about {longest} tokens"))
     vocabulary = min(text_of(source.config)["vocab_size"], _LARGE_VOCABULARY)
-    if vocabulary > _SMALL_VOCABULARY and _is_of_family(source):
+    if vocabulary > _SMALL_VOCABULARY and is_of_family(source.config):
         plan = _ONE_STEP._replace(about=f"with a vocabulary of {vocabulary:,}", meets_transformers=True)
         yield trial(plan.scaled(vocabulary=vocabulary))
     base = LOOP.scale._replace(layers=kinds)
-    if _is_of_family(source) and (scale := truest_scale(settings, source, meshes[0], base)):
+    if is_of_family(source.config) and (scale := truest_scale(settings, source, meshes[0], base)):
         plan = _WHOLE_MODEL if scale.true_sizes == "all" else _TRUE_SIZES
         yield trial(plan._replace(about=_WITH_TRUE[scale.true_sizes], scale=scale))
     if (passes := min(settings.micro_batches, MOST_PASSES)) > first.job.settings.micro_batches:
@@ -251,18 +248,14 @@ def _small_trial(settings: Settings, source: ModelSource, mesh: MeshTable, plan:
         )
     else:
         small = small.changed("model", pretrained=False)
-    if plan.scale.is_wide and issubclass(task_class(small), AnswersTask):  # see `compares_load`
+    compares_load = not (plan.scale.is_wide and issubclass(task_class(small), AnswersTask))
+    if not compares_load:
         small = small.changed("moe", bias_rate=0.0, aux_loss=0.0)
     job = _job(small, model, plan, validates=plan.goes_to_the_end or plan.is_scripted or plan.dtype == "bfloat16")
     rows = VariedRows(job.rows.parts, job.rows.phases, small.train.batch, mesh.data_ranks, small.data.pack, plan.steps)
     # Only the loop also validates before its first step.
-    return Trial(
-        plan, replace(job, rows=rows, is_validated=not plan.goes_to_the_end), folder, weights, not plan.is_scripted
-    )
-
-
-def _is_of_family(source: ModelSource) -> bool:
-    return not (is_custom(source.config) or is_fallback(source.config))
+    job = replace(job, rows=rows, is_validated=not plan.goes_to_the_end)
+    return Trial(plan, job, folder, weights, not plan.is_scripted, compares_load)
 
 
 def _layers_for_all_kinds(settings: Settings, source: ModelSource, mesh: MeshTable) -> int:
@@ -271,7 +264,7 @@ def _layers_for_all_kinds(settings: Settings, source: ModelSource, mesh: MeshTab
         assert small
         return len({*kinds_of(small.build(Mesh())).values()})
 
-    if not _is_of_family(source):  # its miniature has the layers that it has
+    if not is_of_family(source.config):  # its miniature has the layers that it has
         return SHALLOW
     return max(range(2, SHALLOW + 1), key=lambda layers: (kinds(layers), -layers))
 
@@ -301,5 +294,9 @@ def _job(settings: Settings, source: ModelSource, plan: Plan, validates: bool) -
     settings = settings.changed("checkpoint", every=max(1, steps // 3), copy_to="")
     if not plan.is_scripted:
         settings = settings.changed("train", patience=0).changed("checkpoint", keep=0, keep_best=False)
-    with console.capture() if source.small else nullcontext():  # made-up data has nothing to report
+    # Made-up data has nothing to report.
+    with (
+        console.capture() if source.small else nullcontext(),
+        thresholds.using(thresholds.OF_FILES if source.small else {}),
+    ):
         return new_job(settings, source, model, validates)

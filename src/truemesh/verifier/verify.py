@@ -25,6 +25,7 @@ from truemesh.verifier.against_transformers import NotCompared, fault_against_tr
 from truemesh.verifier.comparison import STAGES, Finding
 from truemesh.verifier.invariants import faults_in_schedule
 from truemesh.verifier.meshes import USUAL_RANKS, small_meshes
+from truemesh.verifier.own_data import NotRead, fault_in_data
 from truemesh.verifier.probe import first_parting
 from truemesh.verifier.runs import Outcome, run_layout, run_reference
 from truemesh.verifier.shrink import changes, small_source
@@ -45,6 +46,19 @@ class Verdict(NamedTuple):
     blames_layout: bool = True
 
 
+class _Difference(NamedTuple):
+    text: str
+    blames_layout: bool
+
+
+def _of_layout(text: str | None) -> _Difference | None:
+    return _Difference(text, True) if text else None
+
+
+def _of_one_device(text: str | None) -> _Difference | None:
+    return _Difference(text, False) if text else None
+
+
 def verify(
     recipe: Recipe, full: bool = False, seconds: float | None = None, locate: bool = True, ranks: int = USUAL_RANKS
 ) -> Verdict:
@@ -57,7 +71,7 @@ def verify(
             check_machine(settings)
             check_memory(settings, model, "train")
             difference = runner.first_difference([full_trial(settings, source, Path(name))])
-            return Verdict(runner.max_error, difference, [], gaps.of_full_run(settings))
+            return Verdict(runner.max_error, difference.text if difference else None, [], gaps.of_full_run(settings))
         meshes, lost = small_meshes(settings.mesh, ranks, partial(_fits, settings, source))
         if not meshes:
             raise InputError(
@@ -70,11 +84,18 @@ def verify(
         note("Shrunk " + "; ".join(shrunk))
         difference = runner.first_difference([first]) or runner.first_difference(trials)
         if not difference and settings.model.pretrained and is_at_hand(source):
-            difference = fault_in_slices(source)
-        if not difference and (faults := faults_in_schedule(settings)):
-            difference, runner.blames_layout = faults[0], False
-        left = [] if difference else [*gaps.of_miniature(settings, source, first, lost), runner.not_compared]
-        return Verdict(runner.max_error, difference, shrunk, [*filter(None, left)], runner.blames_layout)
+            difference = _of_layout(fault_in_slices(source))
+        difference = difference or _of_one_device(next(iter(faults_in_schedule(settings)), None))
+        left = [runner.not_compared]
+        if not difference and "train" in recipe.data.model_fields_set:
+            try:
+                difference = _of_one_device(fault_in_data(settings, source, Path(name, "cache")))
+            except NotRead as gap:
+                left.append(str(gap))
+        if difference:
+            return Verdict(runner.max_error, difference.text, shrunk, [], difference.blames_layout)
+        left = [*gaps.of_miniature(settings, source, first, lost), *filter(None, left)]
+        return Verdict(runner.max_error, None, shrunk, left)
 
 
 def _fits(settings: Settings, source: ModelSource, mesh: MeshTable) -> bool:
@@ -92,16 +113,15 @@ class _Runner(ExitStack):
         self.mesh: MeshTable | None = None
         # Why transformers cannot run the model, once it has failed to.
         self.not_compared = ""
-        self.blames_layout = True
 
-    def first_difference(self, trials: Iterable[Trial]) -> str | None:
+    def first_difference(self, trials: Iterable[Trial]) -> _Difference | None:
         for trial in trials:
             if difference := self._run(trial):
                 about = trial.plan.about
-                return f"{about.capitalize()}: {difference}" if about else difference
+                return difference._replace(text=f"{about.capitalize()}: {difference.text}") if about else difference
         return None
 
-    def _run(self, trial: Trial) -> str | None:
+    def _run(self, trial: Trial) -> _Difference | None:
         settings = trial.job.settings
         first = f"{trial.steps} steps in float64 on one device, then on the layout ({settings.mesh})"
         note(f"Running {f'again {trial.plan.about}' if trial.plan.about else first}")
@@ -112,18 +132,19 @@ class _Runner(ExitStack):
         except InputError:
             raise
         except Exception as failure:
-            return self._failed("One device does not run.", failure)
+            return _of_one_device(self._failed("One device does not run.", failure))
         try:
             error, wrong, faults, _ = self._layout(trial)
         except Exception as failure:
-            return self._failed("One device runs, and the layout does not.", failure)
+            return _of_layout(self._failed("One device runs, and the layout does not.", failure))
         if (trial.dtype == "float64" or wrong) and self.max_error is not None:
             self.max_error = max(self.max_error, error) if math.isfinite(error) else None
         if wrong:
-            return self._describe(trial, min(wrong, key=lambda finding: (finding.step, STAGES.index(finding.stage))))
-        difference = faults[0] if faults else self._against_transformers(trial)
-        self.blames_layout = not difference or bool(faults and not trial.plan.is_scripted)
-        return difference
+            earliest = min(wrong, key=lambda finding: (finding.step, STAGES.index(finding.stage)))
+            return _of_layout(self._describe(trial, earliest))
+        if faults:
+            return _Difference(faults[0], blames_layout=not trial.plan.is_scripted)
+        return _of_one_device(self._against_transformers(trial))
 
     def _against_transformers(self, trial: Trial) -> str | None:
         if not (trial.plan.meets_transformers and has_counterpart(trial.job.source)) or self.not_compared:

@@ -15,6 +15,7 @@ from truemesh.errors import SharedRunError
 from truemesh.layers.model import reads_images
 from truemesh.losses import Loss
 from truemesh.optim import gradients
+from truemesh.optim.balance import LOAD_METRICS
 from truemesh.parallel.shard import Piece
 from truemesh.verifier import invariants, precision
 from truemesh.verifier.comparison import Comparison, documents
@@ -22,8 +23,6 @@ from truemesh.verifier.dropout import Dropout, warning_of_random_numbers
 from truemesh.verifier.probe import Recording
 from truemesh.verifier.random_weights import router_weights
 from truemesh.verifier.trials import Trial
-
-_OF_LOAD = ("expert_load_max", "expert_load_min", "experts_idle")
 
 
 @dataclass
@@ -105,7 +104,7 @@ class WatchedEngine(RankEngine):
         if watch.trial.plan.skip_spikes:  # each rank must have the same, and a resumed run too
             see("spike", {"highest loss": Piece.whole(torch.tensor(min(highest_loss, 2 * loss), dtype=torch.float64))})
         metrics = super().step(also, highest_loss)
-        apart = ("grad_norm", *_OF_LOAD * (not watch.trial.compares_load))
+        apart = ("grad_norm", *LOAD_METRICS * (not watch.trial.compares_load))
         see("loss", {name: Piece.whole(value) for name, value in metrics.items() if name not in apart})
         see("gradient norm", {"gradient norm": Piece.whole(metrics["grad_norm"])})
         see("buffer", self._buffers())

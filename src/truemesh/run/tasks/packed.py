@@ -60,7 +60,7 @@ class PackedExamples:
             self.batches.append(batch._replace(temperature=temperature))
 
     def answers(self, index: int, dtype: torch.dtype) -> Answers:
-        rows, targets = self.numbers[index], list(self._targets(index))
+        rows, targets = self.numbers[index], list(self.targets(index))
         sizes = [max([1, *map(len, rows)]), max([1, *(len(example.answers) for example in self.examples)])]
         tokens = np.full([len(rows), *sizes, max([1, *(len(at) for *_, at in targets)])], -1)
         first = self.examples[0].values if self.examples else {}
@@ -82,11 +82,11 @@ class PackedExamples:
             whole = whole_rows(by_token, self.mesh.cp)
             if self.mesh.cp.rank == self.mesh.tp.rank == 0:
                 rows = whole.to("cpu", sum_dtype(whole.dtype)).numpy()
-                own |= {(number, answer): rows[row, at] for number, (row, _, answer), at in self._targets(index)}
+                own |= {(number, answer): rows[row, at] for number, (row, _, answer), at in self.targets(index)}
         found = {key: values for part in gather_objects(own) for key, values in part.items()}
         return [[found[number, at] for at in range(len(each.answers))] for number, each in enumerate(self.examples)]
 
-    def _targets(self, index: int) -> Iterator[tuple[int, tuple[int, int, int], np.ndarray]]:
+    def targets(self, index: int) -> Iterator[tuple[int, tuple[int, int, int], np.ndarray]]:
         """Of each answer: its example's number, its place in `Answers.tokens`, and its targets' tokens in the row."""
         for row, numbers in enumerate(self.numbers[index]):
             found = _targets_in_row([document for number in numbers for document in self.laid_out[number]])

@@ -1,0 +1,143 @@
+"""The recipe's own data, in rows of their true length, against its files as they are read plainly."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from truemesh.batch import NO_TARGET
+from truemesh.console import console
+from truemesh.data.builtin import PYTHON_DOCS
+from truemesh.data.example_corpus import ExampleCorpus
+from truemesh.data.mixture import ROUND
+from truemesh.data.packing import MOST_HELD_ROWS
+from truemesh.data.rows import AnyCorpus, Part, Rows
+from truemesh.data.token_files import TokenFile
+from truemesh.data.token_rows import TokenCorpus
+from truemesh.errors import InputError, RunError, first_line
+from truemesh.models.family import has_tower
+from truemesh.models.source import ModelSource
+from truemesh.remote import is_url
+from truemesh.run.data import all_sources, training_corpora, training_rows, validation_rows
+from truemesh.run.settings import Settings
+
+# What a few seconds allow. A row that names images costs far more than its bytes.
+_MOST_BYTES, _MOST_BYTES_WITH_IMAGES, _MOST_TOKENS, _MOST_ROWS = 1 << 21, 1 << 17, 1 << 22, 1 << 13
+# So many rows do not fall into the same order by chance.
+_ORDERED_ROWS = 16
+# Of Megatron's .idx.
+_INDEX_HEADER_BYTES = 34
+
+
+class NotRead(Exception):
+    """What is left out, and why."""
+
+
+def fault_in_data(settings: Settings, source: ModelSource, cache: Path) -> str | None:
+    """Raises NotRead once all that can be checked has been."""
+    settings = settings.changed("data", cache=str(cache))
+    try:
+        with console.capture():  # the run says what there is to say of it
+            _refuse_what_takes_long(settings, source)
+            corpora = training_corpora(settings, source)
+            rows = training_rows(settings, corpora)
+            held = None if settings.data.validation else validation_rows(settings, source, corpora)
+            return next(_faults(settings, rows, held), None)
+    except (InputError, RunError) as error:
+        raise NotRead(f"the recipe's data: {first_line(error).rstrip('.')}") from None
+
+
+def _refuse_what_takes_long(settings: Settings, model: ModelSource) -> None:
+    sources = [source for source, is_trained in all_sources(settings.data) if is_trained]
+    if others := [each.name for each in sources if each.is_data_set or is_url(each.path) or each.path == PYTHON_DOCS]:
+        raise InputError(f"{others[0]} is no file on this machine")
+    most = _MOST_BYTES_WITH_IMAGES if has_tower(model.config) else _MOST_BYTES
+    if sum(file.size for source in sources for file in source.named_files() if not file.has_tokens) > most:
+        raise InputError(f"it has more than {most >> 10:,} KiB to tokenise")
+
+
+def _faults(settings: Settings, rows: Rows, held: Rows | None) -> Iterator[str]:
+    yield from _faults_in_shares(settings, rows)
+    large = []
+    for number, part in enumerate(rows.parts):
+        own_held, name = held.parts[number] if held else None, part.corpus.name
+        first, second = ([part.where(epoch + at) for at in range(_ORDERED_ROWS)] for epoch in (0, len(part)))
+        if settings.data.shuffle and len(part) >= _ORDERED_ROWS and first == second:
+            yield f"The second epoch of {name} starts with the rows that the first does."
+        if (
+            part.corpus.tokens > _MOST_TOKENS
+            or len(part) > _MOST_ROWS
+            or (own_held and len(own_held) >= MOST_HELD_ROWS)
+        ):
+            large.append(name)
+        elif not isinstance(part.corpus, ExampleCorpus):
+            yield from _faults_in_targets(settings, part, own_held)
+    if large:
+        raise NotRead(f"whether an epoch of {large[0]} has each target once, since it is too large to read whole")
+
+
+def _faults_in_shares(settings: Settings, rows: Rows) -> Iterator[str]:
+    """At the run's last step."""
+    entries, last = settings.data.train, settings.steps_for(len(rows))
+    if not entries[0].weights:
+        return
+    changes = sorted({step for entry in entries for step in entry.weights if step < last})
+    weights, due = np.zeros(len(entries)), np.zeros(len(entries))
+    for start, stop in itertools.pairwise([*changes, last]):
+        weights = np.array([entry.weights.get(start, was) for entry, was in zip(entries, weights, strict=True)])
+        due += weights / weights.sum() * (settings.rows_before(stop) - settings.rows_before(start))
+    count = settings.rows_before(last)
+    # Each change of the weights cuts a round short, and a round has a whole number of turns for each.
+    slack = len(entries) * (len(changes) + 2 * count / ROUND)
+    for part, given, own in zip(rows.parts, rows.given(count), due, strict=True):
+        if abs(given - own) > slack:
+            yield f"{part.corpus.name} gives {given:,} of the run's rows, and its weight asks for {own:,.0f}."
+
+
+def _faults_in_targets(settings: Settings, part: Part, held: Part | None) -> Iterator[str]:
+    """An epoch's rows and the held ones have each token with its target, as often as the documents do."""
+    data, corpus = settings.data, part.corpus
+    are_tokens = isinstance(corpus, TokenCorpus)
+    # Unpacked rows lose their tails. Held ones are always packed, and a 2-D array's may have several documents.
+    cuts_documents = not (data.pack or held or are_tokens)
+    longest = data.seq_len if cuts_documents else None
+    expected = _pairs((tokens[:longest], targets[:longest]) for tokens, targets in _documents(corpus))
+    may_lack = len(corpus.shards) if held and are_tokens else 0  # a file's one long document is cut in two
+    if not (data.pack or cuts_documents) or (are_tokens and data.skip_bad):
+        may_lack = len(expected)
+    of_held = [document[:2] for index in range(len(held)) for document in held.row(index)] if held else []
+    for epoch in range(2):
+        own = [document[:2] for index in range(len(part)) for document in part.row(epoch * len(part) + index)]
+        found = _pairs(own + of_held)
+        counts = [np.searchsorted(each, found, "right") - np.searchsorted(each, found) for each in (found, expected)]
+        what = f"Epoch {epoch + 1} of {corpus.name}" + ", with the rows that are held out," * bool(held)
+        if (counts[0] > counts[1]).any():
+            token, target = divmod(int(found[(counts[0] > counts[1]).argmax()]), 1 << 32)
+            yield f"{what} has the token {token} with the target {target} more often than the data does."
+        if len(found) < len(expected) - may_lack:
+            yield f"{what} has {len(found):,} of the data's {len(expected):,} targets."
+
+
+def _pairs(documents: Iterable[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    """Each token that has a target, with that in one number, in rising order."""
+    tokens, targets = (np.concatenate(each).astype(np.int64) for each in zip(*documents, strict=True))
+    return np.sort(((tokens << 32) + targets)[targets != NO_TARGET])
+
+
+def _documents(corpus: AnyCorpus) -> list[tuple[np.ndarray, np.ndarray]]:
+    if isinstance(corpus, TokenCorpus):
+        return [(ids[:-1], ids[1:]) for shard in corpus.shards for ids in _documents_in(shard)]
+    ends = corpus.array("ends")[:-1]
+    return [*zip(*(np.split(corpus.array(name), ends) for name in ("tokens", "targets")), strict=True)]
+
+
+def _documents_in(shard: TokenFile) -> list[np.ndarray]:
+    ids = np.fromfile(shard.file.path, shard.dtype, offset=shard.offset).astype(np.int64)
+    if index := shard.file.index:
+        sequences, count = np.fromfile(index.path, "<u8", 2, offset=_INDEX_HEADER_BYTES - 16).tolist()
+        lengths = np.fromfile(index.path, "<i4", sequences, offset=_INDEX_HEADER_BYTES)
+        bounds = np.fromfile(index.path, "<i8", count, offset=_INDEX_HEADER_BYTES + 12 * sequences)
+        return np.split(ids, np.append(0, lengths.cumsum())[bounds])
+    rows = ids.reshape(-1, shard.width or len(ids))
+    return [document for row in rows for document in np.split(row, np.flatnonzero(row == shard.end_token) + 1)]

@@ -1,0 +1,89 @@
+"""`verify` reads the recipe's own data, at the true length of a row."""
+
+import json
+
+import numpy as np
+import pytest
+
+from tests.check.test_verify import instead
+from tests.data.megatron import write_megatron
+from truemesh.data import mixture, packing, token_rows
+from truemesh.run import data
+from truemesh.run.recipe_file import read_recipe
+from truemesh.run.resolving import resolve_any_batch
+from truemesh.verifier import own_data
+from truemesh.verifier.own_data import NotRead, fault_in_data
+from truemesh.verifier.verify import verify
+
+END = 256
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder, draw = tmp_path_factory.mktemp("own"), np.random.default_rng(0)
+    documents = [[*draw.integers(END, size=size).tolist(), END] for size in draw.choice([0, 1, 9, 31, 32, 70], 200)]
+    flat = np.concatenate(documents).astype(np.uint16)
+    np.save(folder / "flat.npy", flat)
+    np.save(folder / "endless.npy", flat % END)
+    flat.tofile(folder / "raw.bin")
+    for width in (10, 33, 50):
+        np.save(folder / f"rows{width}.npy", flat[: len(flat) // width * width].reshape(-1, width))
+    (folder / "ids.jsonl").write_text("".join(json.dumps({"input_ids": each}) + "\n" for each in documents))
+    return {path.stem: str(path) for path in folder.iterdir()} | {
+        "raw": {"path": str(folder / "raw.bin"), "dtype": "uint16"},
+        "megatron": write_megatron(folder / "indexed", [[], *documents], sentence=7),
+    }
+
+
+def fault(tmp_path, train, **keys):
+    own = {f"data.{key}": value for key, value in keys.items()}
+    recipe = read_recipe(None, {"model.name": "llama-tiny", "data.seq_len": 32, "data.train": train} | own)
+    return fault_in_data(*resolve_any_batch(recipe)[:2], tmp_path)
+
+
+@pytest.mark.parametrize("hold_out", [0.0, 0.1])
+@pytest.mark.parametrize("kind", ["flat", "endless", "raw", "rows10", "rows33", "rows50", "megatron", "ids"])
+def test_sound_rows_pass(files, tmp_path, kind, hold_out):
+    for pack in [True] if kind in ("flat", "endless", "raw") else [True, False]:
+        assert fault(tmp_path, [files[kind]], hold_out=hold_out, pack=pack) is None
+
+
+def test_held_rows_that_are_trained_on(files, tmp_path, monkeypatch):
+    def spans(real, shard, share):
+        kept, held = real(shard, share)
+        return kept, held._replace(start=0, stop=held.stop - held.start)
+
+    instead(monkeypatch, token_rows, "_spans", spans)
+    assert "more often than the data does" in fault(tmp_path, [files["flat"]], hold_out=0.1)
+
+
+def test_lost_tails(files, tmp_path, monkeypatch):
+    instead(monkeypatch, packing, "cut_documents", lambda real, *given, keep_tails: real(*given, False))
+    assert " of the data's " in fault(tmp_path, [files["ids"]])
+
+
+def test_epochs_in_one_order(files, tmp_path, monkeypatch):
+    instead(monkeypatch, token_rows, "permuted", lambda real, index, count, seed, _: real(index, count, seed))
+    assert "second epoch" in fault(tmp_path, [files["flat"]])
+
+
+def test_a_mixture_gives_its_weights(files, tmp_path, monkeypatch):
+    train = [{"path": files["flat"], "weight": {"0": 1, "500": 0, "600": 3}}, {"path": files["ids"], "weight": 2}]
+    assert fault(tmp_path, train) is None
+    monkeypatch.setattr(data, "turns_of", lambda weights: mixture.turns_of([each**2 for each in weights]))
+    assert "its weight asks for" in fault(tmp_path, train)
+
+
+def test_what_is_too_large_is_named(files, tmp_path, monkeypatch):
+    monkeypatch.setattr(own_data, "_MOST_TOKENS", 100)
+    with pytest.raises(NotRead, match=r"flat\.npy has each target once"):
+        fault(tmp_path, [files["flat"]])
+    monkeypatch.setattr(own_data, "_MOST_BYTES", 1024)
+    with pytest.raises(NotRead, match="more than 1 KiB to tokenise"):
+        fault(tmp_path, [files["ids"]])
+
+
+def test_data_that_cannot_be_read_is_not_covered(deep_model, tmp_path):
+    verdict = verify(read_recipe(None, deep_model | {"data.train": str(tmp_path / "none.jsonl")}))
+    assert verdict.first_difference is None
+    assert len(verdict.not_covered) == 1 and "none.jsonl" in verdict.not_covered[0]
