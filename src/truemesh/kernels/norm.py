@@ -1,5 +1,6 @@
 """RMS norm over the last dimension. On a CPU, torch's is a dozen passes over the tokens, and keeps two copies."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -33,3 +34,11 @@ class _RmsNorm(torch.autograd.Function):
         (x, weight, scale), grad = ctx.saved_tensors, grad.contiguous()
         dx, dweight = _torch.layer_norm_backward(grad, x, scale, weight, ctx.needs_input_grad[1])
         return dx.add_((grad @ weight).unsqueeze(-1) * scale / x.shape[-1]), dweight, None
+
+
+def layer_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    """torch's CPU kernel sums the weights' gradients in the input's dtype. In bfloat16 that loses most tokens."""
+    if not (x.is_cpu and x.dtype == torch.bfloat16):
+        return F.layer_norm(x, shape, weight, bias, eps)
+    weight, bias = (None if each is None else each.float() for each in (weight, bias))
+    return F.layer_norm(x.float(), shape, weight, bias, eps).to(x.dtype)

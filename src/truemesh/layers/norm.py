@@ -1,11 +1,10 @@
 """Normalisation over the last dimension."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from truemesh.batch import Batch
-from truemesh.kernels.norm import rms_norm
+from truemesh.kernels.norm import layer_norm, rms_norm
 from truemesh.kernels.precision import sum_dtype
 from truemesh.layers.parameter import Contract, Layer, constant, on_stream
 from truemesh.spmd import I, Mesh, P, R, S, redistribute
@@ -70,4 +69,4 @@ class LayerNorm(Layer):
         self.declare("bias", (width,), constant(0), on_stream(mesh))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.eps)
+        return layer_norm(x, x.shape[-1:], self.weight, self.bias, self.eps)

@@ -102,6 +102,7 @@ class FallbackModel(Model):
         return x
 
     def run_in(self, dtype: torch.dtype) -> None:
+        super().run_in(dtype)
         self.dtype = dtype
         for name, module in self.named_modules():
             if name.endswith(".embed_positions") and dtype == torch.bfloat16:  # a buffer would widen the stream
