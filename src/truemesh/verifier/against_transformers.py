@@ -64,7 +64,7 @@ def fault_against_transformers(trial: Trial) -> str | None:
     assert checkpoint
     job, folder = trial.job, trial.folder / "transformers"
     with console.capture():
-        export(merged(checkpoint), folder, torch.float64, shard_bytes=1 << 32)
+        export(merged(checkpoint), folder, torch.float64, exports.bytes_of_a_file(job.source))
     rows, form = _rows(job), job.source.image_format(None)
     try:
         with quietly(), _without_progress_bars(), in_float64():

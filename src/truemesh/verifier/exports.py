@@ -55,11 +55,14 @@ def whole_state(checkpoint: Checkpoint) -> dict[str, Piece]:
     return pieces
 
 
+def bytes_of_a_file(source: ModelSource) -> int:
+    return sum(map(math.prod, _plain(source).shapes().values())) * torch.float64.itemsize // _FILES
+
+
 def exported_weights(checkpoint: Checkpoint, source: ModelSource, folder: Path) -> dict[str, Piece]:
     """As a run that starts from the export would have them."""
-    size = sum(map(math.prod, _plain(source).shapes().values())) * torch.float64.itemsize
     with console.capture():  # what there is to say of the export is for `truemesh export` to say
-        export(merged(checkpoint), folder, None, size // _FILES)
+        export(merged(checkpoint), folder, None, bytes_of_a_file(source))
     return weights_in(folder, source)
 
 

@@ -13,7 +13,6 @@ from truemesh.checkpoint.state import WEIGHTS, State
 from truemesh.data.rows import Rows
 from truemesh.layers import head
 from truemesh.parallel.shard import Piece
-from truemesh.run.settings import Settings
 from truemesh.run.tasks.rollouts import Rollouts
 from truemesh.sampling import sampler
 from truemesh.sampling.drafts import Draft
@@ -23,7 +22,7 @@ from truemesh.verifier.comparison import TOLERANCES
 _LIMIT = TOLERANCES["float64"].limit
 # So many random float32 values are nearly all different.
 _MOST_DRAWS = 1 << 18
-_EPOCHS, _RATES = 6, 10_000
+_EPOCHS = 6
 
 
 def copy_of(state: State) -> dict[str, Tensor]:
@@ -68,20 +67,6 @@ def faults_in_samples(metrics: Mapping[str, Tensor]) -> list[str]:
     """Of a step on samples of the present weights."""
     gap = float(metrics.get("sampler_gap", 0))
     return [f"The sampler's log-probabilities are {gap:.1e} from those of training"] * (gap > _LIMIT)
-
-
-def faults_in_schedule(settings: Settings) -> list[str]:
-    """Of the run's true steps, since a trial has a few."""
-    optim, last, schedule = settings.optim, settings.train.steps, settings.optim_options.schedule
-    peak = max(1, optim.warmup)
-    falls_from = max(peak, last - max(1, round(optim.decay_ratio * last))) if optim.schedule == "wsd" else peak
-    for step in sorted({*range(1, last, 1 + last // _RATES), min(peak, last), last}):
-        fallen = 0.0 if optim.schedule == "constant" else max(0, step - falls_from) / max(1, last - falls_from)
-        fallen = math.sin(fallen * math.pi / 2) ** 2 if optim.schedule == "cosine" else fallen
-        share = min(1, step / peak) - fallen * (1 - optim.final_lr_ratio)
-        if abs(schedule.scale(step) - share) > _LIMIT:
-            return [f"Step {step} has {schedule.scale(step):.6g} of the learning rate, and should have {share:.6g}."]
-    return []
 
 
 def faults_in_frozen(saved: Mapping[str, Piece], loaded: Mapping[str, Tensor]) -> list[str]:

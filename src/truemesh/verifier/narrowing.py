@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor
@@ -30,6 +30,7 @@ _DELICATE = {
     *("sqrt", "cos", "sin", "cumsum", "cumprod", "mean", "topk", "sort", "linalg_solve_triangular"),
     "embedding_dense_backward",
 }
+_ZEROS = {"zeros", "zeros_like", "new_zeros"}
 _ADDS = {"add", "addmm", "addcmul", "baddbmm", "index_add", "scatter_add"}
 # A layer adds a few terms to its output, such as a bias and an adapter's. More are a running sum.
 _MOST_TERMS = 3
@@ -45,6 +46,8 @@ class Narrowing(tracing.DispatchMode):
         self.faults, self.has_found, self.has_warned = faults, False, False
         # How many terms have been added at each offset.
         self.terms = WeakKeyDictionary[torch.UntypedStorage, Counter[int]]()
+        # What starts at zero is there to be summed in.
+        self.totals = WeakSet[torch.UntypedStorage]()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -52,6 +55,8 @@ class Narrowing(tracing.DispatchMode):
             with self:
                 return tracing.run_cpu_kernel(op, args, kwargs)
         result = op(*args, **kwargs)
+        if op is torch.ops.aten.native_layer_norm.default and result[0].dtype in _HALF and not self.has_found:
+            self._report(f"A norm's gradient is summed over the tokens in {result[0].dtype}", warns=False)
         if self.has_found or type(result) is not Tensor or result.dtype not in _NARROW or op.is_view or result.is_meta:
             return result
         name = op.overloadpacket.__name__.rstrip("_")
@@ -69,12 +74,17 @@ class Narrowing(tracing.DispatchMode):
         if name in _CASTS and args[name == "copy"].dtype in (torch.float32, torch.float64):
             file = _in_truemesh(_caller())
             return "A loss, a metric or the optimizer's state is held" if file.startswith(_NEVER_ROUNDS) else None
+        if name in ("add", "sub", "rsub") and result.ndim == 1 and any(type(each) in (int, float) for each in args[:2]):
+            return "A constant is added to a weight"
         if name in ("zero", "fill", "copy"):
             self.terms.pop(result.untyped_storage(), None)
+        if name in _ZEROS:
+            self.totals.add(result.untyped_storage())
         if name in _ADDS and result is args[0]:
             terms = self.terms.setdefault(result.untyped_storage(), Counter())
             terms[int(result.storage_offset())] += 1
-            return "A running sum is kept" if terms[int(result.storage_offset())] > _MOST_TERMS else None
+            most = 1 if result.untyped_storage() in self.totals else _MOST_TERMS
+            return "A running sum is kept" if terms[int(result.storage_offset())] > most else None
         return None
 
     def _report(self, what: str, warns: bool) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -65,6 +66,10 @@ def _faults(settings: Settings, rows: Rows, held: Rows | None) -> Iterator[str]:
         first, second = ([part.where(epoch + at) for at in range(_ORDERED_ROWS)] for epoch in (0, len(part)))
         if settings.data.shuffle and len(part) >= _ORDERED_ROWS and first == second:
             yield f"The second epoch of {name} starts with the rows that the first does."
+        if own_held:
+            every = replace(own_held, is_held=False)
+            if own_held.where(len(own_held) - 1) != every.where((len(own_held) - 1) * len(every) // len(own_held)):
+                yield f"The rows that are validated on are not spread over all that {name} holds out."
         if (
             part.corpus.tokens > _MOST_TOKENS
             or len(part) > _MOST_ROWS

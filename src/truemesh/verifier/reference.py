@@ -1,28 +1,15 @@
 """The run on one device, made as plain as it can be. A bug in code that both runs share would not show."""
 
-import math
 import statistics
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from typing import Any
-from unittest.mock import patch
-
-import numpy as np
-from torch import Tensor
 
 from truemesh.batch import Batch
 from truemesh.data.collate import collate
-from truemesh.data.examples import Example
 from truemesh.data.rows import Rows
 from truemesh.engine import RankEngine
-from truemesh.optim.adamw import AdamW
-from truemesh.run import skipping
-from truemesh.run.folder import Line
 from truemesh.run.job import Job
 from truemesh.run.recipe import CheckpointTable, MeshTable
-from truemesh.run.tasks.reference import Reference
-from truemesh.sampling import Sampling, sampler
 from truemesh.spmd import Mesh
 
 # For a whole group of samples, each with its own prompt.
@@ -83,59 +70,3 @@ def losses_as_trained(job: Job, engine: RankEngine) -> list[float]:
     found = [mean_loss(Rows.of(part)) for part in job.validation.parts]
     undo()
     return found
-
-
-@contextmanager
-def working_plainly() -> Iterator[None]:
-    """Formulas in place of fused or running work, and a reference's log-probabilities from a second model each time."""
-    with (
-        patch.object(AdamW, "step", _adamw_step),
-        patch.object(sampler, "choose", _choose),
-        patch.object(skipping, "Skipping", _Remembering),
-        patch.multiple(Reference, sums=_reference_sums, compute_ahead=lambda *_: None),
-    ):
-        yield
-
-
-def _choose(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-    logprobs = (logits / sampling.temperature).log_softmax(1)
-    odds = logprobs.exp()
-    ranked, order = odds.sort(descending=True, stable=True)
-    odds = odds.scatter(1, order, ranked * (ranked.cumsum(1) - ranked < sampling.top_p))
-    shares = odds.cumsum(1) / odds.sum(1, keepdim=True)
-    tokens = (shares[:, None, :-1] < uniforms[..., None]).sum(-1)
-    return tokens, logprobs.gather(1, tokens)
-
-
-class _Remembering(skipping.Skipping):
-    """It has all the run's lines, and tells a spike from them anew at each step."""
-
-    lines: Sequence[Line] = ()
-
-    @property
-    def highest_loss(self) -> float:
-        losses = [line["loss"] for line in self.lines if line["tokens"] and "skipped" not in line]
-        if not self.deviations or len(losses) < skipping._FEWEST_STEPS:
-            return math.inf
-        recent = np.array(losses[-skipping._RECENT_STEPS :])
-        return float(recent.mean() + self.deviations * recent.std(ddof=1))
-
-    def count(self, line: Line) -> bool:
-        self.lines = [*self.lines, line]
-        return super().count(line)
-
-
-def _reference_sums(reference: Reference, examples: Sequence[Example]) -> list[np.ndarray]:
-    return [np.array([answer.sum() for answer in own]) for own in reference.logprobs(examples)]
-
-
-def _adamw_step(adamw: AdamW, lr_scale: float, is_sound: Tensor, excess: Tensor | None = None) -> None:
-    first, second = adamw.betas
-    for name, shard in adamw.shards.items():
-        if (grad := shard.grad) is None or not is_sound:
-            continue
-        grad, group = grad if excess is None else grad / excess, adamw.groups[name]
-        count, lr = int(adamw.updates[name].add_(1)), group.lr * lr_scale
-        mean = adamw.exp_avg[name].lerp_(grad, 1 - first) / (1 - first**count)
-        square = adamw.exp_avg_sq[name].lerp_(grad.square(), 1 - second) / (1 - second**count)
-        shard.tensor.mul_(1 - lr * group.weight_decay).sub_(lr * mean / (square.sqrt() + adamw.eps))

@@ -23,11 +23,12 @@ from truemesh.run.mixture import continued
 from truemesh.spmd import Mesh
 from truemesh.verifier import dropout, exports, invariants, thresholds
 from truemesh.verifier.comparison import TOLERANCES, Comparison, Finding, numbers_in
+from truemesh.verifier.formulas import working_plainly
 from truemesh.verifier.narrowing import Narrowing
 from truemesh.verifier.plain_tasks import plain_tasks
 from truemesh.verifier.probe import Recording
 from truemesh.verifier.random_weights import drawing_rough
-from truemesh.verifier.reference import losses_as_trained, plain_job, reads_rows, working_plainly
+from truemesh.verifier.reference import losses_as_trained, plain_job, reads_rows
 from truemesh.verifier.trials import Trial
 from truemesh.verifier.varied_rows import ending_groups_early
 from truemesh.verifier.watched import Watch, WatchedEngine

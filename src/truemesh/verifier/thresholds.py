@@ -50,7 +50,7 @@ Thresholds = Mapping[str, object]
 TRUE: Thresholds = {}
 SOME: Thresholds = {name: scaled.some for name, scaled in (_OF_TOKENS | _OF_TENSORS).items()}
 MOST: Thresholds = {name: scaled.most for name, scaled in (_OF_TOKENS | _OF_TENSORS).items()}
-OF_LONGER_ROWS: Thresholds = {**SOME, **{name: 8 * scaled.some for name, scaled in _OF_TOKENS.items()}}
+OF_LONGER_ROWS: Thresholds = {**SOME, **{name: 8 * each.some for name, each in _OF_TOKENS.items() if "kernels" in name}}
 # For the run on one device: it takes long rows in one piece.
 NONE: Thresholds = dict.fromkeys(
     ["kernels.tiles._BLOCK", "kernels.tiles._SMALL_BLOCK", "layers.head._CPU_CHUNK"], 1 << 20

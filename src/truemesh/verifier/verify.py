@@ -23,7 +23,6 @@ from truemesh.run.settings import Settings
 from truemesh.verifier import gaps
 from truemesh.verifier.against_transformers import NotCompared, fault_against_transformers, has_counterpart
 from truemesh.verifier.comparison import STAGES, Finding
-from truemesh.verifier.invariants import faults_in_schedule
 from truemesh.verifier.meshes import USUAL_RANKS, small_meshes
 from truemesh.verifier.own_data import NotRead, fault_in_data
 from truemesh.verifier.probe import first_parting
@@ -31,6 +30,7 @@ from truemesh.verifier.runs import Outcome, run_layout, run_reference
 from truemesh.verifier.shrink import changes, small_source
 from truemesh.verifier.stopping import run_scripted
 from truemesh.verifier.trials import LOOP, Trial, full_trial, small_trials
+from truemesh.verifier.true_settings import fault_in_settings
 from truemesh.verifier.weight_files import fault_in_slices, is_at_hand
 
 _SHRUNK_SECONDS = 120
@@ -85,7 +85,7 @@ def verify(
         difference = runner.first_difference([first]) or runner.first_difference(trials)
         if not difference and settings.model.pretrained and is_at_hand(source):
             difference = _of_layout(fault_in_slices(source))
-        difference = difference or _of_one_device(next(iter(faults_in_schedule(settings)), None))
+        difference = difference or _of_one_device(fault_in_settings(settings, source))
         left = [runner.not_compared]
         if not difference and "train" in recipe.data.model_fields_set:
             try:

@@ -1,0 +1,127 @@
+"""For the run on one device: plain formulas in place of work that is fused, running or split between ranks."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from truemesh import engine
+from truemesh.batch import Reports
+from truemesh.data.examples import Example
+from truemesh.layers.router import AUX_LOSS, Router
+from truemesh.optim import gradients
+from truemesh.optim.adamw import AdamW
+from truemesh.optim.balance import balance
+from truemesh.optim.muon import Muon
+from truemesh.run import skipping
+from truemesh.run.folder import Line
+from truemesh.run.tasks.reference import Reference
+from truemesh.sampling import Sampling, sampler
+
+
+@contextmanager
+def working_plainly() -> Iterator[None]:
+    """A reference's log-probabilities come from a second model each time."""
+    with (
+        patch.object(AdamW, "step", _adamw_step),
+        patch.object(Muon, "step", _muon_step),
+        patch.object(gradients, "excess", lambda norm, limit: 1 / (limit / (norm + 1e-6)).clamp(max=1)),
+        patch.object(Router, "_report", _report_load),
+        patch.object(engine, "balance", _balance),
+        patch.object(sampler, "choose", _choose),
+        patch.object(skipping, "Skipping", _Remembering),
+        patch.multiple(Reference, sums=_reference_sums, compute_ahead=lambda *_: None),
+    ):
+        yield
+
+
+def _choose(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    logprobs = (logits / sampling.temperature).log_softmax(1)
+    odds = logprobs.exp()
+    ranked, order = odds.sort(descending=True, stable=True)
+    odds = odds.scatter(1, order, ranked * (ranked.cumsum(1) - ranked < sampling.top_p))
+    shares = odds.cumsum(1) / odds.sum(1, keepdim=True)
+    tokens = (shares[:, None, :-1] < uniforms[..., None]).sum(-1)
+    return tokens, logprobs.gather(1, tokens)
+
+
+class _Remembering(skipping.Skipping):
+    """It has all the run's lines, and tells a spike from them anew at each step."""
+
+    lines: Sequence[Line] = ()
+
+    @property
+    def highest_loss(self) -> float:
+        losses = [line["loss"] for line in self.lines if line["tokens"] and "skipped" not in line]
+        if not self.deviations or len(losses) < skipping._FEWEST_STEPS:
+            return math.inf
+        recent = np.array(losses[-skipping._RECENT_STEPS :])
+        return float(recent.mean() + self.deviations * recent.std(ddof=1))
+
+    def count(self, line: Line) -> bool:
+        self.lines = [*self.lines, line]
+        return super().count(line)
+
+
+def _reference_sums(reference: Reference, examples: Sequence[Example]) -> list[np.ndarray]:
+    return [np.array([answer.sum() for answer in own]) for own in reference.logprobs(examples)]
+
+
+def _adamw_step(adamw: AdamW, lr_scale: float, is_sound: Tensor, excess: Tensor | None = None) -> None:
+    first, second = adamw.betas
+    for name, shard in adamw.shards.items():
+        if (grad := shard.grad) is None or not is_sound:
+            continue
+        grad, group = grad if excess is None else grad / excess, adamw.groups[name]
+        count, lr = int(adamw.updates[name].add_(1)), group.lr * lr_scale
+        mean = adamw.exp_avg[name].lerp_(grad, 1 - first) / (1 - first**count)
+        square = adamw.exp_avg_sq[name].lerp_(grad.square(), 1 - second) / (1 - second**count)
+        shard.tensor.mul_(1 - lr * group.weight_decay).sub_(lr * mean / (square.sqrt() + adamw.eps))
+
+
+def _muon_step(muon: Muon, lr_scale: float, is_sound: Tensor, excess: Tensor | None = None) -> None:
+    muon.adamw.step(lr_scale, is_sound, excess)
+    for name, shard in muon.shards.items():
+        if (grad := shard.grad) is None or not is_sound:
+            continue
+        grad, group = grad if excess is None else grad / excess, muon.groups[name]
+        update = 0.05 * grad + 0.95 * muon.momentum[name].mul_(0.95).add_(0.05 * grad)
+        # A fused weight has its parts' rows in turn, for each head.
+        sizes = [*(shard.declaration.parts or update.shape[-2:-1])]
+        parts = update.unflatten(-2, (-1, sum(sizes))).split(sizes, -2)
+        update = torch.cat([_orthogonal(part.flatten(-3, -2)).view(part.shape) for part in parts], -2).view(grad.shape)
+        lr = group.lr * lr_scale
+        shard.tensor.mul_(1 - lr * group.weight_decay).sub_(lr * update)
+
+
+def _orthogonal(x: Tensor) -> Tensor:
+    if x.shape[-2] > x.shape[-1]:
+        return _orthogonal(x.mT).mT.contiguous()
+    x = x / x.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7)
+    for _ in range(5):
+        gram = x @ x.mT
+        x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
+    return 0.2 * x.shape[-1] ** 0.5 * x.contiguous()
+
+
+def _report_load(router: Router, scores: Tensor, choices: Tensor, is_real: Tensor, reports: Reports) -> None:
+    for of_row, chosen, is_token in zip(scores, choices, is_real, strict=True):
+        counts, tokens = chosen[is_token].flatten().bincount(minlength=router.experts), max(1, int(is_token.sum()))
+        reports.add_sum(router.counts_key, counts)
+        if router.aux_weight:
+            shares = of_row[is_token] / (of_row[is_token].sum(1, keepdim=True) + 1e-20)
+            term = router.experts * (counts * shares.sum(0)).sum() / tokens**2
+            reports.add_sum(AUX_LOSS, term)
+            reports.add_loss("rows", router.aux_weight * term)
+
+
+def _balance(routers: Sequence[Router], counts: Sequence[Tensor], rate: float, is_sound: Tensor) -> dict[str, Tensor]:
+    for router, own in zip(routers, counts, strict=True):
+        if is_sound and not router.has_frozen_bias:
+            bias = router.e_score_correction_bias
+            bias += rate * (own.mean() - own).sign().to(bias.dtype)
+    return balance(routers, counts, 0.0, is_sound)

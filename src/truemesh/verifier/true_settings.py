@@ -1,0 +1,68 @@
+"""What the recipe makes of each of the run's steps and of each parameter. A trial has only a few of either."""
+
+import math
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+
+from truemesh.layers.lora import is_adapter
+from truemesh.layers.model import Model
+from truemesh.layers.mtp import is_mtp
+from truemesh.layers.score import SCORE_WEIGHT
+from truemesh.models.custom import is_of_family
+from truemesh.models.source import ModelSource
+from truemesh.run.settings import Settings
+from truemesh.spmd import Mesh
+from truemesh.verifier.comparison import TOLERANCES
+
+_LIMIT = TOLERANCES["float64"].limit
+_RATES = 10_000
+
+
+def fault_in_settings(settings: Settings, source: ModelSource) -> str | None:
+    faults = [*_faults_in_schedule(settings)]
+    if is_of_family(source.config):  # other code may freeze what it likes
+        faults += _faults_in_parameters(settings, source.build(Mesh()))
+    return faults[0] if faults else None
+
+
+def _faults_in_schedule(settings: Settings) -> Iterator[str]:
+    optim, last, schedule = settings.optim, settings.train.steps, settings.optim_options.schedule
+    peak = max(1, optim.warmup)
+    falls_from = max(peak, last - max(1, round(optim.decay_ratio * last))) if optim.schedule == "wsd" else peak
+    for step in sorted({*range(1, last, 1 + last // _RATES), min(peak, last), last}):
+        fallen = 0.0 if optim.schedule == "constant" else max(0, step - falls_from) / max(1, last - falls_from)
+        fallen = math.sin(fallen * math.pi / 2) ** 2 if optim.schedule == "cosine" else fallen
+        share = min(1, step / peak) - fallen * (1 - optim.final_lr_ratio)
+        if abs(schedule.scale(step) - share) > _LIMIT:
+            yield f"Step {step} has {schedule.scale(step):.6g} of the learning rate, and should have {share:.6g}."
+
+
+def _faults_in_parameters(settings: Settings, model: Model) -> Iterator[str]:
+    optim, lora, options = settings.optim, settings.lora, settings.optim_options
+    for name, entry in model.declared().items():
+        names, is_trained = [each for each, _, _ in entry.holders], model.get_parameter(name).requires_grad
+        is_chosen = (
+            not lora.rank or is_adapter(name) or is_mtp(name) or name == SCORE_WEIGHT or _is_in(names, lora.full)
+        )
+        may_train = is_chosen and not _matches(names, settings.model.freeze)
+        # lora.full names modules as transformers has them, so it need not reach all that it matches here.
+        if is_trained != may_train and (is_trained or not lora.rank):
+            yield f"{name} is {'trained' if is_trained else 'frozen'}, which the recipe does not ask for."
+        is_dense_adapter = name.endswith(".lora_A") and len(entry.declaration.shape) == 2
+        if is_dense_adapter and lora.targets and not _is_in(names, lora.targets):
+            yield f"{name} adapts what lora.targets does not name."
+        own = next((group for group in optim.groups if _matches(names, [group.match])), None)
+        lr = optim.lr if own is None or own.lr is None else own.lr
+        decay = optim.weight_decay * (len(entry.declaration.shape) > 1)
+        wanted = lr, decay if own is None or own.weight_decay is None else own.weight_decay
+        if (found := tuple(options.group_of(entry))) != wanted:
+            yield f"{name} has the learning rate and weight decay {found}, and should have {wanted}."
+
+
+def _matches(names: Sequence[str], globs: Sequence[str]) -> bool:
+    return any(fnmatchcase(name, glob) for name in names for glob in globs)
+
+
+def _is_in(names: Sequence[str], modules: Sequence[str]) -> bool:
+    """Of which the end of a name is enough."""
+    return _matches([f".{name}" for name in names], [f"*.{module}.*" for module in modules])
