@@ -3,7 +3,6 @@
 import math
 from collections.abc import Container, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 from truemesh.batch import Batch
 from truemesh.errors import InputError
-from truemesh.kernels.norm import layer_norm
+from truemesh.kernels.wide_sums import widen_sums
 from truemesh.layers.embedding import Embedding
 from truemesh.layers.head import Head
 from truemesh.layers.norm import RMSNorm
@@ -44,10 +43,6 @@ class Declared(NamedTuple):
     def hold(self, parameter: nn.Parameter) -> None:
         for _, module, attribute in self.holders:
             module.register_parameter(attribute, parameter)
-
-
-def _run_layer_norm(norm: nn.LayerNorm, x: Tensor) -> Tensor:
-    return layer_norm(x, norm.normalized_shape, norm.weight, norm.bias, norm.eps)
 
 
 def reads_images(unit: nn.Module) -> bool:
@@ -161,9 +156,8 @@ class Model(nn.Module):
 
     def run_in(self, dtype: torch.dtype) -> None:
         """The engine says so before the first forward. Layers need not know: they are given their weights in it."""
-        for norm in self.modules() if dtype == torch.bfloat16 else ():
-            if type(norm) is nn.LayerNorm and "forward" not in vars(norm):
-                norm.forward = partial(_run_layer_norm, norm)
+        if dtype == torch.bfloat16:
+            widen_sums(self)
 
     def remove_unit(self, name: str) -> None:
         parent, _, leaf = name.rpartition(".")

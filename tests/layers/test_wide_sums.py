@@ -1,4 +1,4 @@
-"""In bfloat16 on a CPU, a norm's gradient counts every token."""
+"""In bfloat16 on a CPU, the gradient of a norm or an embedding counts every token."""
 
 import numpy as np
 import pytest
@@ -33,6 +33,7 @@ def test_of_a_model_without_a_family(tmp_path):
         architectures=["GPT2LMHeadModel"],
         bos_token_id=0,
         eos_token_id=0,
+        tie_word_embeddings=False,
     ).save_pretrained(tmp_path)
     row = [Document(np.arange(64) % 8, np.ones(64, np.int64))]
 
@@ -40,7 +41,7 @@ def test_of_a_model_without_a_family(tmp_path):
         keys = {"model.name": str(tmp_path), "model.pretrained": False, "train.dtype": dtype, "data.seq_len": 64}
         engine = Setup(*resolve_any_batch(read_recipe(None, keys))[:2], None, None).build_engine(Mesh())
         engine.forward_backward([collate([row] * 128, 64, Mesh(), None)])
-        return {name: float(shard.grad.norm()) for name, shard in engine.shards.items() if ".ln_" in name}
+        return {name: float(shard.grad.norm()) for name, shard in engine.shards.items()}
 
     wide = gradients("float32")
-    assert len(wide) == 6 and gradients("bfloat16") == pytest.approx(wide, rel=0.03)
+    assert "transformer.wte.weight" in wide and gradients("bfloat16") == pytest.approx(wide, rel=0.03)
