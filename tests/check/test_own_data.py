@@ -57,6 +57,12 @@ def test_held_rows_that_are_trained_on(files, tmp_path, monkeypatch):
     assert "more often than the data does" in fault(tmp_path, [files["flat"]], hold_out=0.1)
 
 
+def test_held_rows_that_stop_short(files, tmp_path, monkeypatch):
+    monkeypatch.setattr(token_rows, "MOST_HELD_ROWS", 5)
+    instead(monkeypatch, token_rows.TokenRows, "_window", lambda real, own, at: real(own, at // (1 + own.is_held)))
+    assert "not spread over all" in fault(tmp_path, [files["flat"]], hold_out=0.1)
+
+
 def test_lost_tails(files, tmp_path, monkeypatch):
     instead(monkeypatch, packing, "cut_documents", lambda real, *given, keep_tails: real(*given, False))
     assert " of the data's " in fault(tmp_path, [files["ids"]])

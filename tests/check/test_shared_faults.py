@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from tests.check.test_verify import instead, recipe_of
+from truemesh import engine
 from truemesh.checkpoint import saving
 from truemesh.checkpoint.state import State
 from truemesh.data import packing
@@ -19,15 +20,16 @@ from truemesh.hf import export, tensors
 from truemesh.hf.trained import Trained
 from truemesh.kernels import delta_chunks, tiled
 from truemesh.kernels.attention import attend
-from truemesh.layers import cache, head, rope, vision
+from truemesh.layers import cache, head, lora, rope, router, vision
 from truemesh.layers.router import Router
 from truemesh.models import gpt_oss
 from truemesh.models.source import find_model
 from truemesh.optim import muon
 from truemesh.optim.adamw import AdamW
+from truemesh.optim.options import OptimOptions
 from truemesh.optim.schedule import LrSchedule
 from truemesh.parallel import blocks
-from truemesh.run import loop, skipping, stopping
+from truemesh.run import evaluation, loop, skipping, stopping
 from truemesh.run.folder import read_lines
 from truemesh.run.tasks.distill import Distill
 from truemesh.run.tasks.grpo import Grpo
@@ -257,6 +259,53 @@ def new_tokens_start_from_the_slabs_means(monkeypatch):
     monkeypatch.setattr(tensors, "mean_row", mean_row)
 
 
+def a_short_last_batch_is_dropped_among_others(monkeypatch):
+    def batches(real, rows, size, read, mesh, poll, between_polls=1):
+        found = [*real(rows, size, read, mesh, poll, between_polls)]
+        return found[:-1] if between_polls > 2 and len(rows) > size and len(rows) % size else found
+
+    instead(monkeypatch, evaluation, "in_batches", batches)
+
+
+def an_export_rounds_the_routing_bias(monkeypatch):
+    monkeypatch.setattr(export, "sum_dtype", lambda dtype: dtype)
+
+
+def an_exports_index_has_one_file(monkeypatch):
+    def write(real, files, folder):
+        real(files, folder)
+        for path in folder.glob("*.index.json"):
+            index = json.loads(path.read_text())
+            index["weight_map"] = dict([*index["weight_map"].items()][-1:])
+            path.write_text(json.dumps(index))
+
+    instead(monkeypatch, export, "_write_weights", write)
+
+
+def muon_scales_by_the_rows(monkeypatch):
+    instead(monkeypatch, muon, "orthogonalised", lambda real, x: real(x) * (x.shape[1] / max(x.shape[1:])) ** 0.5)
+
+
+def the_balancing_loss_counts_each_choice(monkeypatch):
+    instead(monkeypatch, Router, "_balancing_loss", lambda real, own, *given: real(own, *given) / own.top_k)
+
+
+def the_bias_moves_the_wrong_way(monkeypatch):
+    instead(monkeypatch, engine, "balance", lambda real, routers, counts, rate, ok: real(routers, counts, -rate, ok))
+
+
+def a_layers_name_is_taken_as_a_prefix(monkeypatch):
+    instead(monkeypatch, lora, "_modules_in_full", lambda real, model, names: real(model, [f"{n}*" for n in names]))
+
+
+def the_last_group_wins(monkeypatch):
+    def group_of(real, own, entry):
+        return real(own._replace(overrides=own.overrides[::-1]), entry)
+
+    instead(monkeypatch, OptimOptions, "group_of", group_of)
+
+
+GROUPS = [{"match": "*.10.*", "lr": 0.1}, {"match": "*mlp*", "weight_decay": 0.0}]
 GRPO = {"task": "grpo", "grpo.rewards": ["a:b"], "grpo.top_p": 0.9, "data.seq_len": 128, "grpo.max_tokens": 48}
 BEST = {"data.hold_out": 0.1, "checkpoint.keep": 2, "checkpoint.keep_best": True, "train.patience": 5}
 MIXTURE = [{"path": "a.jsonl", "weight": {"0": 1, "500": 0, "600": 1}}, {"path": "b.jsonl", "weight": 1}]
@@ -276,6 +325,14 @@ FAULTS = [
     (kept_samples_get_the_first_advantages, GRPO | {"grpo.drop_cut": True}, "the loss"),
 ]
 SLOW_FAULTS = [
+    (a_short_last_batch_is_dropped_among_others, {"data.hold_out": 0.1}, "Validation counts"),
+    (an_export_rounds_the_routing_bias, {"model.name": "deepseek-v3-tiny"}, "loses more of .*correction_bias"),
+    (an_exports_index_has_one_file, {}, "finds no .* in the export"),
+    (muon_scales_by_the_rows, {"optim.kind": "muon"}, "step 1 .* updated weights"),
+    (the_balancing_loss_counts_each_choice, {"model.name": "qwen3-moe-tiny", "moe.aux_loss": 0.1}, "aux_loss"),
+    (the_bias_moves_the_wrong_way, {"model.name": "deepseek-v3-tiny"}, "step 1 .* the buffer"),
+    (a_layers_name_is_taken_as_a_prefix, {"lora.rank": 2, "lora.full": ["layers.1"]}, r"layers\.10.* is trained"),
+    (the_last_group_wins, {"optim.groups": GROUPS}, r"layers\.10\.mlp.* and should have \(0.1, "),
     (the_upper_clip_is_the_lower, GRPO | {"grpo.updates": 2, "grpo.clip_high": 0.28}, "the loss"),
     (rewards_lose_their_weights, GRPO | {"grpo.rewards": ["a:b", "a:c"], "grpo.weights": [1, 0.3]}, "step 1 .* the "),
     (validation_batches_share_a_seed, GRPO | {"data.hold_out": 0.1}, "the same random number"),
@@ -398,6 +455,10 @@ def test_narrow_work_is_a_fault(code, fault):
 
 def test_the_loop_rounds_nothing():
     assert faults_of("torch.ones(1).to(x.dtype)", loop)[0].startswith("A loss, a metric or the optimizer's state")
+
+
+def test_a_router_scores_in_float32():
+    assert faults_of("x[None] @ x[:, None]", router) == ["A router's scores are worked out in torch.bfloat16"]
 
 
 def test_muon_may_round_its_matrices_and_not_its_factors():

@@ -17,6 +17,7 @@ from truemesh.hf.whole_weights import WholeWeights
 from truemesh.layers.embedding import TOKEN_ROWS
 from truemesh.layers.lora import Lora, adapted_by, is_adapter
 from truemesh.layers.model import Model
+from truemesh.layers.router import ROUTING_BIAS
 from truemesh.models.custom import is_custom
 from truemesh.models.source import ModelSource
 from truemesh.parallel.shard import Piece
@@ -59,11 +60,24 @@ def bytes_of_a_file(source: ModelSource) -> int:
     return sum(map(math.prod, _plain(source).shapes().values())) * torch.float64.itemsize // _FILES
 
 
-def exported_weights(checkpoint: Checkpoint, source: ModelSource, folder: Path) -> dict[str, Piece]:
+def exported_weights(
+    checkpoint: Checkpoint, source: ModelSource, folder: Path, dtype: torch.dtype | None = None
+) -> dict[str, Piece]:
     """As a run that starts from the export would have them."""
     with console.capture():  # what there is to say of the export is for `truemesh export` to say
-        export(merged(checkpoint), folder, None, bytes_of_a_file(source))
+        export(merged(checkpoint), folder, dtype, bytes_of_a_file(source))
     return weights_in(folder, source)
+
+
+def faults_in_rounding(exact: Mapping[str, Piece], rounded: Mapping[str, Piece]) -> list[str]:
+    """Of an export in bfloat16. Each weight is rounded once, and a routing bias stays in float32."""
+    return [
+        f"An export in bfloat16 loses more of {name} than one rounding does"
+        for name, piece in exact.items()
+        if not torch.allclose(
+            rounded[name].values.double(), piece.values.double(), 2**-22 if name.endswith(ROUTING_BIAS) else 2**-7, 1e-9
+        )
+    ][:1]
 
 
 def weights_in(folder: Path, source: ModelSource) -> dict[str, Piece]:

@@ -30,6 +30,7 @@ _DELICATE = {
     *("sqrt", "cos", "sin", "cumsum", "cumprod", "mean", "topk", "sort", "linalg_solve_triangular"),
     "embedding_dense_backward",
 }
+_PRODUCTS = {"mm", "addmm", "bmm", "matmul", "linear"}
 _ZEROS = {"zeros", "zeros_like", "new_zeros"}
 _ADDS = {"add", "addmm", "addcmul", "baddbmm", "index_add", "scatter_add"}
 # A layer adds a few terms to its output, such as a bias and an adapter's. More are a running sum.
@@ -69,6 +70,8 @@ class Narrowing(tracing.DispatchMode):
     def _imprecise(self, name: str, args: Sequence[Any], result: Tensor) -> str | None:
         if name in _DELICATE:
             return f"{name.lstrip('_')} is worked out"
+        if name in _PRODUCTS and _in_truemesh(_caller()) == "layers/router.py":
+            return "A router's scores are worked out"
         if not result.ndim and _in_truemesh(_caller()).startswith("optim/"):
             return "A factor of the optimizer's is worked out"
         if name in _CASTS and args[name == "copy"].dtype in (torch.float32, torch.float64):

@@ -10,6 +10,8 @@ from functools import partial
 from typing import Any, NamedTuple, cast
 from unittest.mock import patch
 
+import torch
+
 from truemesh.checkpoint.reading import Checkpoint, newest_checkpoint, saved_steps
 from truemesh.checkpoint.saving import Saver
 from truemesh.errors import SharedRunError
@@ -200,8 +202,8 @@ def _read_back(job: Job, engine: WatchedEngine, watch: Watch) -> None:
     trial, mesh = watch.trial, engine.mesh
     own, state = _newest(job.run, trial.steps, mesh), job.saved_part(engine.state)
     if job.validation and mesh.rank == 0:
-        line = read_lines(job.run.validation)[-1]
-        watch.faults += invariants.faults_in_validation(line, job.validation, trial.dtype != "float64")
+        for line in read_lines(job.run.validation):
+            watch.faults += invariants.faults_in_validation(line, job.validation, trial.dtype != "float64")
     if trial.plan.goes_to_the_end and job.source.small and mesh.rank == 0:
         count = job.settings.rows_before(trial.steps) + _ROWS_AHEAD
         watch.faults += invariants.faults_in_order(job.rows, count, job.settings.data.shuffle)
@@ -227,7 +229,11 @@ def _read_back(job: Job, engine: WatchedEngine, watch: Watch) -> None:
         _see_lines(job, watch)
         with thresholds.using(thresholds.SOME if job.source.small else {}):
             watch.see(trial.steps, _READ_ELSEWHERE, exports.whole_state(own), like="final state")
-            watch.see(trial.steps, "export", exports.exported_weights(own, job.source, trial.folder / "export"))
+            exact = exports.exported_weights(own, job.source, trial.folder / "export")
+            watch.see(trial.steps, "export", exact)
+            if trial.plan.exports_rounded:
+                rounded = exports.exported_weights(own, job.source, trial.folder / "rounded", torch.bfloat16)
+                watch.faults += exports.faults_in_rounding(exact, rounded)
             if not is_custom(job.source.config):  # which cannot be named as a model
                 watch.see(
                     trial.steps, "start of a later run", exports.inherited_weights(own, job.source), like="export"

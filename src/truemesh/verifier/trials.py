@@ -58,6 +58,8 @@ class Plan(NamedTuple):
     goes_to_the_end: bool = False
     # Tracing the graphs takes longer than all else, so only the first trial does.
     compiles: bool = False
+    # Whether it is also exported in bfloat16.
+    exports_rounded: bool = False
     # In standard deviations. A large negative number makes a spike of every step that has two before it.
     skip_spikes: float = 0.0
     # Whether transformers then runs its export. One whose model and rows are no larger than another's need not.
@@ -181,7 +183,7 @@ def small_trials(settings: Settings, source: ModelSource, meshes: list[MeshTable
     assert small
     kinds, longest = _layers_for_all_kinds(settings, source, meshes[0]), longest_row(settings, small)
     layers = max(LOOP.scale.layers, len(meshes[0].stage_ranks) - 1)
-    yield (first := trial(LOOP._replace(compiles=True).scaled(layers=layers)))
+    yield (first := trial(LOOP._replace(compiles=True, exports_rounded=True).scaled(layers=layers)))
     own, depth = (text_of(each.config).get("num_hidden_layers", 0) for each in (first.job.source, source))
     if own < min(depth, DEEP):
         mesh = next((mesh for mesh in meshes if mesh.ranks <= USUAL_RANKS), meshes[0])
