@@ -12,6 +12,7 @@ import torch
 
 from tests.check.test_verify import instead, recipe_of
 from truemesh import engine
+from truemesh.batch import Batch
 from truemesh.checkpoint import saving
 from truemesh.checkpoint.state import State
 from truemesh.data import packing
@@ -21,6 +22,7 @@ from truemesh.hf.trained import Trained
 from truemesh.kernels import delta_chunks, tiled
 from truemesh.kernels.attention import attend
 from truemesh.layers import cache, head, lora, rope, router, vision
+from truemesh.layers.mtp import MtpLayer
 from truemesh.layers.router import Router
 from truemesh.models import gpt_oss
 from truemesh.models.source import find_model
@@ -305,6 +307,25 @@ def the_last_group_wins(monkeypatch):
     instead(monkeypatch, OptimOptions, "group_of", group_of)
 
 
+def a_depth_looks_too_far_ahead(monkeypatch):
+    def ahead(real, batch, depths):
+        return batch._replace(ahead=real(batch, depths + 1).ahead[1:])
+
+    instead(monkeypatch, Batch, "looking_ahead", ahead)
+
+
+def a_depth_swaps_its_inputs(monkeypatch):
+    instead(monkeypatch, MtpLayer, "forward", lambda real, own, x, batch, embedded: real(own, x, batch, x, embedded))
+
+
+def a_depths_copies_are_swapped(monkeypatch):
+    def copies(real, *given):
+        return dict(zip(found := real(*given), reversed(found.values()), strict=True))
+
+    instead(monkeypatch, export, "copies_of_tables", copies)
+
+
+MTP = {"model.name": "deepseek-v3-tiny", "model.mtp_weight": 0.3}
 GROUPS = [{"match": "*.10.*", "lr": 0.1}, {"match": "*mlp*", "weight_decay": 0.0}]
 GRPO = {"task": "grpo", "grpo.rewards": ["a:b"], "grpo.top_p": 0.9, "data.seq_len": 128, "grpo.max_tokens": 48}
 BEST = {"data.hold_out": 0.1, "checkpoint.keep": 2, "checkpoint.keep_best": True, "train.patience": 5}
@@ -325,6 +346,9 @@ FAULTS = [
     (kept_samples_get_the_first_advantages, GRPO | {"grpo.drop_cut": True}, "the loss"),
 ]
 SLOW_FAULTS = [
+    (a_depth_looks_too_far_ahead, MTP, "step 1 .* the loss"),
+    (a_depth_swaps_its_inputs, MTP, "step 1 .* the loss"),
+    (a_depths_copies_are_swapped, MTP, "is no copy of the model's own"),
     (a_short_last_batch_is_dropped_among_others, {"data.hold_out": 0.1}, "Validation counts"),
     (an_export_rounds_the_routing_bias, {"model.name": "deepseek-v3-tiny"}, "loses more of .*correction_bias"),
     (an_exports_index_has_one_file, {}, "finds no .* in the export"),

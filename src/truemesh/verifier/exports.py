@@ -80,6 +80,20 @@ def faults_in_rounding(exact: Mapping[str, Piece], rounded: Mapping[str, Piece])
     ][:1]
 
 
+def faults_in_copies(folder: Path, exact: Mapping[str, Piece]) -> list[str]:
+    """Of the embedding and the head, which an export may have for multi-token prediction and nothing here reads."""
+    stored = {key: each for path in folder.glob("*.safetensors") for key, each in load_file(path).items()}
+    if not (embedding := exact.get("model.embed_tokens.weight")):
+        return []
+    tables = {".embed_tokens.weight": embedding, ".shared_head.head.weight": exact.get("lm_head.weight", embedding)}
+    return [
+        f"The export's {key} is no copy of the model's own"
+        for key, values in stored.items()
+        for ending, table in tables.items()
+        if key.endswith(ending) and not torch.equal(values.double(), table.values)
+    ][:1]
+
+
 def weights_in(folder: Path, source: ModelSource) -> dict[str, Piece]:
     """Of a Hugging Face folder."""
     if is_custom(source.config):

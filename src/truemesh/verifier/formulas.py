@@ -7,11 +7,14 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from truemesh import engine
-from truemesh.batch import Reports
+from truemesh.batch import NO_TARGET, Ahead, Batch, Reports
 from truemesh.data.examples import Example
+from truemesh.layers.model import Named
+from truemesh.layers.mtp import MtpLayer
 from truemesh.layers.router import AUX_LOSS, Router
 from truemesh.optim import gradients
 from truemesh.optim.adamw import AdamW
@@ -26,7 +29,10 @@ from truemesh.sampling import Sampling, sampler
 @contextmanager
 def working_plainly() -> Iterator[None]:
     """A reference's log-probabilities come from a second model each time."""
+    states: dict[int, Tensor] = {}
     with (
+        patch.object(Batch, "looking_ahead", _looking_ahead),
+        patch.object(MtpLayer, "forward", lambda *given: _predict_ahead(states, *given)),
         patch.object(AdamW, "step", _adamw_step),
         patch.object(Muon, "step", _muon_step),
         patch.object(gradients, "excess", lambda norm, limit: 1 / (limit / (norm + 1e-6)).clamp(max=1)),
@@ -125,3 +131,31 @@ def _balance(routers: Sequence[Router], counts: Sequence[Tensor], rate: float, i
             bias = router.e_score_correction_bias
             bias += rate * (own.mean() - own).sign().to(bias.dtype)
     return balance(routers, counts, 0.0, is_sound)
+
+
+def _looking_ahead(batch: Batch, depths: int) -> Batch:
+    """Each depth is the one before it, moved on by one token."""
+    is_last = F.pad(batch.places.diff() != 1, (0, 1), value=True)
+
+    def moved(tensor: Tensor, filler: int) -> Tensor:
+        return F.pad(tensor[:, 1:], (0, 1)).masked_fill(is_last, filler)
+
+    found = [
+        Ahead(batch.tokens, batch.targets, batch.images.slots if batch.images else None, torch.zeros_like(is_last))
+    ]
+    for _ in range(depths):
+        tokens, targets, slots, past_end, _ = found[-1]
+        slots = None if slots is None else moved(slots, -1)
+        found.append(Ahead(moved(tokens, 0), moved(targets, NO_TARGET), slots, moved(past_end, True)))
+    return batch._replace(ahead=tuple(found[1:]))
+
+
+def _predict_ahead(states: dict[int, Tensor], layer: MtpLayer, x: Tensor, batch: Batch, *named: Tensor) -> Named:
+    """`states` has the hidden states of each depth so far."""
+    if not layer.training:
+        return Named(x, {layer.hidden: x})
+    hidden = layer.eh_proj(torch.cat([layer.enorm(named[0]), layer.hnorm(states.get(layer.index - 1, x))], -1))
+    for block in layer.blocks:
+        hidden = block(hidden, batch.shifted(layer.index))
+    states[layer.index] = layer.norm(hidden)
+    return Named(x, {layer.hidden: states[layer.index]})

@@ -228,19 +228,24 @@ def _read_back(job: Job, engine: WatchedEngine, watch: Watch) -> None:
     if mesh.rank == 0:
         _see_lines(job, watch)
         with thresholds.using(thresholds.SOME if job.source.small else {}):
-            watch.see(trial.steps, _READ_ELSEWHERE, exports.whole_state(own), like="final state")
-            exact = exports.exported_weights(own, job.source, trial.folder / "export")
-            watch.see(trial.steps, "export", exact)
-            if trial.plan.exports_rounded:
-                rounded = exports.exported_weights(own, job.source, trial.folder / "rounded", torch.bfloat16)
-                watch.faults += exports.faults_in_rounding(exact, rounded)
-            if not is_custom(job.source.config):  # which cannot be named as a model
-                watch.see(
-                    trial.steps, "start of a later run", exports.inherited_weights(own, job.source), like="export"
-                )
-            if own.base and not job.source.mtp_depths and job.settings.lora.base != "nf4":  # which peft has no form for
-                adapted = exports.adapted_weights(own, job.source, trial.folder / "adapter")
-                watch.see(trial.steps, "exported adapter", adapted, like="export")
+            _read_exports(job, own, watch)
+
+
+def _read_exports(job: Job, own: Checkpoint, watch: Watch) -> None:
+    trial = watch.trial
+    watch.see(trial.steps, _READ_ELSEWHERE, exports.whole_state(own), like="final state")
+    exact = exports.exported_weights(own, job.source, trial.folder / "export")
+    watch.see(trial.steps, "export", exact)
+    if job.source.mtp_depths:
+        watch.faults += exports.faults_in_copies(trial.folder / "export", exact)
+    if trial.plan.exports_rounded:
+        rounded = exports.exported_weights(own, job.source, trial.folder / "rounded", torch.bfloat16)
+        watch.faults += exports.faults_in_rounding(exact, rounded)
+    if not is_custom(job.source.config):  # which cannot be named as a model
+        watch.see(trial.steps, "start of a later run", exports.inherited_weights(own, job.source), like="export")
+    if own.base and not job.source.mtp_depths and job.settings.lora.base != "nf4":  # which peft has no form for
+        adapted = exports.adapted_weights(own, job.source, trial.folder / "adapter")
+        watch.see(trial.steps, "exported adapter", adapted, like="export")
 
 
 def _packed(job: Job, engine: WatchedEngine) -> dict[str, Any]:

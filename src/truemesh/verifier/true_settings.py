@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from truemesh.layers.lora import is_adapter
-from truemesh.layers.model import Model
 from truemesh.layers.mtp import is_mtp
 from truemesh.layers.score import SCORE_WEIGHT
 from truemesh.models.custom import is_of_family
@@ -20,8 +20,8 @@ _RATES = 10_000
 
 def fault_in_settings(settings: Settings, source: ModelSource) -> str | None:
     faults = [*_faults_in_schedule(settings)]
-    if is_of_family(source.config):  # other code may freeze what it likes
-        faults += _faults_in_parameters(settings, source.build(Mesh()))
+    if is_of_family(source.config):  # other code names its modules as it likes
+        faults += _faults_in_parameters(settings, source)
     return faults[0] if faults else None
 
 
@@ -37,7 +37,9 @@ def _faults_in_schedule(settings: Settings) -> Iterator[str]:
             yield f"Step {step} has {schedule.scale(step):.6g} of the learning rate, and should have {share:.6g}."
 
 
-def _faults_in_parameters(settings: Settings, model: Model) -> Iterator[str]:
+def _faults_in_parameters(settings: Settings, source: ModelSource) -> Iterator[str]:
+    model, plain = source.build(Mesh()), replace(source, lora=None, freeze=()).build(Mesh())
+    frozen = {name for name, each in plain.named_parameters() if not each.requires_grad}
     optim, lora, options = settings.optim, settings.lora, settings.optim_options
     for name, entry in model.declared().items():
         names, is_trained = [each for each, _, _ in entry.holders], model.get_parameter(name).requires_grad
@@ -46,7 +48,7 @@ def _faults_in_parameters(settings: Settings, model: Model) -> Iterator[str]:
         )
         may_train = is_chosen and not _matches(names, settings.model.freeze)
         # lora.full names modules as transformers has them, so it need not reach all that it matches here.
-        if is_trained != may_train and (is_trained or not lora.rank):
+        if is_trained != may_train and (is_trained or not (lora.rank or name in frozen)):
             yield f"{name} is {'trained' if is_trained else 'frozen'}, which the recipe does not ask for."
         is_dense_adapter = name.endswith(".lora_A") and len(entry.declaration.shape) == 2
         if is_dense_adapter and lora.targets and not _is_in(names, lora.targets):
