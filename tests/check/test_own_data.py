@@ -70,7 +70,7 @@ def test_lost_tails(files, tmp_path, monkeypatch):
 
 def test_epochs_in_one_order(files, tmp_path, monkeypatch):
     instead(monkeypatch, token_rows, "permuted", lambda real, index, count, seed, _: real(index, count, seed))
-    assert "second epoch" in fault(tmp_path, [files["flat"]])
+    assert "Two epochs" in fault(tmp_path, [files["flat"]])
 
 
 def test_a_mixture_gives_its_weights(files, tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
@@ -13,6 +14,8 @@ from torch import Tensor
 from truemesh import engine
 from truemesh.batch import NO_TARGET, Ahead, Batch, Reports
 from truemesh.data.examples import Example
+from truemesh.engine import RankEngine
+from truemesh.layers.lora import is_adapter
 from truemesh.layers.model import Named
 from truemesh.layers.mtp import MtpLayer
 from truemesh.layers.router import AUX_LOSS, Router
@@ -22,7 +25,7 @@ from truemesh.optim.balance import balance
 from truemesh.optim.muon import Muon
 from truemesh.run import skipping
 from truemesh.run.folder import Line
-from truemesh.run.tasks.reference import Reference
+from truemesh.run.tasks.reference import Reference, is_base
 from truemesh.sampling import Sampling, sampler
 
 
@@ -40,7 +43,7 @@ def working_plainly() -> Iterator[None]:
         patch.object(engine, "balance", _balance),
         patch.object(sampler, "choose", _choose),
         patch.object(skipping, "Skipping", _Remembering),
-        patch.multiple(Reference, sums=_reference_sums, compute_ahead=lambda *_: None),
+        patch.multiple(Reference, sums=_reference_sums, compute_ahead=lambda *_: None, _as_it_started=_as_it_started),
     ):
         yield
 
@@ -75,6 +78,22 @@ class _Remembering(skipping.Skipping):
 
 def _reference_sums(reference: Reference, examples: Sequence[Example]) -> list[np.ndarray]:
     return [np.array([answer.sum() for answer in own]) for own in reference.logprobs(examples)]
+
+
+@contextmanager
+def _as_it_started(reference: Reference, real: Any = Reference._as_it_started) -> Iterator[RankEngine]:
+    """Adapters of zeros are none."""
+    if not is_base(reference.job):
+        with real(reference) as copy:
+            yield copy
+        return
+    own = [shard.tensor for name, shard in reference.engine.shards.items() if is_adapter(name)]
+    kept = [each.clone() for each in own]
+    for each in own:
+        each.zero_()
+    yield reference.engine
+    for each, values in zip(own, kept, strict=True):
+        each.copy_(values)
 
 
 def _adamw_step(adamw: AdamW, lr_scale: float, is_sound: Tensor, excess: Tensor | None = None) -> None:

@@ -22,7 +22,7 @@ from truemesh.verifier.comparison import TOLERANCES
 _LIMIT = TOLERANCES["float64"].limit
 # So many random float32 values are nearly all different.
 _MOST_DRAWS = 1 << 18
-_EPOCHS = 6
+_EPOCHS = 12
 
 
 def copy_of(state: State) -> dict[str, Tensor]:
@@ -44,20 +44,24 @@ def faults_in_draws(state: State) -> list[str]:
 
 
 def faults_in_order(rows: Rows, count: int, is_shuffled: bool) -> list[str]:
-    """Of the first `count` rows, and of each source's first few epochs."""
+    """Of the first `count` rows and a few later ones, and of each source's first few epochs."""
     taken = [0] * len(rows.parts)
     for index in range(count):
         number, own = rows.source_of(index)
         if own != taken[number]:
             return [f"Row {index} is row {own} of its source, which had given {taken[number]} by then"]
         taken[number] += 1
+    for index in (3**power for power in range(6, 16)):  # far into a long run
+        number, own = rows.source_of(index)
+        if own != (given := rows.given(index)[number]):
+            return [f"Row {index} is row {own} of its source, which had given {given} by then"]
     for part in rows.parts:
         size = len(part)
         epochs = [[part.where(epoch * size + index) for index in range(size)] for epoch in range(_EPOCHS)]
         if any(sorted(each) != sorted(epochs[0]) for each in epochs):
             return ["An epoch does not have the rows that the first one has"]
         # A few rows may fall into the same order by chance, but not every time.
-        fewest = _EPOCHS if size >= 12 else 2 if size >= 4 else 1
+        fewest = _EPOCHS if size >= 14 else 3 if size >= 4 else 1
         if is_shuffled and len({repr(each) for each in epochs}) < fewest:
             return ["Two epochs have their rows in the same order"]
     return []

@@ -35,6 +35,12 @@ _ZEROS = {"zeros", "zeros_like", "new_zeros"}
 _ADDS = {"add", "addmm", "addcmul", "baddbmm", "index_add", "scatter_add"}
 # A layer adds a few terms to its output, such as a bias and an adapter's. More are a running sum.
 _MOST_TERMS = 3
+# These take products in the run's dtype, and do all other arithmetic in float32.
+_WORKS_WIDE = {
+    *("layers/head.py", "layers/router.py", "layers/reporting.py", "kernels/convolution.py", "kernels/tiled.py"),
+    *("kernels/delta_chunks.py", "kernels/mamba_chunks.py"),
+}
+_HARMLESS = {"mul", "neg", "clone", "where", "masked_fill"}
 # These handle losses, metrics and the optimizer's state, and no activation. Muon's own work is in the run's dtype.
 _NEVER_ROUNDS = ("run/", "engine.py", "parallel/metrics.py", "optim/adamw.py", "optim/gradients.py", "optim/balance.py")
 
@@ -47,6 +53,8 @@ class Narrowing(tracing.DispatchMode):
         self.faults, self.has_found, self.has_warned = faults, False, False
         # How many terms have been added at each offset.
         self.terms = WeakKeyDictionary[torch.UntypedStorage, Counter[int]]()
+        # Where the last sum was made, and its result. A loop that adds to that is at the same place again.
+        self.last_sum: tuple[object, Tensor | None] = None, None
         # What starts at zero is there to be summed in.
         self.totals = WeakSet[torch.UntypedStorage]()
 
@@ -63,19 +71,20 @@ class Narrowing(tracing.DispatchMode):
         name = op.overloadpacket.__name__.rstrip("_")
         if lost := _lost_number(name, op, args, kwargs, result):
             self._report(f"{lost} does not fit in {result.dtype}", warns=True)
-        elif result.dtype in _HALF and (what := self._imprecise(name, args, result)):
+        elif result.dtype in _HALF and (what := self._imprecise(name, op, args, result)):
             self._report(f"{what} in {result.dtype}", warns=False)
         return result
 
-    def _imprecise(self, name: str, args: Sequence[Any], result: Tensor) -> str | None:
-        if name in _DELICATE:
+    def _imprecise(self, name: str, op: Any, args: Sequence[Any], result: Tensor) -> str | None:
+        file = _in_truemesh(caller := _caller())
+        is_arithmetic = name == "sum" or (torch.Tag.pointwise in op.tags and name not in _HARMLESS)
+        if name in _DELICATE or (is_arithmetic and file in _WORKS_WIDE):
             return f"{name.lstrip('_')} is worked out"
-        if name in _PRODUCTS and _in_truemesh(_caller()) == "layers/router.py":
+        if name in _PRODUCTS and file == "layers/router.py":
             return "A router's scores are worked out"
-        if not result.ndim and _in_truemesh(_caller()).startswith("optim/"):
+        if not result.ndim and file.startswith("optim/"):
             return "A factor of the optimizer's is worked out"
         if name in _CASTS and args[name == "copy"].dtype in (torch.float32, torch.float64):
-            file = _in_truemesh(_caller())
             return "A loss, a metric or the optimizer's state is held" if file.startswith(_NEVER_ROUNDS) else None
         if name in ("add", "sub", "rsub") and result.ndim == 1 and any(type(each) in (int, float) for each in args[:2]):
             return "A constant is added to a weight"
@@ -83,6 +92,11 @@ class Narrowing(tracing.DispatchMode):
             self.terms.pop(result.untyped_storage(), None)
         if name in _ZEROS:
             self.totals.add(result.untyped_storage())
+        if name == "add" and result is not args[0] and caller:
+            place, total = self.last_sum
+            self.last_sum = (caller, caller.f_lasti), result
+            if place == self.last_sum[0] and any(each is total for each in args):
+                return "A running sum is kept"
         if name in _ADDS and result is args[0]:
             terms = self.terms.setdefault(result.untyped_storage(), Counter())
             terms[int(result.storage_offset())] += 1

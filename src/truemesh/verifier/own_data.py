@@ -26,7 +26,7 @@ from truemesh.run.settings import Settings
 # What a few seconds allow. A row that names images costs far more than its bytes.
 _MOST_BYTES, _MOST_BYTES_WITH_IMAGES, _MOST_TOKENS, _MOST_ROWS = 1 << 21, 1 << 17, 1 << 22, 1 << 13
 # So many rows do not fall into the same order by chance.
-_ORDERED_ROWS = 16
+_ORDERED_ROWS, _EPOCHS = 16, 4
 # Of Megatron's .idx.
 _INDEX_HEADER_BYTES = 34
 
@@ -63,9 +63,11 @@ def _faults(settings: Settings, rows: Rows, held: Rows | None) -> Iterator[str]:
     large = []
     for number, part in enumerate(rows.parts):
         own_held, name = held.parts[number] if held else None, part.corpus.name
-        first, second = ([part.where(epoch + at) for at in range(_ORDERED_ROWS)] for epoch in (0, len(part)))
-        if settings.data.shuffle and len(part) >= _ORDERED_ROWS and first == second:
-            yield f"The second epoch of {name} starts with the rows that the first does."
+        starts = {repr([part.where(epoch * len(part) + at) for at in range(_ORDERED_ROWS)]) for epoch in range(_EPOCHS)}
+        # The rows of one long document are all of one place.
+        is_varied = len({repr(part.where(at)) for at in range(_ORDERED_ROWS)}) == _ORDERED_ROWS
+        if settings.data.shuffle and is_varied and len(starts) < _EPOCHS:
+            yield f"Two epochs of {name} start with the same rows."
         if own_held:
             every = replace(own_held, is_held=False)
             if own_held.where(len(own_held) - 1) != every.where((len(own_held) - 1) * len(every) // len(own_held)):

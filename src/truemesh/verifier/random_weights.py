@@ -36,10 +36,12 @@ _SLOWER_DECAY = 6
 _OUTLIER_DEVIATIONS, _OUTLIER_FACTOR, _FASTER_DECAY = 2.5, 16, 2.5
 # Some experts' scores then fall below zero, which changes no choice.
 _BIAS_SHIFT = 0.7
+# Strong layers blow a rounding up, above all where attention is nearly one-hot or adapters outweigh their base.
+_CALMER, _CALMER_ADAPTERS = 0.5, 1 / 32
 
 
 @contextmanager
-def drawing_rough(has_outliers: bool) -> Iterator[None]:
+def drawing_rough(has_outliers: bool, is_for_rounding: bool) -> Iterator[None]:
     """For every model that is built: a reference and a teacher too."""
     plainly, fill, routers = setup.initialise, setup.Setup._fill, set[str]()
 
@@ -51,6 +53,8 @@ def drawing_rough(has_outliers: bool) -> Iterator[None]:
     def rough(shards: Mapping[str, Shard], *rest: Any) -> None:
         plainly(shards, *rest)
         _roughen(pieces := {name: shard.piece(shard.tensor) for name, shard in shards.items()})
+        if is_for_rounding:
+            _calm(pieces)
         if has_outliers:
             _add_outliers({name: piece for name, piece in pieces.items() if name not in routers})
 
@@ -65,6 +69,14 @@ def _roughen(pieces: Mapping[str, Piece]) -> None:
             piece.values[piece.box[0].start % 2 :: 2] -= _SLOWER_DECAY
         if name.endswith(ROUTING_BIAS):
             piece.values.sub_(_BIAS_SHIFT)
+
+
+def _calm(pieces: Mapping[str, Piece]) -> None:
+    for name, piece in pieces.items():
+        if name.endswith(".lora_B"):
+            piece.values.mul_(_CALMER_ADAPTERS)
+        elif name.endswith(".q_norm.weight") or (len(piece.shape) > 1 and not is_by_token(name)):
+            piece.values.mul_(_CALMER)
 
 
 def _add_outliers(pieces: Mapping[str, Piece]) -> None:
@@ -98,6 +110,7 @@ def as_pretrained(
     pieces, has_bias = engine.state.pieces_of_weights(), family_of(source.config).has_routing_bias
     pieces = {name: piece for name, piece in pieces.items() if has_bias or not name.endswith(ROUTING_BIAS)}
     _roughen({name: piece for name, piece in pieces.items() if name in engine.shards or name.endswith(ROUTING_BIAS)})
+    _calm(pieces if is_for_rounding else {})
     weights = {name: piece.values for name, piece in pieces.items()}
     for name in router_weights(engine.model) if is_for_rounding else ():
         weights[name].zero_()

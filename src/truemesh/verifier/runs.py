@@ -102,7 +102,7 @@ def run_layout(trial: Trial, probed: int | None, rank: Rank) -> Outcome | None:
 def _as_both_runs_are(watch: Watch) -> Iterator[None]:
     with (
         thresholds.using(watch.trial.shared_thresholds),
-        drawing_rough(watch.trial.has_outliers),
+        drawing_rough(watch.trial.has_outliers, watch.trial.dtype != "float64"),
         ending_groups_early() if watch.trial.job.source.small else nullcontext(),
         watch.dropout.replaced(),
     ):

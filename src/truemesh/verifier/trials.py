@@ -291,6 +291,8 @@ def _job(settings: Settings, source: ModelSource, plan: Plan, validates: bool) -
     settings = settings.changed("train", dtype=plan.dtype, steps=steps, epochs=None, validate_every=2)
     settings = settings.changed("train", skip_spikes=plan.skip_spikes, stop_after_skips=steps + 1)
     settings = settings.changed("optim", warmup=min(settings.optim.warmup, max(2, steps // 3), steps - 1))
+    if plan.dtype == "bfloat16":  # Adam's first step is a gradient's sign, which a rounding may flip
+        settings = settings.changed("optim", lr=settings.optim.lr / 10)
     if settings.train.recompute == "auto":
         settings = settings.changed("train", block_modes=modes_in_turn(model))
     settings = settings.changed("checkpoint", every=max(1, steps // 3), copy_to="")

@@ -1,14 +1,18 @@
-"""The model's own files, in whatever form they are: a rank's slice of a tensor must be that slice of the whole."""
+"""The model's own files: a tensor's slice is that slice of the whole, and a quantised value is what its bits say."""
 
 import math
+import random
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 
 import torch
+from torch import Tensor
 
 from truemesh.console import console
 from truemesh.errors import InputError
 from truemesh.files import user_path
+from truemesh.hf.tensors import BlockFp8, Mxfp4, Stored
 from truemesh.models.source import ModelSource
 from truemesh.parallel.shard import Piece
 from truemesh.run.finding import TrainedSource, weights_of
@@ -16,6 +20,7 @@ from truemesh.spmd import Mesh
 
 # Of a tensor, only so much is read.
 _MOST_ELEMENTS = 1 << 22
+_SAMPLES = 32
 
 
 def is_at_hand(source: ModelSource) -> bool:
@@ -42,6 +47,9 @@ def fault_in_slices(source: ModelSource) -> str | None:
         shape, sizes = shapes[name], [*shapes[name]]
         for dim in range(len(sizes) - 1):
             sizes[dim] = min(sizes[dim], max(2, _MOST_ELEMENTS // math.prod(sizes[dim + 1 :])))
+        for _, stored in pretrained.locations[name][:1]:
+            if isinstance(stored, BlockFp8 | Mxfp4) and not _is_dequantised_rightly(stored):
+                return f"In the files of {source.name}, {name} is not dequantised as its format says."
         corner = Piece(torch.zeros(sizes), (0,) * len(shape), shape)
         offset = tuple(min(size - 1, size // 2 + 1) for size in sizes)
         inner = Piece(torch.zeros([size - start for size, start in zip(sizes, offset, strict=True)]), offset, shape)
@@ -50,3 +58,30 @@ def fault_in_slices(source: ModelSource) -> str | None:
         if not torch.allclose(inner.values, corner.values[inner.box], rtol=1e-5, atol=1e-8, equal_nan=True):
             return f"In the files of {source.name}, the slice of {name} from {offset} is not read as the whole is."
     return None
+
+
+def _is_dequantised_rightly(stored: BlockFp8 | Mxfp4) -> bool:
+    """Of a few values, each worked out by itself."""
+
+    def one(tensor: Stored, index: Sequence[int]) -> Tensor:
+        return tensor.read(tuple(slice(at, at + 1) for at in index)).flatten()
+
+    def factor(index: Sequence[int]) -> float:
+        scale = one(stored.scales, index)
+        return 2.0 ** (int(scale.view(torch.uint8)) - 127) if scale.element_size() == 1 else float(scale)
+
+    def value(index: list[int]) -> float:
+        if isinstance(stored, BlockFp8):
+            blocks = [*index[:-2], *(at // size for at, size in zip(index[-2:], stored.block, strict=False))]
+            is_single = math.prod(stored.scales.shape) == 1
+            return float(one(stored.values, index).float()) * factor(
+                [0] * len(stored.scales.shape) if is_single else blocks
+            )
+        expert, (group, place), output = index[0], divmod(index[1], 32), index[2]
+        code = int(one(stored.blocks, [expert, output, group, place // 2])) >> 4 * (place % 2)
+        sign, exponent, half = (-1) ** (code >> 3 & 1), code >> 1 & 3, (code & 1) / 2
+        return float(sign * ((1 + half) * 2 ** (exponent - 1) if exponent else half) * factor([expert, output, group]))
+
+    draw = random.Random(0)
+    indices = ([*map(draw.randrange, stored.shape)] for _ in range(_SAMPLES))
+    return all(math.isclose(float(one(stored, index)), value(index), rel_tol=1e-6) for index in indices)
