@@ -4,6 +4,7 @@ import copy
 import json
 import re
 from collections import Counter, deque
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -33,6 +34,7 @@ from truemesh.optim.schedule import LrSchedule
 from truemesh.parallel import blocks
 from truemesh.run import evaluation, loop, skipping, stopping
 from truemesh.run.folder import read_lines
+from truemesh.run.tasks import reference
 from truemesh.run.tasks.distill import Distill
 from truemesh.run.tasks.grpo import Grpo
 from truemesh.run.tasks.kto import Kto
@@ -325,6 +327,19 @@ def a_depths_copies_are_swapped(monkeypatch):
     instead(monkeypatch, export, "copies_of_tables", copies)
 
 
+def the_reference_keeps_its_adapters(monkeypatch):
+    monkeypatch.setattr(reference, "without_adapters", lambda _: nullcontext())
+
+
+def later_epochs_have_one_order(monkeypatch):
+    instead(monkeypatch, packing, "_permutation", lambda real, count, seed, epoch: real(count, seed, min(epoch, 2)))
+    packing._permutation.__wrapped__ = packing._permutation
+
+
+def late_turns_count_from_zero(monkeypatch):
+    instead(monkeypatch, Phase, "find", lambda real, phase, index: real(phase, min(index, 4096)))
+
+
 MTP = {"model.name": "deepseek-v3-tiny", "model.mtp_weight": 0.3}
 GROUPS = [{"match": "*.10.*", "lr": 0.1}, {"match": "*mlp*", "weight_decay": 0.0}]
 GRPO = {"task": "grpo", "grpo.rewards": ["a:b"], "grpo.top_p": 0.9, "data.seq_len": 128, "grpo.max_tokens": 48}
@@ -346,6 +361,9 @@ FAULTS = [
     (kept_samples_get_the_first_advantages, GRPO | {"grpo.drop_cut": True}, "the loss"),
 ]
 SLOW_FAULTS = [
+    (the_reference_keeps_its_adapters, {"task": "dpo", "lora.rank": 2}, "step 1 .* the loss"),
+    (later_epochs_have_one_order, {"train.batch": 4}, "Two epochs have their rows in the same order"),
+    (late_turns_count_from_zero, {}, "Row 6561 is row 4096"),
     (a_depth_looks_too_far_ahead, MTP, "step 1 .* the loss"),
     (a_depth_swaps_its_inputs, MTP, "step 1 .* the loss"),
     (a_depths_copies_are_swapped, MTP, "is no copy of the model's own"),
@@ -429,6 +447,14 @@ def test_a_sound_run_stops_and_keeps_what_it_should(deep_model):
     assert verdict.first_difference is None
 
 
+@pytest.mark.parametrize(
+    "keys", [{"train.seed": 3}, pytest.param({"lora.rank": 64, "lora.rslora": True}, marks=pytest.mark.slow)]
+)
+def test_a_model_that_blows_roundings_up_is_not_refused(keys):
+    usual = {"model.name": "gemma4-tiny", "lora.rank": 2, "train.dtype": "bfloat16", "data.seq_len": 64}
+    assert verify(recipe_of(usual | keys, "")).first_difference is None
+
+
 def test_the_command_does_not_blame_the_layout(truemesh, monkeypatch):
     the_keys_gradient_is_too_small(monkeypatch)
     out = truemesh("verify", keys={"model.name": "llama-tiny"}, status=1).out
@@ -466,6 +492,8 @@ def faults_of(code, module=blocks):
         ("for _ in range(4): x += x", "A running sum is kept in torch.bfloat16"),
         ("y = x * 0; y.add_(x).add_(x)", None),
         ("torch.zeros_like(x).add_(x).add_(x)", "A running sum is kept in torch.bfloat16"),
+        ("sum(x.view(4, 1, 1).unbind())", "A running sum is kept in torch.bfloat16"),
+        ("x + x + x", None),
         ("1 + x", "A constant is added to a weight in torch.bfloat16"),
         ("torch.layer_norm(x, [4], x)", "A norm's gradient is summed over the tokens in torch.bfloat16"),
         ("for _ in range(4): x.zero_().add_(x)", None),
@@ -479,6 +507,11 @@ def test_narrow_work_is_a_fault(code, fault):
 
 def test_the_loop_rounds_nothing():
     assert faults_of("torch.ones(1).to(x.dtype)", loop)[0].startswith("A loss, a metric or the optimizer's state")
+
+
+def test_the_head_takes_only_products_in_bfloat16():
+    assert faults_of("x * x", head) == []
+    assert faults_of("x.tanh()", head) == ["tanh is worked out in torch.bfloat16"]
 
 
 def test_a_router_scores_in_float32():

@@ -1,0 +1,43 @@
+"""`verify` works a few values of a model's quantised files out by itself."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests import fixtures
+from tests.check.test_verify import instead
+from truemesh.hf import tensors
+from truemesh.models.source import find_model
+from truemesh.verifier.weight_files import fault_in_slices
+
+
+def in_fp8(name, values, block):
+    if not name.endswith("proj.weight"):
+        return {name: values}
+    shape = [-(-size // step) for size, step in zip(values.shape, block, strict=True)] if block else []
+    return {name: (values * 50).to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.rand(shape) + 0.5}
+
+
+def in_mxfp4(name, values, _):
+    if not name.endswith("_proj"):
+        return {name: values}
+    shape = (len(values), values.shape[2], values.shape[1] // 32)
+    blocks, scales = torch.randint(256, (*shape, 16)), torch.randint(118, 124, shape)
+    return {f"{name}_blocks": blocks.byte(), f"{name}_scales": scales.byte()}
+
+
+@pytest.mark.parametrize(("quantised", "block"), [(in_fp8, [5, 16]), (in_fp8, None), (in_mxfp4, None)])
+def test_a_wrong_scale_is_found(tmp_path, monkeypatch, quantised, block):
+    fixtures.save_model(tmp_path, fixtures.CONFIGS["gpt-oss"] | {"hidden_size": 64, "intermediate_size": 96})
+    for path in tmp_path.glob("*.safetensors"):
+        parts = [quantised(name, values.clone(), block) for name, values in load_file(path).items()]
+        save_file({key: each for part in parts for key, each in part.items()}, path)
+    (tmp_path / "model.safetensors.index.json").unlink(missing_ok=True)
+    keys = {"quant_method": "fp8", "weight_block_size": block} if quantised is in_fp8 else {"quant_method": "mxfp4"}
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": keys}))
+    assert fault_in_slices(find_model(str(tmp_path))) is None
+    instead(monkeypatch, tensors, "_as_factors", lambda real, scales: 2 * real(scales))
+    assert "not dequantised as its format says" in fault_in_slices(find_model(str(tmp_path)))
