@@ -494,6 +494,11 @@ def faults_of(code, module=blocks):
         ("torch.zeros_like(x).add_(x).add_(x)", "A running sum is kept in torch.bfloat16"),
         ("sum(x.view(4, 1, 1).unbind())", "A running sum is kept in torch.bfloat16"),
         ("x + x + x", None),
+        ("torch.arange(4, dtype=torch.int16)", "Whole numbers are held in torch.int16, which a long row outgrows"),
+        (
+            "torch.embedding(x.view(2, 2).requires_grad_(), torch.arange(2))",
+            "An embedding's gradient is summed in torch.bfloat16",
+        ),
         ("1 + x", "A constant is added to a weight in torch.bfloat16"),
         ("torch.layer_norm(x, [4], x)", "A norm's gradient is summed over the tokens in torch.bfloat16"),
         ("for _ in range(4): x.zero_().add_(x)", None),
@@ -506,7 +511,8 @@ def test_narrow_work_is_a_fault(code, fault):
 
 
 def test_the_loop_rounds_nothing():
-    assert faults_of("torch.ones(1).to(x.dtype)", loop)[0].startswith("A loss, a metric or the optimizer's state")
+    for code in ("torch.ones(1).to(x.dtype)", "torch.arange(2).to(x.dtype)"):
+        assert faults_of(code, loop)[0].startswith("A loss, a metric or the optimizer's state")
 
 
 def test_the_head_takes_only_products_in_bfloat16():

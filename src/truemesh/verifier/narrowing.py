@@ -66,6 +66,8 @@ class Narrowing(tracing.DispatchMode):
         result = op(*args, **kwargs)
         if op is torch.ops.aten.native_layer_norm.default and result[0].dtype in _HALF and not self.has_found:
             self._report(f"A norm's gradient is summed over the tokens in {result[0].dtype}", warns=False)
+        if not self.has_found and any(getattr(each, "dtype", None) == torch.int16 for each in (result, *args)):
+            self._report("Whole numbers are held in torch.int16, which a long row outgrows", warns=False)
         if self.has_found or type(result) is not Tensor or result.dtype not in _NARROW or op.is_view or result.is_meta:
             return result
         name = op.overloadpacket.__name__.rstrip("_")
@@ -84,7 +86,9 @@ class Narrowing(tracing.DispatchMode):
             return "A router's scores are worked out"
         if not result.ndim and file.startswith("optim/"):
             return "A factor of the optimizer's is worked out"
-        if name in _CASTS and args[name == "copy"].dtype in (torch.float32, torch.float64):
+        if name == "embedding" and args[0].requires_grad and torch.is_grad_enabled():
+            return "An embedding's gradient is summed"
+        if name in _CASTS and args[name == "copy"].dtype not in _HALF:
             return "A loss, a metric or the optimizer's state is held" if file.startswith(_NEVER_ROUNDS) else None
         if name in ("add", "sub", "rsub") and result.ndim == 1 and any(type(each) in (int, float) for each in args[:2]):
             return "A constant is added to a weight"

@@ -45,7 +45,7 @@ def fault_in_data(settings: Settings, source: ModelSource, cache: Path) -> str |
             rows = training_rows(settings, corpora)
             held = None if settings.data.validation else validation_rows(settings, source, corpora)
             return next(_faults(settings, rows, held), None)
-    except (InputError, RunError) as error:
+    except (InputError, RunError, OSError) as error:
         raise NotRead(f"the recipe's data: {first_line(error).rstrip('.')}") from None
 
 
