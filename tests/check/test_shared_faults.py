@@ -22,6 +22,7 @@ from truemesh.hf import export, tensors
 from truemesh.hf.trained import Trained
 from truemesh.kernels import delta_chunks, tiled
 from truemesh.kernels.attention import attend
+from truemesh.kernels.wide_sums import widen_sums
 from truemesh.layers import cache, head, lora, rope, router, vision
 from truemesh.layers.mtp import MtpLayer
 from truemesh.layers.router import Router
@@ -544,3 +545,14 @@ def test_other_code_is_warned_once_and_only_of_whole_numbers(capfd):
         torch.ones(256, dtype=torch.bool).sum(dtype=torch.uint8), torch.arange(300).bfloat16()
     said = capfd.readouterr().err
     assert "256 does not fit in torch.uint8" in said and "257" not in said and not faults
+
+
+def test_a_users_norm_stays_the_users_when_its_sums_are_widened():
+    class ZeroCentred(torch.nn.LayerNorm):
+        def forward(self, x):
+            return torch.nn.functional.layer_norm(x, [4], self.weight + 1, self.bias)
+
+    widen_sums(norm := ZeroCentred(4).bfloat16())
+    with Narrowing(faults := []):
+        norm(torch.ones(2, 4).bfloat16())
+    assert faults == []

@@ -18,6 +18,8 @@ from truemesh._torch import tracing
 from truemesh.console import warn
 
 _OURS = Path(__file__).parents[1]
+# These only hand on the ops that other code asks for.
+_PASSING_ON = (__file__, *torch.__path__, str(_OURS / "_torch"), str(_OURS / "kernels/wide_sums.py"))
 _WHOLE = (torch.bool, torch.int32, torch.int64)
 _HALF = (torch.float16, torch.bfloat16)
 _NARROW = (torch.int8, torch.uint8, torch.int16, *_HALF)
@@ -132,9 +134,9 @@ def _lost_number(name: str, op: Any, args: Sequence[Any], kwargs: dict[str, Any]
 
 
 def _caller() -> FrameType | None:
-    """The innermost frame outside torch and this file. None for the ops of torch's own derivatives."""
+    """The innermost frame that asks for an op. None for the ops of torch's own derivatives."""
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_filename.startswith((__file__, *torch.__path__, str(_OURS / "_torch"))):
+    while frame and frame.f_code.co_filename.startswith(_PASSING_ON):
         if frame.f_code.co_name == tracing.AUTOGRAD_ENGINE_FRAME:
             return None
         frame = frame.f_back
