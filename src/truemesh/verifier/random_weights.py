@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -28,6 +29,7 @@ from truemesh.parallel.initialise import draw, initialise
 from truemesh.parallel.options import Options
 from truemesh.parallel.shard import Piece, Shard
 from truemesh.run import setup
+from truemesh.run.job import Job
 from truemesh.spmd import Mesh
 
 # As they are drawn, most recurrent heads forget within a few tokens, and what a chunk hands on would count for nothing.
@@ -43,28 +45,30 @@ _CALMER, _CALMER_ADAPTERS = 0.5, 1 / 32
 @contextmanager
 def drawing_rough(has_outliers: bool, is_for_rounding: bool) -> Iterator[None]:
     """For every model that is built: a reference and a teacher too."""
-    plainly, fill, routers = setup.initialise, setup.Setup._fill, set[str]()
+    plainly, fill = setup.initialise, setup.Setup._fill
 
-    def noting_routers(own: setup.Setup, *rest: Any) -> None:
-        """They get no outliers, or scores that have rounded to 1 would tie."""
-        routers.update(router_weights(own.source.build(Mesh())) if has_outliers else ())
-        fill(own, *rest)
-
-    def rough(shards: Mapping[str, Shard], *rest: Any) -> None:
+    def rough(own: setup.Setup, shards: Mapping[str, Shard], *rest: Any) -> None:
         plainly(shards, *rest)
-        _roughen(pieces := {name: shard.piece(shard.tensor) for name, shard in shards.items()})
+        pieces = {name: shard.piece(shard.tensor) for name, shard in shards.items()}
+        # A teacher with the model's own weights would leave it no gradient.
+        _roughen(pieces, "rough" if isinstance(own, Job) else "teacher")
         if is_for_rounding:
             _calm(pieces)
-        if has_outliers:
+        if has_outliers:  # not in routers, where scores that have rounded to 1 would tie
+            routers = router_weights(own.source.build(Mesh()))
             _add_outliers({name: piece for name, piece in pieces.items() if name not in routers})
 
-    with patch.object(setup, "initialise", rough), patch.object(setup.Setup, "_fill", noting_routers):
+    def fill_roughly(own: setup.Setup, *rest: Any) -> None:
+        with patch.object(setup, "initialise", partial(rough, own)):
+            fill(own, *rest)
+
+    with patch.object(setup.Setup, "_fill", fill_roughly):
         yield
 
 
-def _roughen(pieces: Mapping[str, Piece]) -> None:
+def _roughen(pieces: Mapping[str, Piece], stream: str = "rough") -> None:
     for name, piece in pieces.items():
-        piece.values.add_(_noise(piece, min(0.2, piece.shape[-1] ** -0.5), f"rough {name}"))
+        piece.values.add_(_noise(piece, min(0.2, piece.shape[-1] ** -0.5), f"{stream} {name}"))
         if name.endswith(".A_log"):  # every other head
             piece.values[piece.box[0].start % 2 :: 2] -= _SLOWER_DECAY
         if name.endswith(ROUTING_BIAS):
