@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -45,24 +44,24 @@ _CALMER, _CALMER_ADAPTERS = 0.5, 1 / 32
 @contextmanager
 def drawing_rough(has_outliers: bool, is_for_rounding: bool) -> Iterator[None]:
     """For every model that is built: a reference and a teacher too."""
-    plainly, fill = setup.initialise, setup.Setup._fill
+    plainly, fill, filled = setup.initialise, setup.Setup._fill, list[setup.Setup]()
 
-    def rough(own: setup.Setup, shards: Mapping[str, Shard], *rest: Any) -> None:
+    def rough(shards: Mapping[str, Shard], *rest: Any) -> None:
         plainly(shards, *rest)
         pieces = {name: shard.piece(shard.tensor) for name, shard in shards.items()}
         # A teacher with the model's own weights would leave it no gradient.
-        _roughen(pieces, "rough" if isinstance(own, Job) else "teacher")
+        _roughen(pieces, "rough" if isinstance(filled[-1], Job) else "teacher")
         if is_for_rounding:
             _calm(pieces)
         if has_outliers:  # not in routers, where scores that have rounded to 1 would tie
-            routers = router_weights(own.source.build(Mesh()))
+            routers = router_weights(filled[-1].source.build(Mesh()))
             _add_outliers({name: piece for name, piece in pieces.items() if name not in routers})
 
-    def fill_roughly(own: setup.Setup, *rest: Any) -> None:
-        with patch.object(setup, "initialise", partial(rough, own)):
-            fill(own, *rest)
+    def noted(own: setup.Setup, *rest: Any) -> None:
+        filled.append(own)
+        fill(own, *rest)
 
-    with patch.object(setup.Setup, "_fill", fill_roughly):
+    with patch.object(setup, "initialise", rough), patch.object(setup.Setup, "_fill", noted):
         yield
 
 
