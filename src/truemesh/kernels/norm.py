@@ -1,4 +1,4 @@
-"""RMS norm over the last dimension. On a CPU, torch's is a dozen passes over the tokens, and keeps two copies."""
+"""Norms over the last dimension. On a CPU, torch's RMS norm is a dozen passes over the tokens, and keeps two copies."""
 
 from collections.abc import Sequence
 from typing import Any

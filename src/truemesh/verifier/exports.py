@@ -82,13 +82,12 @@ def faults_in_rounding(exact: Mapping[str, Piece], rounded: Mapping[str, Piece])
 
 def faults_in_copies(folder: Path, exact: Mapping[str, Piece]) -> list[str]:
     """Of the embedding and the head, which an export may have for multi-token prediction and nothing here reads."""
-    stored = {key: each for path in folder.glob("*.safetensors") for key, each in load_file(path).items()}
     if not (embedding := exact.get("model.embed_tokens.weight")):
         return []
     tables = {".embed_tokens.weight": embedding, ".shared_head.head.weight": exact.get("lm_head.weight", embedding)}
     return [
         f"The export's {key} is no copy of the model's own"
-        for key, values in stored.items()
+        for key, values in _tensors_in(folder).items()
         for ending, table in tables.items()
         if key.endswith(ending) and not torch.equal(values.double(), table.values)
     ][:1]
@@ -97,8 +96,7 @@ def faults_in_copies(folder: Path, exact: Mapping[str, Piece]) -> list[str]:
 def weights_in(folder: Path, source: ModelSource) -> dict[str, Piece]:
     """Of a Hugging Face folder."""
     if is_custom(source.config):
-        files = map(load_file, folder.glob("*.safetensors"))
-        return {name: Piece.whole(each) for file in files for name, each in file.items()}
+        return {name: Piece.whole(each) for name, each in _tensors_in(folder).items()}
     return _loaded(read_from(folder, source), _plain(source))
 
 
@@ -116,6 +114,10 @@ def adapted_weights(checkpoint: Checkpoint, source: ModelSource, folder: Path) -
         adapted = WholeWeights.of_adapter(folder, source.name)
     adapted.fill((name, piece) for name, piece in pieces.items() if name in adapted.entries)
     return pieces
+
+
+def _tensors_in(folder: Path) -> dict[str, Tensor]:
+    return {key: each for path in folder.glob("*.safetensors") for key, each in load_file(path).items()}
 
 
 def _loaded(source: ModelSource, model: Model) -> dict[str, Piece]:

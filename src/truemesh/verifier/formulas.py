@@ -31,7 +31,7 @@ from truemesh.sampling import Sampling, sampler
 
 @contextmanager
 def working_plainly() -> Iterator[None]:
-    """A reference's log-probabilities come from a second model each time."""
+    """A reference's log-probabilities are worked out anew each time, too."""
     states: dict[int, Tensor] = {}
     with (
         patch.object(Batch, "looking_ahead", _looking_ahead),

@@ -36,10 +36,6 @@ class _Answer(NamedTuple):
     reference: Tensor
     values: dict[str, Tensor]
 
-    @property
-    def log_ratio(self) -> Tensor:
-        return (self.logprobs - self.reference).sum()
-
 
 @contextmanager
 def plain_tasks(job: Job) -> Iterator[None]:
@@ -113,7 +109,7 @@ def _with_kl(task: AnswersTask, examples: list[Example]) -> list[Example]:
 def _kto(settings: Settings, answer: _Answer) -> Terms:
     keys, kl = settings.kto, answer.values["kl"]
     sign, weight = (1, keys.desirable_weight) if answer.values["label"] else (-1, keys.undesirable_weight)
-    margin = sign * keys.beta * (answer.log_ratio - kl)
+    margin = sign * keys.beta * ((answer.logprobs - answer.reference).sum() - kl)
     accuracy = wins(margin, keys.beta * answer.reference.sum())
     return {"loss": weight * (1 - margin.sigmoid()), "margin": margin, "accuracy": accuracy, "kl": kl}
 
@@ -131,15 +127,12 @@ def _reward(settings: Settings, chosen: _Answer, rejected: _Answer) -> Terms:
 
 def _grpo(settings: Settings, *samples: _Answer, is_first_update: bool) -> Terms:
     keys, terms = settings.grpo, list[Terms]()
+    lowest, highest = 1 - keys.clip, 1 + (keys.clip_high or keys.clip)
     for logprobs, reference, values in samples:
         change = logprobs - (logprobs.detach() if is_first_update else values["sampled"])
-        ratio, advantage = (
-            (change if keys.ratio == "token" else change.mean().expand_as(change)).exp(),
-            values["advantage"],
-        )
-        bounded = (
-            ratio.clamp(max=1 + (keys.clip_high or keys.clip)) if advantage > 0 else ratio.clamp(min=1 - keys.clip)
-        )
+        ratio = (change if keys.ratio == "token" else change.mean().expand_as(change)).exp()
+        advantage = values["advantage"]
+        bounded = ratio.clamp(max=highest) if advantage > 0 else ratio.clamp(min=lowest)
         kl = change.exp() * ((reference - logprobs).expm1() - (reference - logprobs)) if keys.beta else 0 * change
         own = {"loss": keys.beta * kl - advantage * bounded, "clipped": (bounded != ratio) & (advantage != 0)}
         terms.append(own | {"sampler_gap": (logprobs - values["sampled"]).abs()} | ({"kl": kl} if keys.beta else {}))

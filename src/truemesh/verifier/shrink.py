@@ -28,7 +28,8 @@ from truemesh.verifier.random_rows import RowWriter
 
 # Far below any real gradient norm, so that clipping fires.
 _CLIP = 1e-2
-_BIAS_RATE = _RATIO_CLIP = 0.02
+_BIAS_RATE = 0.02
+_RATIO_CLIP = 0.02
 _PACKED_BLOCK = 64
 MOST_PASSES = 33
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from truemesh.layers.lora import is_adapter
+from truemesh.layers.model import Model
 from truemesh.layers.mtp import is_mtp
 from truemesh.layers.score import SCORE_WEIGHT
 from truemesh.models.custom import is_of_family
@@ -18,10 +19,11 @@ _LIMIT = TOLERANCES["float64"].limit
 _RATES = 10_000
 
 
-def fault_in_settings(settings: Settings, source: ModelSource) -> str | None:
+def fault_in_settings(settings: Settings, source: ModelSource, model: Model) -> str | None:
+    """`model` is the source's, on one device."""
     faults = [*_faults_in_schedule(settings)]
     if is_of_family(source.config):  # other code names its modules as it likes
-        faults += _faults_in_parameters(settings, source)
+        faults += _faults_in_parameters(settings, source, model)
     return faults[0] if faults else None
 
 
@@ -37,8 +39,8 @@ def _faults_in_schedule(settings: Settings) -> Iterator[str]:
             yield f"Step {step} has {schedule.scale(step):.6g} of the learning rate, and should have {share:.6g}."
 
 
-def _faults_in_parameters(settings: Settings, source: ModelSource) -> Iterator[str]:
-    model, plain = source.build(Mesh()), replace(source, lora=None, freeze=()).build(Mesh())
+def _faults_in_parameters(settings: Settings, source: ModelSource, model: Model) -> Iterator[str]:
+    plain = replace(source, lora=None, freeze=()).build(Mesh())
     frozen = {name for name, each in plain.named_parameters() if not each.requires_grad}
     optim, lora, options = settings.optim, settings.lora, settings.optim_options
     for name, entry in model.declared().items():

@@ -85,7 +85,7 @@ def verify(
         difference = runner.first_difference([first]) or runner.first_difference(trials)
         if not difference and settings.model.pretrained and is_at_hand(source):
             difference = _of_layout(fault_in_slices(source))
-        difference = difference or _of_one_device(fault_in_settings(settings, source))
+        difference = difference or _of_one_device(fault_in_settings(settings, source, model))
         left = [runner.not_compared]
         if not difference and "train" in recipe.data.model_fields_set:
             try:
