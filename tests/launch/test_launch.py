@@ -1,6 +1,7 @@
 import contextlib
 import ipaddress
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -38,6 +39,17 @@ def test_a_failed_rank_stops_the_others_and_is_reported_once(tmp_path, capfd, ho
     assert str(failure.value).count(cause) == 1
     assert "Traceback" not in capfd.readouterr().err
     assert not any(psutil.pid_exists(int(path.name)) for path in tmp_path.iterdir())
+
+
+def _crashes_in_native_code():
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.abort() if dist.get_rank() == 1 else dist.barrier()
+
+
+def test_a_rank_that_crashes_says_where_it_was(capfd):
+    with pytest.raises(RunError, match="Rank 1 was killed by signal 6"):
+        launch(_crashes_in_native_code, 2, "cpu")
+    assert "in _crashes_in_native_code" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(("setting", "threads"), [("3", 3), ("", max(1, len(psutil.Process().cpu_affinity()) // 2))])

@@ -4,6 +4,7 @@ torch is imported only inside functions, so that a fork server can import it whi
 """
 
 import atexit
+import faulthandler
 import importlib
 import os
 import pickle
@@ -43,6 +44,7 @@ _USUAL_CAUSES: dict[int, str] = {
     signal.SIGKILL: " The usual cause is that the machine ran out of memory.",
     signal.SIGABRT: " On GPUs, NCCL does that to a rank that has waited train.longest_wait for another.",
 }
+_STDERR = 2
 # What one rank alone imports late, or never.
 _FOR_CPU_RANKS = ("torch._dynamo", "truemesh.engine", "truemesh.parallel.fsdp2", "truemesh.parallel.schedules")
 _warm_servers: list[ForkServer] = []
@@ -211,6 +213,8 @@ def _run_rank(
     # The ranks meet through a file and talk over loopback, so nothing listens on the network.
     loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    # A crash in native code would otherwise leave no trace of where the rank was.
+    faulthandler.enable(_STDERR)
 
     def join() -> None:
         with importing(for_good=True):
