@@ -95,6 +95,7 @@ def run_layout(trial: Trial, probed: int | None, rank: Rank) -> Outcome | None:
     faults = [f"{fault}, on rank {number}." for number, (own, _) in enumerate(of_ranks) for fault in own]
     faults += filter(None, [dropout.fault_in([draws for _, draws in of_ranks])])
     outcome = Outcome(comparison.max_error, comparison.wrong, faults, gather_objects(watch.recording))
+    mesh.disconnect()  # an idle gloo group wakes a hundred times a second, and the ranks stay for more trials
     return outcome if mesh.rank == 0 else None
 
 
