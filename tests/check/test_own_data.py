@@ -12,7 +12,8 @@ from truemesh.run import data
 from truemesh.run.recipe_file import read_recipe
 from truemesh.run.resolving import resolve_any_batch
 from truemesh.verifier import own_data
-from truemesh.verifier.own_data import NotRead, fault_in_data
+from truemesh.verifier.gaps import NotCovered
+from truemesh.verifier.own_data import fault_in_data
 from truemesh.verifier.verify import verify
 
 END = 256
@@ -82,10 +83,10 @@ def test_a_mixture_gives_its_weights(files, tmp_path, monkeypatch):
 
 def test_what_is_too_large_is_named(files, tmp_path, monkeypatch):
     monkeypatch.setattr(own_data, "_MOST_TOKENS", 100)
-    with pytest.raises(NotRead, match=r"flat\.npy has each target once"):
+    with pytest.raises(NotCovered, match=r"flat\.npy has each target once"):
         fault(tmp_path, [files["flat"]])
     monkeypatch.setattr(own_data, "_MOST_BYTES", 1024)
-    with pytest.raises(NotRead, match="more than 1 KiB to tokenise"):
+    with pytest.raises(NotCovered, match="more than 1 KiB to tokenise"):
         fault(tmp_path, [files["ids"]])
 
 

@@ -154,9 +154,9 @@ class Model(nn.Module):
         """Whether a head will answer a batch's `instead_of_loss`."""
         return any(isinstance(layer, Head) for unit in [*self.units.values()][-1:] for layer in unit.modules())
 
-    def run_in(self, dtype: torch.dtype) -> None:
+    def run_in(self, dtype: torch.dtype, device_type: str) -> None:
         """The engine says so before the first forward. Layers need not know: they are given their weights in it."""
-        if dtype == torch.bfloat16:
+        if dtype == torch.bfloat16 and device_type == "cpu":
             widen_sums(self)
 
     def remove_unit(self, name: str) -> None:

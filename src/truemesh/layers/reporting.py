@@ -16,8 +16,9 @@ from truemesh.spmd.collectives import own_maximum
 from truemesh.spmd.mesh import TOKENS
 from truemesh.spmd.types import Sharding, normalised
 
+LOAD_METRICS = ("expert_load_max", "expert_load_min", "experts_idle")
 # A step's own metrics.
-_TAKEN = "step loss validation_loss grad_norm lr tokens seconds aux_loss expert_load_max expert_load_min experts_idle"
+_TAKEN = ("step", "loss", "validation_loss", "grad_norm", "lr", "tokens", "seconds", "aux_loss", *LOAD_METRICS)
 
 
 class Metric(Layer):
@@ -30,7 +31,7 @@ class Metric(Layer):
         self, mesh: Mesh, name: str, reduce: Literal["mean", "max"] = "mean", on: Sharding | None = None
     ) -> None:
         super().__init__(mesh)
-        if name in _TAKEN.split():
+        if name in _TAKEN:
             raise InputError(f"A step already has a metric called {name}. Choose another name.")
         if reduce not in ("mean", "max") or (reduce == "max" and on is P):
             raise InputError(f'The metric {name} must be a "mean", or the "max" of values that are not Partial.')

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from truemesh.layers.reporting import LOAD_METRICS
 from truemesh.layers.router import Router
-
-LOAD_METRICS = ("expert_load_max", "expert_load_min", "experts_idle")
 
 
 def balance(routers: Sequence[Router], counts: Sequence[Tensor], rate: float, is_sound: Tensor) -> dict[str, Tensor]:

@@ -49,7 +49,7 @@ _CHOICES = torch.ops.aten.topk.default
 
 
 def wrap_units(model: Model, options: Options, device_type: str, metrics: Metrics) -> None:
-    model.run_in(options.dtype)
+    model.run_in(options.dtype, device_type)
     for layer in model.modules():
         if isinstance(layer, Layer):
             layer.kernels = options.kernels

@@ -38,15 +38,12 @@ from truemesh.run.recipe import MeshTable
 from truemesh.spmd import Mesh
 from truemesh.verifier import exports
 from truemesh.verifier.comparison import TOLERANCES, Comparison
+from truemesh.verifier.gaps import NotCovered
 from truemesh.verifier.trials import Trial
 
 _DIFFERS = "One device does not match transformers"
 _SHORT, _MOST_WITH_IMAGES = 3, 4
 _MAMBA_CHUNK = 16
-
-
-class NotCompared(Exception):
-    """transformers cannot run the model here."""
 
 
 class _OtherShape(Exception):
@@ -72,7 +69,8 @@ def fault_against_transformers(trial: Trial) -> str | None:
     except _OtherShape as error:
         return f"{_DIFFERS}, which expects another shape of {error} than the export has."
     except Exception as error:  # it may be too old for the model, or want kernels that need a GPU
-        raise NotCompared(f"{type(error).__name__}: {first_line(error).rstrip('.')}") from None
+        cause = f"{type(error).__name__}: {first_line(error).rstrip('.')}"
+        raise NotCovered(f"a comparison with transformers, which fails with {cause}") from None
     untrained = family_of(job.source.config).untrained  # a miniature has no such weights
     if lacking := lacking.difference(untrained(lacking) if untrained else ()):
         return f"{_DIFFERS}, which finds no {min(lacking)} in the export."

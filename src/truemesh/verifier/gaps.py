@@ -36,6 +36,10 @@ _SHOWN_LINES = 8
 Branch = tuple[str, int, int]
 
 
+class NotCovered(Exception):
+    """What cannot be checked here, and why."""
+
+
 def of_full_run(settings: Settings) -> list[str]:
     return [
         *[f"{settings.train.dtype}, and so its sums"] * (settings.train.dtype != "float64"),

@@ -22,6 +22,7 @@ from truemesh.models.source import ModelSource
 from truemesh.remote import is_url
 from truemesh.run.data import all_sources, training_corpora, training_rows, validation_rows
 from truemesh.run.settings import Settings
+from truemesh.verifier.gaps import NotCovered
 
 # What a few seconds allow. A row that names images costs far more than its bytes.
 _MOST_BYTES, _MOST_BYTES_WITH_IMAGES, _MOST_TOKENS, _MOST_ROWS = 1 << 21, 1 << 17, 1 << 22, 1 << 13
@@ -31,12 +32,8 @@ _ORDERED_ROWS, _EPOCHS = 16, 4
 _INDEX_HEADER_BYTES = 34
 
 
-class NotRead(Exception):
-    """What is left out, and why."""
-
-
 def fault_in_data(settings: Settings, source: ModelSource, cache: Path) -> str | None:
-    """Raises NotRead once all that can be checked has been."""
+    """Raises NotCovered once all that can be checked has been."""
     settings = settings.changed("data", cache=str(cache))
     try:
         with console.capture():  # the run says what there is to say of it
@@ -46,7 +43,7 @@ def fault_in_data(settings: Settings, source: ModelSource, cache: Path) -> str |
             held = None if settings.data.validation else validation_rows(settings, source, corpora)
             return next(_faults(settings, rows, held), None)
     except (InputError, RunError, OSError) as error:
-        raise NotRead(f"the recipe's data: {first_line(error).rstrip('.')}") from None
+        raise NotCovered(f"the recipe's data: {first_line(error).rstrip('.')}") from None
 
 
 def _refuse_what_takes_long(settings: Settings, model: ModelSource) -> None:
@@ -81,7 +78,7 @@ def _faults(settings: Settings, rows: Rows, held: Rows | None) -> Iterator[str]:
         elif not isinstance(part.corpus, ExampleCorpus):
             yield from _faults_in_targets(settings, part, own_held)
     if large:
-        raise NotRead(f"whether an epoch of {large[0]} has each target once, since it is too large to read whole")
+        raise NotCovered(f"whether an epoch of {large[0]} has each target once, since it is too large to read whole")
 
 
 def _faults_in_shares(settings: Settings, rows: Rows) -> Iterator[str]:

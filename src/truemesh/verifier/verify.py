@@ -21,10 +21,10 @@ from truemesh.run.recipe import MeshTable, Recipe
 from truemesh.run.resolving import resolve_any_batch
 from truemesh.run.settings import Settings
 from truemesh.verifier import gaps
-from truemesh.verifier.against_transformers import NotCompared, fault_against_transformers, has_counterpart
+from truemesh.verifier.against_transformers import fault_against_transformers, has_counterpart
 from truemesh.verifier.comparison import STAGES, Finding
 from truemesh.verifier.meshes import USUAL_RANKS, small_meshes
-from truemesh.verifier.own_data import NotRead, fault_in_data
+from truemesh.verifier.own_data import fault_in_data
 from truemesh.verifier.probe import first_parting
 from truemesh.verifier.runs import Outcome, run_layout, run_reference
 from truemesh.verifier.shrink import changes, small_source
@@ -42,7 +42,7 @@ class Verdict(NamedTuple):
     first_difference: str | None
     shrunk: list[str]
     not_covered: list[str]
-    # False if the difference is known to be one device's too.
+    # False for a fault that shows without a comparison of the two, and so may be one device's too.
     blames_layout: bool = True
 
 
@@ -55,7 +55,7 @@ def _of_layout(text: str | None) -> _Difference | None:
     return _Difference(text, True) if text else None
 
 
-def _of_one_device(text: str | None) -> _Difference | None:
+def _by_itself(text: str | None) -> _Difference | None:
     return _Difference(text, False) if text else None
 
 
@@ -85,12 +85,12 @@ def verify(
         difference = runner.first_difference([first]) or runner.first_difference(trials)
         if not difference and settings.model.pretrained and is_at_hand(source):
             difference = _of_layout(fault_in_slices(source))
-        difference = difference or _of_one_device(fault_in_settings(settings, source, model))
+        difference = difference or _by_itself(fault_in_settings(settings, source, model))
         left = [runner.not_compared]
         if not difference and "train" in recipe.data.model_fields_set:
             try:
-                difference = _of_one_device(fault_in_data(settings, source, Path(name, "cache")))
-            except NotRead as gap:
+                difference = _by_itself(fault_in_data(settings, source, Path(name, "cache")))
+            except gaps.NotCovered as gap:
                 left.append(str(gap))
         if difference:
             return Verdict(runner.max_error, difference.text, shrunk, [], difference.blames_layout)
@@ -132,7 +132,7 @@ class _Runner(ExitStack):
         except InputError:
             raise
         except Exception as failure:
-            return _of_one_device(self._failed("One device does not run.", failure))
+            return _by_itself(self._failed("One device does not run.", failure))
         try:
             error, wrong, faults, _ = self._layout(trial)
         except Exception as failure:
@@ -142,17 +142,15 @@ class _Runner(ExitStack):
         if wrong:
             earliest = min(wrong, key=lambda finding: (finding.step, STAGES.index(finding.stage)))
             return _of_layout(self._describe(trial, earliest))
-        if faults:
-            return _Difference(faults[0], blames_layout=not trial.plan.is_scripted)
-        return _of_one_device(self._against_transformers(trial))
+        return _by_itself(faults[0] if faults else self._against_transformers(trial))
 
     def _against_transformers(self, trial: Trial) -> str | None:
         if not (trial.plan.meets_transformers and has_counterpart(trial.job.source)) or self.not_compared:
             return None
         try:
             return fault_against_transformers(trial)
-        except NotCompared as cause:
-            self.not_compared = f"a comparison with transformers, which fails with {cause}"
+        except gaps.NotCovered as gap:
+            self.not_compared = str(gap)
             return None
         except Exception as failure:
             return self._failed("The layout runs, and one device does not export or run its checkpoint.", failure)

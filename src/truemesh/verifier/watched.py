@@ -13,9 +13,9 @@ from truemesh.batch import Batch
 from truemesh.engine import RankEngine, Scores, Totals
 from truemesh.errors import SharedRunError
 from truemesh.layers.model import reads_images
+from truemesh.layers.reporting import LOAD_METRICS
 from truemesh.losses import Loss
 from truemesh.optim import gradients
-from truemesh.optim.balance import LOAD_METRICS
 from truemesh.parallel.shard import Piece
 from truemesh.verifier import invariants, precision
 from truemesh.verifier.comparison import Comparison, documents

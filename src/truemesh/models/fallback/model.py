@@ -101,8 +101,8 @@ class FallbackModel(Model):
         """As a Head's. What `instead_of_loss` is given are the logits already."""
         return x
 
-    def run_in(self, dtype: torch.dtype) -> None:
-        super().run_in(dtype)
+    def run_in(self, dtype: torch.dtype, device_type: str) -> None:
+        super().run_in(dtype, device_type)
         self.dtype = dtype
         for name, module in self.named_modules():
             if name.endswith(".embed_positions") and dtype == torch.bfloat16:  # a buffer would widen the stream
