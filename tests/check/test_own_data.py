@@ -69,6 +69,14 @@ def test_lost_tails(files, tmp_path, monkeypatch):
     assert " of the data's " in fault(tmp_path, [files["ids"]])
 
 
+def test_epochs_reach_their_last_rows(files, tmp_path, monkeypatch):
+    keys = {"model.name": "llama-tiny", "data.seq_len": 32, "data.train": [files["ids"]], "train.epochs": 1.5}
+    settings, source, _ = resolve_any_batch(read_recipe(None, keys))
+    assert fault_in_data(settings, source, tmp_path) is None
+    instead(monkeypatch, type(settings), "steps_for", lambda real, *given: real(*given) - 1)
+    assert "train.epochs = 1.5 asks for" in fault_in_data(settings, source, tmp_path)
+
+
 def test_epochs_in_one_order(files, tmp_path, monkeypatch):
     instead(monkeypatch, token_rows, "permuted", lambda real, index, count, seed, _: real(index, count, seed))
     assert "Two epochs" in fault(tmp_path, [files["flat"]])

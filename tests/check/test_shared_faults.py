@@ -18,6 +18,7 @@ from truemesh.checkpoint import saving
 from truemesh.checkpoint.state import State
 from truemesh.data import packing
 from truemesh.data.mixture import Phase
+from truemesh.engine import RankEngine
 from truemesh.hf import export, tensors
 from truemesh.hf.trained import Trained
 from truemesh.kernels import delta_chunks, tiled
@@ -317,6 +318,14 @@ def a_depth_looks_too_far_ahead(monkeypatch):
     instead(monkeypatch, Batch, "looking_ahead", ahead)
 
 
+def dropout_ignores_the_seed(monkeypatch):
+    def seeded(real, engine, *place):
+        engine.seed = 0
+        return real(engine, *place)
+
+    instead(monkeypatch, RankEngine, "_seeded", seeded)
+
+
 def a_depth_swaps_its_inputs(monkeypatch):
     instead(monkeypatch, MtpLayer, "forward", lambda real, own, x, batch, embedded: real(own, x, batch, x, embedded))
 
@@ -362,6 +371,7 @@ FAULTS = [
     (kept_samples_get_the_first_advantages, GRPO | {"grpo.drop_cut": True}, "the loss"),
 ]
 SLOW_FAULTS = [
+    (dropout_ignores_the_seed, {"lora.rank": 2, "lora.dropout": 0.1}, "the same masks whatever train.seed"),
     (the_reference_keeps_its_adapters, {"task": "dpo", "lora.rank": 2}, "step 1 .* the loss"),
     (later_epochs_have_one_order, {"train.batch": 4}, "Two epochs have their rows in the same order"),
     (late_turns_count_from_zero, {}, "Row 6561 is row 4096"),

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from truemesh.checkpoint.state import WEIGHTS, State
 from truemesh.data.rows import Rows
+from truemesh.engine import RankEngine
 from truemesh.layers import head
 from truemesh.parallel.shard import Piece
 from truemesh.run.tasks.rollouts import Rollouts
@@ -41,6 +42,14 @@ def faults_in_draws(state: State) -> list[str]:
     drawn = torch.cat([torch.zeros(0), *(shard.piece(shard.tensor).values.flatten().cpu() for shard in shards)])
     drawn = drawn[:_MOST_DRAWS]
     return ["The initial weights repeat their random numbers"] * (len(drawn.unique()) < 0.9 * len(drawn))
+
+
+def faults_in_seeding(engine: RankEngine) -> list[str]:
+    def first_draw(seed: int) -> float:
+        with patch.object(engine, "seed", seed), engine._seeded():
+            return torch.rand((), dtype=torch.float64, device=engine.mesh.device).item()
+
+    return ["Dropout draws the same masks whatever train.seed"] * (first_draw(0) == first_draw(1))
 
 
 def faults_in_order(rows: Rows, count: int, is_shuffled: bool) -> list[str]:

@@ -1,6 +1,7 @@
 """The recipe's own data, in rows of their true length, against its files as they are read plainly."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -56,6 +57,10 @@ def _refuse_what_takes_long(settings: Settings, model: ModelSource) -> None:
 
 
 def _faults(settings: Settings, rows: Rows, held: Rows | None) -> Iterator[str]:
+    if epochs := settings.train.epochs:
+        taken, due = settings.rows_before(settings.steps_for(len(rows))), math.ceil(round(epochs * len(rows), 6))
+        if not due <= taken < max(1, due) + settings.train.batch:
+            yield f"The run takes {taken:,} rows, and train.epochs = {epochs:g} asks for {due:,}."
     yield from _faults_in_shares(settings, rows)
     large = []
     for number, part in enumerate(rows.parts):

@@ -92,8 +92,8 @@ def run_layout(trial: Trial, probed: int | None, rank: Rank) -> Outcome | None:
                 raise
     comparison.has_parted()
     of_ranks = gather_objects((watch.faults, watch.dropout.draws))
-    faults = [f"{fault}, on rank {number}." for number, (own, _) in enumerate(of_ranks) for fault in own]
-    faults += filter(None, [dropout.fault_in([draws for _, draws in of_ranks])])
+    faults = [*filter(None, [dropout.fault_in([draws for _, draws in of_ranks])])]
+    faults += [f"{fault}, on rank {number}." for number, (own, _) in enumerate(of_ranks) for fault in own]
     outcome = Outcome(comparison.max_error, comparison.wrong, faults, gather_objects(watch.recording))
     mesh.disconnect()  # an idle gloo group wakes a hundred times a second, and the ranks stay for more trials
     return outcome if mesh.rank == 0 else None
@@ -208,6 +208,7 @@ def _read_back(job: Job, engine: WatchedEngine, watch: Watch) -> None:
     if trial.plan.goes_to_the_end and job.source.small and mesh.rank == 0:
         count = job.settings.rows_before(trial.steps) + _ROWS_AHEAD
         watch.faults += invariants.faults_in_order(job.rows, count, job.settings.data.shuffle)
+    watch.faults += invariants.faults_in_seeding(engine) if watch.dropout.draws else []
     if job.has_examples and watch.dropout.draws:
         watch.faults.append("Dropout is on, in a task that compares log-probabilities")
     if trial.dtype != "float64":
