@@ -16,7 +16,7 @@ from truemesh import engine
 from truemesh.batch import Batch
 from truemesh.checkpoint import saving
 from truemesh.checkpoint.state import State
-from truemesh.data import packing
+from truemesh.data import packing, patches
 from truemesh.data.mixture import Phase
 from truemesh.engine import RankEngine
 from truemesh.hf import export, tensors
@@ -34,7 +34,7 @@ from truemesh.optim.adamw import AdamW
 from truemesh.optim.options import OptimOptions
 from truemesh.optim.schedule import LrSchedule
 from truemesh.parallel import blocks
-from truemesh.run import evaluation, loop, skipping, stopping
+from truemesh.run import data, evaluation, loop, skipping, stopping
 from truemesh.run.folder import read_lines
 from truemesh.run.tasks import reference
 from truemesh.run.tasks.distill import Distill
@@ -318,6 +318,31 @@ def a_depth_looks_too_far_ahead(monkeypatch):
     instead(monkeypatch, Batch, "looking_ahead", ahead)
 
 
+def the_exported_config_lacks_its_nulls(monkeypatch):
+    def files(real, *given):
+        config = json.loads((found := real(*given))["config.json"])
+        return found | {"config.json": json.dumps({key: v for key, v in config.items() if v is not None}).encode()}
+
+    instead(monkeypatch, export, "_with_dtype", files)
+
+
+def late_documents_count_as_padding(monkeypatch):
+    monkeypatch.setattr(Batch, "is_padding", lambda batch: batch.places.int() < 0)
+
+
+def a_patchs_row_is_a_byte(monkeypatch):
+    instead(monkeypatch, patches, "_patch_positions", lambda real, *given: real(*given) % 256)
+
+
+def long_documents_are_cut_short_in_validation(monkeypatch):
+    instead(
+        monkeypatch,
+        data,
+        "_part",
+        lambda real, corpus, length, _, *rest, **named: real(corpus, length, False, *rest, **named),
+    )
+
+
 def dropout_ignores_the_seed(monkeypatch):
     def seeded(real, engine, *place):
         engine.seed = 0
@@ -371,6 +396,10 @@ FAULTS = [
     (kept_samples_get_the_first_advantages, GRPO | {"grpo.drop_cut": True}, "the loss"),
 ]
 SLOW_FAULTS = [
+    (the_exported_config_lacks_its_nulls, {}, "config.json does not have the model's"),
+    (late_documents_count_as_padding, {"data.seq_len": 420}, "With rows .* padding are not told apart"),
+    (a_patchs_row_is_a_byte, {"model.name": "qwen3-vl-tiny", "data.seq_len": 384}, "With rows .* not match"),
+    (long_documents_are_cut_short_in_validation, {"data.hold_out": 0.1, "data.pack": False}, "Validation counts"),
     (dropout_ignores_the_seed, {"lora.rank": 2, "lora.dropout": 0.1}, "the same masks whatever train.seed"),
     (the_reference_keeps_its_adapters, {"task": "dpo", "lora.rank": 2}, "step 1 .* the loss"),
     (later_epochs_have_one_order, {"train.batch": 4}, "Two epochs have their rows in the same order"),
@@ -495,6 +524,9 @@ def faults_of(code, module=blocks):
         ("torch.arange(300, dtype=x.dtype)", "257 does not fit in torch.bfloat16"),
         ("torch.arange(300) * x[0:1]", "257 does not fit in torch.bfloat16"),
         ("torch.empty(200, dtype=torch.int8).copy_(torch.arange(200))", "128 does not fit in torch.int8"),
+        ("torch.arange(4).to(x.dtype)", "Whole numbers are held in torch.bfloat16"),
+        ("x / torch.arange(4)", "Whole numbers are held in torch.bfloat16"),
+        ("x * (torch.arange(4) > 1)", None),
         ("x.softmax(0)", "softmax is worked out in torch.bfloat16"),
         (
             "torch.ops.aten.embedding_dense_backward(x[:, None], torch.arange(4), 4, -1, False)",
@@ -529,6 +561,13 @@ def test_the_loop_rounds_nothing():
 def test_the_head_takes_only_products_in_bfloat16():
     assert faults_of("x * x", head) == []
     assert faults_of("x.tanh()", head) == ["tanh is worked out in torch.bfloat16"]
+
+
+def test_the_head_rounds_only_for_a_product():
+    assert faults_of("(torch.ones(4).bfloat16() @ x).float()", head) == []
+    assert faults_of("torch.ones(4).bfloat16().view(2, 2).float()", head) == [
+        "A value is rounded to torch.bfloat16 and widened again"
+    ]
 
 
 def test_a_router_scores_in_float32():

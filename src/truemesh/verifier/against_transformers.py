@@ -1,6 +1,7 @@
 """A trial's export, run by transformers. That shares no code with us, so it shows what one device has wrong too."""
 
 import itertools
+import json
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -77,6 +78,8 @@ def fault_against_transformers(trial: Trial) -> str | None:
 
     engine = _plain_engine(job, checkpoint)
     batch = collate(rows, job.settings.data.seq_len, Mesh(), form, job.source.mtp_depths)
+    if int((~batch.is_padding()).sum()) != sum(len(document.tokens) for row in rows for document in row):
+        return "In a row of many documents, tokens and padding are not told apart."
     # Both sides work out RoPE's angles in float64, or their roundings would now and then choose other experts.
     with in_float64():
         own = engine.forward_backward([batch]).loss
@@ -87,7 +90,17 @@ def fault_against_transformers(trial: Trial) -> str | None:
     theirs.see(1, "gradient", {name: Piece.whole(grad) for name, grad in gradients.items()})
     ours.see(1, "loss", {"loss": Piece.whole(own)})
     ours.see(1, "gradient", {name: _gradient_of(engine, name) for name in reversed(gradients)})
-    return f"{_DIFFERS}. The first difference is in {ours.wrong[0]}." if ours.has_parted() else None
+    if ours.has_parted():
+        return f"{_DIFFERS}. The first difference is in {ours.wrong[0]}."
+    key = _changed_key(job.source.files["config.json"], (folder / "config.json").read_bytes())
+    return key and f"The export's config.json does not have the model's {key}."
+
+
+def _changed_key(own: bytes, exported: bytes) -> str | None:
+    """Even one that is null, which would otherwise get a default. What it changes may lie past a trial's tokens."""
+    before, after = ({**config, **text_of(config)} for config in map(json.loads, (own, exported)))
+    keys = (key for key in before if not key.endswith(("dtype", "_config")))
+    return next((key for key in keys if key not in after or after[key] != before[key]), None)
 
 
 def _rows(job: Job) -> list[list[Document]]:

@@ -20,7 +20,8 @@ from truemesh.console import warn
 _OURS = Path(__file__).parents[1]
 # These only hand on the ops that other code asks for.
 _PASSING_ON = (__file__, *torch.__path__, str(_OURS / "_torch"), str(_OURS / "kernels/wide_sums.py"))
-_WHOLE = (torch.bool, torch.int32, torch.int64)
+_COUNTING = (torch.int32, torch.int64)
+_WHOLE = (torch.bool, *_COUNTING)
 _HALF = (torch.float16, torch.bfloat16)
 _NARROW = (torch.int8, torch.uint8, torch.int16, *_HALF)
 _CASTS = {"_to_copy", "copy"}
@@ -59,6 +60,8 @@ class Narrowing(tracing.DispatchMode):
         self.last_sum: tuple[object, Tensor | None] = None, None
         # What starts at zero is there to be summed in.
         self.totals = WeakSet[torch.UntypedStorage]()
+        # Which file has rounded what, of those that work wide.
+        self.rounded_in = WeakKeyDictionary[torch.UntypedStorage, str]()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -70,14 +73,28 @@ class Narrowing(tracing.DispatchMode):
             self._report(f"A norm's gradient is summed over the tokens in {result[0].dtype}", warns=False)
         if not self.has_found and any(getattr(each, "dtype", None) == torch.int16 for each in (result, *args)):
             self._report("Whole numbers are held in torch.int16, which a long row outgrows", warns=False)
-        if self.has_found or type(result) is not Tensor or result.dtype not in _NARROW or op.is_view or result.is_meta:
+        if self.has_found or type(result) is not Tensor or op.is_view or result.is_meta:
             return result
         name = op.overloadpacket.__name__.rstrip("_")
+        if name == "_to_copy" or op.namespace in tracing.COLLECTIVE_NAMESPACES:
+            self._follow_rounding(args[0], result)
+        if result.dtype not in _NARROW:
+            return result
         if lost := _lost_number(name, op, args, kwargs, result):
             self._report(f"{lost} does not fit in {result.dtype}", warns=True)
         elif result.dtype in _HALF and (what := self._imprecise(name, op, args, result)):
             self._report(f"{what} in {result.dtype}", warns=False)
         return result
+
+    def _follow_rounding(self, given: Tensor, result: Tensor) -> None:
+        """A value that is rounded only to be sent and widened again has lost its bits for nothing."""
+        if (file := _in_truemesh(_caller())) in _WORKS_WIDE and result.dtype in _HALF and given.dtype not in _HALF:
+            self.rounded_in[result.untyped_storage()] = file
+        elif given.dtype in _HALF and (origin := self.rounded_in.get(given.untyped_storage())):
+            if result.dtype in _HALF:
+                self.rounded_in[result.untyped_storage()] = origin
+            elif origin == file:
+                self._report(f"A value is rounded to {given.dtype} and widened again", warns=False)
 
     def _imprecise(self, name: str, op: Any, args: Sequence[Any], result: Tensor) -> str | None:
         file = _in_truemesh(caller := _caller())
@@ -90,8 +107,11 @@ class Narrowing(tracing.DispatchMode):
             return "A factor of the optimizer's is worked out"
         if name == "embedding" and args[0].requires_grad and torch.is_grad_enabled():
             return "An embedding's gradient is summed"
-        if name in _CASTS and args[name == "copy"].dtype not in _HALF:
-            return "A loss, a metric or the optimizer's state is held" if file.startswith(_NEVER_ROUNDS) else None
+        if name in _CASTS and args[name == "copy"].dtype not in _HALF and file.startswith(_NEVER_ROUNDS):
+            return "A loss, a metric or the optimizer's state is held"
+        # Even if they fit here: the run's are larger, and so are the products that are made of them.
+        if name in _CASTS | _ARITHMETIC and any(getattr(each, "dtype", None) in _COUNTING for each in args[:2]):
+            return "Whole numbers are held"
         if name in ("add", "sub", "rsub") and result.ndim == 1 and any(type(each) in (int, float) for each in args[:2]):
             return "A constant is added to a weight"
         if name in ("zero", "fill", "copy"):

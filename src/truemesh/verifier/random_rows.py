@@ -14,6 +14,9 @@ from truemesh.batch import NO_TARGET
 from truemesh.data.example_rows import Shape
 from truemesh.data.images import ImageFormat
 
+# In tokens. Its patches are more than a byte can count, and an image processor still takes its shape.
+_TALLEST = 190
+
 
 @dataclass(frozen=True)
 class RowWriter:
@@ -26,6 +29,7 @@ class RowWriter:
     def write(self, path: Path, count: int, one_a_row: bool = False) -> str:
         """Documents of unequal lengths and masks. So many fill about half as many rows, or just as many."""
         draw = random.Random(path.name)
+        count -= one_a_row and not self.shape  # the second has two
         rows = [self._row(draw, index, path.with_suffix(f".{index}.png"), one_a_row) for index in range(count)]
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
         return str(path)
@@ -43,7 +47,8 @@ class RowWriter:
             assert form
             height, width, side = draw.randint(1, 2), draw.randint(1, 3 - number), form.patch_size * form.merge_size
             if index in (0, 6) and not self.shape:  # long rows have a large wide one, and a tall one
-                height, width = (math.isqrt(room // 10) * each for each in ((3, 1) if index else (2, 3)))
+                unit = math.isqrt(room // 10)
+                height, width = (min(room * 2 // 5, _TALLEST), 1) if index else (2 * unit, 3 * unit)
             images.append(path := image.with_suffix(f".{number}.png"))
             size = (width * side, height * side)
             Image.frombytes("RGB", size, draw.randbytes(3 * size[0] * size[1])).save(path)
@@ -58,7 +63,8 @@ class RowWriter:
             row = {"prompt_ids": ids, **answers.get(self.shape, pair)}
         else:
             if is_long:
-                ids = [*ids, *self._tokens(draw, room, room)][: draw.randint(2 * room // 3, room)]
+                length = 2 * room if index == 1 else draw.randint(2 * room // 3, room)
+                ids = [*ids, *self._tokens(draw, length, length)][:length]
             masked = 0.6 * draw.random()
             labels = [NO_TARGET if draw.random() < masked else token for token in ids[:-1]] + ids[-1:]
             row = {"input_ids": ids, "labels": labels}

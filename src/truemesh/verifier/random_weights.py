@@ -110,7 +110,8 @@ def as_pretrained(
     plain = replace(source, lora=None, freeze=())
     engine = RankEngine(plain.build(Mesh()), Mesh(), Options())
     initialise(engine.shards, 0, lambda: plain.plain_values(0))
-    pieces, has_bias = engine.state.pieces_of_weights(), family_of(source.config).has_routing_bias
+    # A family that is published without a routing bias has one in the export of a run that trained it.
+    pieces, has_bias = engine.state.pieces_of_weights(), family_of(source.config).has_routing_bias or is_for_rounding
     pieces = {name: piece for name, piece in pieces.items() if has_bias or not name.endswith(ROUTING_BIAS)}
     _roughen({name: piece for name, piece in pieces.items() if name in engine.shards or name.endswith(ROUTING_BIAS)})
     _calm(pieces if is_for_rounding else {})
