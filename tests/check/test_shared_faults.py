@@ -6,6 +6,7 @@ import re
 from collections import Counter, deque
 from contextlib import nullcontext
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from tests.check.test_verify import instead, recipe_of
 from truemesh import engine
 from truemesh.batch import Batch
 from truemesh.checkpoint import saving
+from truemesh.checkpoint.saving import Saver
 from truemesh.checkpoint.state import State
 from truemesh.data import packing, patches
 from truemesh.data.mixture import Phase
@@ -25,6 +27,7 @@ from truemesh.kernels import delta_chunks, tiled
 from truemesh.kernels.attention import attend
 from truemesh.kernels.wide_sums import widen_sums
 from truemesh.layers import cache, head, lora, rope, router, vision
+from truemesh.layers.branched_block import BranchedBlock
 from truemesh.layers.mtp import MtpLayer
 from truemesh.layers.router import Router
 from truemesh.models import gpt_oss
@@ -343,6 +346,14 @@ def long_documents_are_cut_short_in_validation(monkeypatch):
     )
 
 
+def chunks_losses_are_joined_end_to_end(monkeypatch):
+    def in_chunks(real, *given, **named):
+        losses, *rest = real(*given, **named)
+        return torch.cat([each.flatten() for each in losses.tensor_split(2, 1)]).view(losses.shape), *rest
+
+    instead(monkeypatch, head, "_in_chunks", in_chunks)
+
+
 def dropout_ignores_the_seed(monkeypatch):
     def seeded(real, engine, *place):
         engine.seed = 0
@@ -396,6 +407,7 @@ FAULTS = [
     (kept_samples_get_the_first_advantages, GRPO | {"grpo.drop_cut": True}, "the loss"),
 ]
 SLOW_FAULTS = [
+    (chunks_losses_are_joined_end_to_end, {"task": "dpo", "train.micro_batch": 2}, "step 5 .* the loss"),
     (the_exported_config_lacks_its_nulls, {}, "config.json does not have the model's"),
     (late_documents_count_as_padding, {"data.seq_len": 420}, "With rows .* padding are not told apart"),
     (a_patchs_row_is_a_byte, {"model.name": "qwen3-vl-tiny", "data.seq_len": 384}, "With rows .* not match"),
@@ -478,6 +490,29 @@ def test_a_pretrained_routing_bias_takes_scores_below_zero(monkeypatch, tmp_path
     a_biased_score_is_never_negative(monkeypatch)
     difference = verify(recipe_of({"model.name": str(tmp_path / "model"), "data.seq_len": 32}, "")).first_difference
     assert "does not match transformers" in difference
+
+
+@pytest.mark.slow
+def test_a_pretrained_buffer_is_not_as_it_starts(monkeypatch, tmp_path):
+    def forward(real, block, *given):
+        with patch.dict(block._buffers, layer_scalar=torch.ones_like(block.layer_scalar)):
+            return real(block, *given)
+
+    as_pretrained(find_model("gemma4-tiny"), tmp_path / "model", False, None, False)
+    recipe = recipe_of({"model.name": str(tmp_path / "model"), "data.seq_len": 32}, "")
+    assert verify(recipe).first_difference is None
+    instead(monkeypatch, BranchedBlock, "forward", forward)
+    assert "does not match transformers" in verify(recipe).first_difference
+
+
+@pytest.mark.slow
+def test_a_background_save_has_frozen_weights_as_they_were_loaded(monkeypatch, deep_model):
+    def begin(real, saver, step, state, background):
+        real(saver, step, replace(state, unrounded={}) if background else state, background)
+
+    instead(monkeypatch, Saver, "begin", begin)
+    keys = {"train.dtype": "bfloat16", "model.freeze": ["*embed*"], "checkpoint.background": True}
+    assert "as it was loaded" in verify(recipe_of(deep_model | keys, "")).first_difference
 
 
 @pytest.mark.slow

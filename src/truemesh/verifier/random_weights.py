@@ -19,6 +19,7 @@ from truemesh.layers.model import Model
 from truemesh.layers.parameter import normal
 from truemesh.layers.router import ROUTING_BIAS, Router
 from truemesh.models.config import config_file
+from truemesh.models.custom import is_of_family
 from truemesh.models.fallback.weights import conversions_of
 from truemesh.models.family import is_fallback, with_room_for
 from truemesh.models.registry import family_of
@@ -113,7 +114,8 @@ def as_pretrained(
     # A family that is published without a routing bias has one in the export of a run that trained it.
     pieces, has_bias = engine.state.pieces_of_weights(), family_of(source.config).has_routing_bias or is_for_rounding
     pieces = {name: piece for name, piece in pieces.items() if has_bias or not name.endswith(ROUTING_BIAS)}
-    _roughen({name: piece for name, piece in pieces.items() if name in engine.shards or name.endswith(ROUTING_BIAS)})
+    # Other code's buffers may be masks or tables, which must stay as they are.
+    _roughen({name: piece for name, piece in pieces.items() if name in engine.shards or is_of_family(source.config)})
     _calm(pieces if is_for_rounding else {})
     weights = {name: piece.values for name, piece in pieces.items()}
     for name in router_weights(engine.model) if is_for_rounding else ():

@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 import torch
 
-from truemesh.checkpoint.reading import Checkpoint, newest_checkpoint, saved_steps
+from truemesh.checkpoint.reading import Checkpoint, newest_checkpoint, open_checkpoint, saved_steps
 from truemesh.checkpoint.saving import Saver
 from truemesh.errors import SharedRunError
 from truemesh.launch.ranks import Rank
@@ -119,8 +119,9 @@ def _run_legs(job: Job, mesh: Mesh, watch: Watch) -> None:
             job = replace(job, settings=job.settings.changed("train", compile="none"))
         if leg.start:
             job = resumed(job, leg.start, mesh, is_new_length=leg is legs[-1])
+        of_picks = thresholds.WITHOUT_PICKS if job.has_examples and leg.thresholds == thresholds.MOST else {}
         with (
-            thresholds.using(leg.thresholds, of_packing if leg.thresholds else {}),
+            thresholds.using(leg.thresholds, of_packing if leg.thresholds else {}, of_picks),
             _holding_back_the_writer(watch),
             invariants.watching_the_head(watch.faults) if leg.start else nullcontext(),
         ):
@@ -218,7 +219,8 @@ def _read_back(job: Job, engine: WatchedEngine, watch: Watch) -> None:
         if mesh.rank == 0:
             frozen = (name for name, each in job.source.build(Mesh()).named_parameters() if not each.requires_grad)
             loaded = {name: trial.weights[name] for name in frozen if name in trial.weights}
-            watch.faults += invariants.faults_in_frozen(exports.whole_state(own), loaded) if loaded else []
+            for folder in saved_steps(job.run.checkpoints).values() if loaded else ():
+                watch.faults += invariants.faults_in_frozen(exports.whole_state(open_checkpoint(folder)), loaded)
     if not trial.plan.goes_to_the_end:
         return
     watch.see(trial.steps, "final state", state.pieces() | _packed(job, engine))

@@ -57,6 +57,8 @@ NONE: Thresholds = dict.fromkeys(
 )
 # For a layout whose result does not depend on which documents share a row.
 OF_PACKING: Thresholds = {"run.dealing._CPU_ROW": 12}
+# Made-up answers are short, and would otherwise always be picked out of their rows.
+WITHOUT_PICKS: Thresholds = {"batch.FEW_TARGETS": 0}
 # For the files, which are opened once for both runs.
 OF_FILES: Thresholds = {"hf.tensors._SLAB_ROWS": 16}
 # These bear on the result, so both runs of a miniature have them.
