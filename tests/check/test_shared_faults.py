@@ -128,7 +128,7 @@ def a_clamp_is_too_wide(monkeypatch):
 
 def large_images_repeat_their_positions(monkeypatch):
     def patches(real, batch):
-        return (own := real(batch))._replace(positions=own.positions % 16)
+        return (own := real(batch))._replace(positions=own.positions % 32)
 
     instead(monkeypatch, vision, "_patches", patches)
 

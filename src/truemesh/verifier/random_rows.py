@@ -29,7 +29,7 @@ class RowWriter:
     def write(self, path: Path, count: int, one_a_row: bool = False) -> str:
         """Documents of unequal lengths and masks. So many fill about half as many rows, or just as many."""
         draw = random.Random(path.name)
-        count -= one_a_row and not self.shape  # the second has two
+        count -= one_a_row and not self.shape  # the second document fills two rows
         rows = [self._row(draw, index, path.with_suffix(f".{index}.png"), one_a_row) for index in range(count)]
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
         return str(path)
