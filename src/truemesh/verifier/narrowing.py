@@ -88,12 +88,13 @@ class Narrowing(tracing.DispatchMode):
 
     def _follow_rounding(self, given: Tensor, result: Tensor) -> None:
         """A value that is rounded only to be sent and widened again has lost its bits for nothing."""
-        if (file := _in_truemesh(_caller())) in _WORKS_WIDE and result.dtype in _HALF and given.dtype not in _HALF:
-            self.rounded_in[result.untyped_storage()] = file
-        elif given.dtype in _HALF and (origin := self.rounded_in.get(given.untyped_storage())):
+        if given.dtype not in _HALF:
+            if result.dtype in _HALF and (file := _in_truemesh(_caller())) in _WORKS_WIDE:
+                self.rounded_in[result.untyped_storage()] = file
+        elif origin := self.rounded_in.get(given.untyped_storage()):
             if result.dtype in _HALF:
                 self.rounded_in[result.untyped_storage()] = origin
-            elif origin == file:
+            elif origin == _in_truemesh(_caller()):
                 self._report(f"A value is rounded to {given.dtype} and widened again", warns=False)
 
     def _imprecise(self, name: str, op: Any, args: Sequence[Any], result: Tensor) -> str | None:
