@@ -22,7 +22,12 @@ _c10d = torch.ops._c10d_functional
 SUMMING_COLLECTIVES = (_c10d.all_reduce.default, _c10d.reduce_scatter_tensor.default)
 
 # What the first `torch.compile` of a process imports, in about two seconds.
-COMPILER_MODULES = ("torch._dynamo.backends.common", "torch._inductor.pattern_matcher", "torch._inductor.debug")
+COMPILER_MODULES = (
+    "torch._dynamo.backends.common",
+    "torch._inductor.pattern_matcher",
+    "torch._inductor.debug",
+    "torch.distributed.tensor.experimental",
+)
 
 
 def all_reduce(x: Tensor, op: str, group: str) -> Tensor:

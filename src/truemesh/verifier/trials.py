@@ -161,7 +161,8 @@ class Trial:
     @property
     def shared_thresholds(self) -> Thresholds:
         """A larger model is past the true ones, and would take long to draw in small blocks."""
-        return thresholds.OF_BOTH if self.job.source.small and not self.plan.has_large_numbers else thresholds.TRUE
+        is_large = self.plan.has_large_numbers or self.plan.scale.layers >= DEEP or not self.job.source.small
+        return thresholds.TRUE if is_large else thresholds.OF_BOTH
 
 
 def full_trial(settings: Settings, source: ModelSource, folder: Path) -> Trial:
