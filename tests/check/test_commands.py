@@ -133,7 +133,9 @@ def test_the_guides_bug_gives_the_guides_message(truemesh, tmp_path, monkeypatch
     guide = (pytestconfig.rootpath / "docs" / "own-model.md").read_text()
     keys = {"model.name": "my_model:build", "mesh.tp": 2}
     assert truemesh("check", keys=keys, status=1).out.splitlines()[0] in guide
-    assert truemesh("verify", keys=keys, status=1).out.partition("The runs part")[2].strip() in " ".join(guide.split())
+    said = truemesh("verify", keys=keys, status=1).out
+    assert said.startswith("The layout does not match one device.")
+    assert said.partition("The runs part")[2].strip() in " ".join(guide.split())
 
 
 def test_train_checks_first_unless_told_not_to(truemesh, awkward, tmp_path):

@@ -20,7 +20,7 @@ from truemesh.run import evaluation
 from truemesh.run.job import Job
 from truemesh.run.recipe_file import read_recipe
 from truemesh.spmd import I
-from truemesh.verifier import gaps
+from truemesh.verifier import formulas, gaps
 from truemesh.verifier.dropout import Draw, fault_in
 from truemesh.verifier.verify import verify
 
@@ -155,6 +155,15 @@ def test_it_tries_a_large_vocabulary(monkeypatch):
     the_norm_leaves_out_far_rows(monkeypatch)
     difference = verify(recipe_of({"model.name": "qwen3-0.6b"}, "data.seq_len=32"), locate=False).first_difference
     assert "With a vocabulary of 70,000: The gradient norm" in difference
+
+
+@pytest.mark.timeout(120)
+def test_the_mesh_is_not_blamed_for_what_one_device_has_too(monkeypatch):
+    # The plain formula, since the ranks' processes would not have a patch.
+    instead(monkeypatch, formulas, "_adamw_step", lambda real, adamw, scale, *rest: real(adamw, scale / 2, *rest))
+    verdict = verify(recipe_of({"model.name": "llama-tiny"}, "dp_shard=2"))
+    assert re.search(r"updated weights.*\nThe mesh is not the cause", verdict.first_difference)
+    assert not verdict.blames_layout
 
 
 @pytest.mark.timeout(300)

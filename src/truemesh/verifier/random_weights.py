@@ -115,8 +115,8 @@ def as_pretrained(
     pieces, has_bias = engine.state.pieces_of_weights(), family_of(source.config).has_routing_bias or is_for_rounding
     pieces = {name: piece for name, piece in pieces.items() if has_bias or not name.endswith(ROUTING_BIAS)}
     # Outside a family, a buffer may be a mask or a table, which must stay as it is.
-    learnt = (name for name in pieces if name in engine.shards or name.endswith(ROUTING_BIAS))
-    _roughen(pieces if is_of_family(source.config) else {name: pieces[name] for name in learnt})
+    learnt = {name: piece for name, piece in pieces.items() if name in engine.shards or name.endswith(ROUTING_BIAS)}
+    _roughen(pieces if is_of_family(source.config) else learnt)
     _calm(pieces if is_for_rounding else {})
     weights = {name: piece.values for name, piece in pieces.items()}
     for name in router_weights(engine.model) if is_for_rounding else ():

@@ -15,13 +15,13 @@ import torch
 from truemesh.checkpoint.reading import Checkpoint, newest_checkpoint, open_checkpoint, saved_steps
 from truemesh.checkpoint.saving import Saver
 from truemesh.errors import SharedRunError
-from truemesh.launch.ranks import Rank
 from truemesh.models.custom import is_custom
 from truemesh.parallel.ranks import gather_objects
 from truemesh.run.folder import RunFolder, read_lines
 from truemesh.run.job import Job
 from truemesh.run.loop import run_steps
 from truemesh.run.mixture import continued
+from truemesh.run.recipe import MeshTable
 from truemesh.spmd import Mesh
 from truemesh.verifier import dropout, exports, invariants, thresholds
 from truemesh.verifier.comparison import TOLERANCES, Comparison, Finding, numbers_in
@@ -70,10 +70,20 @@ def run_reference(trial: Trial, probed: int | None = None) -> Recording:
     return watch.recording
 
 
-def run_layout(trial: Trial, probed: int | None, rank: Rank) -> Outcome | None:
+def differs_on_one_device(trial: Trial, first: Finding) -> bool:
+    """Whether the layout's first difference stays when only the mesh is taken away."""
+    settings = trial.job.settings.model_copy(update={"mesh": MeshTable()})
+    try:
+        outcome = run_layout(replace(trial, job=replace(trial.job, settings=settings)), None, "alone")
+    except Exception:  # which tells nothing of the difference, and must not hide it
+        return False
+    return bool(outcome and first[:3] in {finding[:3] for finding in outcome.wrong})
+
+
+def run_layout(trial: Trial, probed: int | None, folder: str) -> Outcome | None:
     """On each rank, up to the first step that differs. The first rank has the outcome."""
     # A probe compares activations token by token.
-    job = in_folder(replace(trial.job, takes_shortcuts=not probed), trial, "probed" if probed else "layout")
+    job = in_folder(replace(trial.job, takes_shortcuts=not probed), trial, folder)
     mesh = job.connect()
     comparison = Comparison(trial.folder, False, mesh.rank, TOLERANCES[trial.dtype])
     watch = Watch(trial, comparison, probed)
@@ -236,19 +246,19 @@ def _read_back(job: Job, engine: WatchedEngine, watch: Watch) -> None:
 
 
 def _read_exports(job: Job, own: Checkpoint, watch: Watch) -> None:
-    trial = watch.trial
+    trial, folder = watch.trial, job.run.path
     watch.see(trial.steps, _READ_ELSEWHERE, exports.whole_state(own), like="final state")
-    exact = exports.exported_weights(own, job.source, trial.folder / "export")
+    exact = exports.exported_weights(own, job.source, folder / "export")
     watch.see(trial.steps, "export", exact)
     if job.source.mtp_depths:
-        watch.faults += exports.faults_in_copies(trial.folder / "export", exact)
+        watch.faults += exports.faults_in_copies(folder / "export", exact)
     if trial.plan.exports_rounded:
-        rounded = exports.exported_weights(own, job.source, trial.folder / "rounded", torch.bfloat16)
+        rounded = exports.exported_weights(own, job.source, folder / "rounded", torch.bfloat16)
         watch.faults += exports.faults_in_rounding(exact, rounded)
     if not is_custom(job.source.config):  # which cannot be named as a model
         watch.see(trial.steps, "start of a later run", exports.inherited_weights(own, job.source), like="export")
     if own.base and not job.source.mtp_depths and job.settings.lora.base != "nf4":  # which peft has no form for
-        adapted = exports.adapted_weights(own, job.source, trial.folder / "adapter")
+        adapted = exports.adapted_weights(own, job.source, folder / "adapter")
         watch.see(trial.steps, "exported adapter", adapted, like="export")
 
 

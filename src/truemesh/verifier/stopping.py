@@ -26,14 +26,17 @@ def run_scripted(trial: Trial, rank: Rank) -> Outcome:
     has_patience, kept = job.settings.train.patience > 0, min(job.settings.checkpoint.keep, _MOST_KEPT)
     settings = job.settings.changed("train", patience=_PATIENCE * has_patience, **_RULES)
     settings = settings.changed("checkpoint", every=_EVERY, keep=kept)
+    mesh = job.connect()
     with (
+        patch.object(Job, "connect", lambda _: mesh),
         patch.object(job.task.find(), "validate", lambda task, _: {"loss": _LOSSES[task.engine.steps_done]}),
         thresholds.using(trial.shared_thresholds),
         console.capture(),
     ):
         train(replace(job, settings=settings.changed("train", steps=_RESUMED), is_validated=False), rank)
         job = replace(job, settings=settings.changed("train", steps=len(_LOSSES) - 1 if has_patience else _LAST))
-        result = train(resumed(job, _RESUMED, job.connect()), rank)
+        result = train(resumed(job, _RESUMED, mesh), rank)
+    mesh.disconnect()
     return Outcome(0.0, [], _faults(job, result["steps"], result.get("best", {}).get("step")) if result else [], [])
 
 

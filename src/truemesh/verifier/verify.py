@@ -26,7 +26,7 @@ from truemesh.verifier.comparison import STAGES, Finding
 from truemesh.verifier.meshes import USUAL_RANKS, small_meshes
 from truemesh.verifier.own_data import fault_in_data
 from truemesh.verifier.probe import first_parting
-from truemesh.verifier.runs import Outcome, run_layout, run_reference
+from truemesh.verifier.runs import Outcome, differs_on_one_device, run_layout, run_reference
 from truemesh.verifier.shrink import changes, small_source
 from truemesh.verifier.stopping import run_scripted
 from truemesh.verifier.trials import LOOP, Trial, full_trial, small_trials
@@ -34,6 +34,10 @@ from truemesh.verifier.true_settings import fault_in_settings
 from truemesh.verifier.weight_files import fault_in_slices, is_at_hand
 
 _SHRUNK_SECONDS = 120
+_NOT_THE_MESH = (
+    "The mesh is not the cause: on one device, too, the recipe differs there from the plain run, which has one pass "
+    "and no resume, recomputation or shortcut."
+)
 
 
 class Verdict(NamedTuple):
@@ -141,7 +145,10 @@ class _Runner(ExitStack):
             self.max_error = max(self.max_error, error) if math.isfinite(error) else None
         if wrong:
             earliest = min(wrong, key=lambda finding: (finding.step, STAGES.index(finding.stage)))
-            return _of_layout(self._describe(trial, earliest))
+            text = self._describe(trial, earliest)
+            if settings.mesh.ranks == 1 or (self.locate and differs_on_one_device(trial, earliest)):
+                return _by_itself(f"{text}\n{_NOT_THE_MESH}")
+            return _of_layout(text)
         return _by_itself(faults[0] if faults else self._against_transformers(trial))
 
     def _against_transformers(self, trial: Trial) -> str | None:
@@ -170,8 +177,9 @@ class _Runner(ExitStack):
         self.ranks = self.enter_context(LocalRanks(count, device, patience=patience) if count > 1 else Ranks())
 
     def _layout(self, trial: Trial, probed: int | None = None) -> Outcome:
-        work = partial(run_scripted, trial) if trial.plan.is_scripted else partial(run_layout, trial, probed)
-        outcome = self.ranks.call(work)[0]
+        if trial.plan.is_scripted:
+            return self.ranks.first_result(partial(run_scripted, trial))
+        outcome = self.ranks.first_result(lambda _: run_layout(trial, probed, "probed" if probed else "layout"))
         assert outcome
         return outcome
 
