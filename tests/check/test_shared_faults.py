@@ -11,6 +11,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tests.check.test_verify import instead, recipe_of
 from truemesh import engine
@@ -28,8 +29,10 @@ from truemesh.kernels.attention import attend
 from truemesh.kernels.wide_sums import widen_sums
 from truemesh.layers import cache, head, lora, rope, router, vision
 from truemesh.layers.branched_block import BranchedBlock
+from truemesh.layers.linear import Linear
 from truemesh.layers.mtp import MtpLayer
 from truemesh.layers.router import Router
+from truemesh.layers.stacked import StackedExperts
 from truemesh.models import gpt_oss
 from truemesh.models.source import find_model
 from truemesh.optim import muon
@@ -362,6 +365,17 @@ def dropout_ignores_the_seed(monkeypatch):
     instead(monkeypatch, RankEngine, "_seeded", seeded)
 
 
+def dropout_follows_the_product(monkeypatch):
+    def down(layer, x):
+        return F.dropout(F.linear(x, layer.lora_A), layer.lora_dropout, layer.training)
+
+    monkeypatch.setattr(Linear, "_down", down)
+
+
+def the_experts_adapters_have_no_dropout(monkeypatch):
+    instead(monkeypatch, StackedExperts, "add_adapter", lambda real, *given: real(*given[:-1]))
+
+
 def a_depth_swaps_its_inputs(monkeypatch):
     instead(monkeypatch, MtpLayer, "forward", lambda real, own, x, batch, embedded: real(own, x, batch, x, embedded))
 
@@ -387,6 +401,7 @@ def late_turns_count_from_zero(monkeypatch):
 
 
 MTP = {"model.name": "deepseek-v3-tiny", "model.mtp_weight": 0.3}
+DROPOUT = {"lora.rank": 2, "lora.dropout": 0.1}
 GROUPS = [{"match": "*.10.*", "lr": 0.1}, {"match": "*mlp*", "weight_decay": 0.0}]
 GRPO = {"task": "grpo", "grpo.rewards": ["a:b"], "grpo.top_p": 0.9, "data.seq_len": 128, "grpo.max_tokens": 48}
 BEST = {"data.hold_out": 0.1, "checkpoint.keep": 2, "checkpoint.keep_best": True, "train.patience": 5}
@@ -412,7 +427,13 @@ SLOW_FAULTS = [
     (late_documents_count_as_padding, {"data.seq_len": 420}, "With rows .* padding are not told apart"),
     (a_patchs_row_is_a_byte, {"model.name": "qwen3-vl-tiny", "data.seq_len": 384}, "With rows .* not match"),
     (long_documents_are_cut_short_in_validation, {"data.hold_out": 0.1, "data.pack": False}, "Validation counts"),
-    (dropout_ignores_the_seed, {"lora.rank": 2, "lora.dropout": 0.1}, "the same masks whatever train.seed"),
+    (dropout_ignores_the_seed, DROPOUT, "the same masks whatever train.seed"),
+    (dropout_follows_the_product, DROPOUT, "step 1 .* the loss"),
+    (
+        the_experts_adapters_have_no_dropout,
+        DROPOUT | {"model.name": "qwen3-moe-tiny", "lora.targets": ["experts"]},
+        "step 1 .* the loss",
+    ),
     (the_reference_keeps_its_adapters, {"task": "dpo", "lora.rank": 2}, "step 1 .* the loss"),
     (later_epochs_have_one_order, {"train.batch": 4}, "Two epochs have their rows in the same order"),
     (late_turns_count_from_zero, {}, "Row 6561 is row 4096"),

@@ -166,6 +166,12 @@ def test_the_mesh_is_not_blamed_for_what_one_device_has_too(monkeypatch):
     assert not verdict.blames_layout
 
 
+@pytest.mark.slow
+def test_dropout_that_is_partly_compiled_is_not_refused():
+    keys = {"model.name": "qwen3-vl-tiny", "data.seq_len": 128, "train.compile": "blocks"}
+    assert verify(recipe_of(keys, LORA)).first_difference is None
+
+
 @pytest.mark.timeout(300)
 def test_all_of_that_passes_without_a_fault(deep_model):
     layout = f"{LORA},{HELD},dp_shard=2,train.batch=4,train.recompute=full,data.hold_out=0.1,checkpoint.background=true"

@@ -1,4 +1,4 @@
-"""No two layouts draw the same masks. So dropout only scales, and the random numbers that it would use are compared."""
+"""No two layouts draw the same masks. So dropout masks nothing, and the random numbers it would use are compared."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -42,14 +42,15 @@ class Dropout:
     def _stand_in(self, name: str) -> Callable[..., Tensor]:
         is_on_by_default = "alpha" not in name
 
-        def scaled(input: Tensor, p: float = 0.5, training: bool = is_on_by_default, inplace: bool = False) -> Tensor:
+        def bent(input: Tensor, p: float = 0.5, training: bool = is_on_by_default, inplace: bool = False) -> Tensor:
             if not (p and training):
                 return input
             if not torch.compiler.is_compiling():
                 self._note(input.device)
-            return input * (1 - p / 2)
+            # Like a mask, it may change places with a positive factor, and not with a sum or a matmul.
+            return torch.nn.functional.leaky_relu(input, 1 - p) * (1 - p / 2)
 
-        return scaled
+        return bent
 
     def _note(self, device: torch.device) -> None:
         if not self.now:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -15,10 +15,13 @@ from truemesh import engine
 from truemesh.batch import NO_TARGET, Ahead, Batch, Reports
 from truemesh.data.examples import Example
 from truemesh.engine import RankEngine
-from truemesh.layers.lora import is_adapter
+from truemesh.kernels.grouped import grouped_linear
+from truemesh.layers.linear import Linear
+from truemesh.layers.lora import Lora, is_adapter
 from truemesh.layers.model import Named
 from truemesh.layers.mtp import MtpLayer
 from truemesh.layers.router import AUX_LOSS, Router
+from truemesh.layers.stacked import StackAdapter
 from truemesh.optim import gradients
 from truemesh.optim.adamw import AdamW
 from truemesh.optim.balance import balance
@@ -30,7 +33,7 @@ from truemesh.sampling import Sampling, sampler
 
 
 @contextmanager
-def working_plainly() -> Iterator[None]:
+def working_plainly(lora: Lora | None) -> Iterator[None]:
     """A reference's log-probabilities are worked out anew each time, too."""
     states: dict[int, Tensor] = {}
     with (
@@ -44,7 +47,24 @@ def working_plainly() -> Iterator[None]:
         patch.object(sampler, "choose", _choose),
         patch.object(skipping, "Skipping", _Remembering),
         patch.multiple(Reference, sums=_reference_sums, compute_ahead=lambda *_: None, _as_it_started=_as_it_started),
+        _adapting_plainly(lora.dropout) if lora else nullcontext(),
     ):
+        yield
+
+
+@contextmanager
+def _adapting_plainly(dropout: float) -> Iterator[None]:
+    def product(layer: Linear, x: Tensor, bias: Tensor | None = None, _: Tensor | None = None) -> Tensor:
+        y = F.linear(x, layer.weight, bias)
+        if not layer.lora_scale:
+            return y
+        return y + layer.lora_scale * F.linear(F.dropout(x, dropout, layer.training), layer.lora_A) @ layer.lora_B.T
+
+    def of_experts(adapter: StackAdapter, x: Tensor, sizes: Tensor) -> Tensor:
+        down = grouped_linear(F.dropout(x, dropout, adapter.training), adapter.lora_A, sizes)
+        return adapter.lora_scale * grouped_linear(down, adapter.lora_B.flatten(1, -2), sizes)
+
+    with patch.object(Linear, "_product", product), patch.object(StackAdapter, "forward", of_experts):
         yield
 
 

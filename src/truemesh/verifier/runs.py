@@ -56,7 +56,7 @@ def run_reference(trial: Trial, probed: int | None = None) -> Recording:
     job = in_folder(plain_job(trial.job, keeps_rows, trial.compares_load), trial, f"reference{probed or ''}")
     watch = Watch(trial, Comparison(trial.folder, True, 0, TOLERANCES[trial.dtype]), probed)
     whole = thresholds.NONE if job.source.small else {}
-    with _as_both_runs_are(watch), thresholds.using(whole), working_plainly(), plain_tasks(job):
+    with _as_both_runs_are(watch), thresholds.using(whole), working_plainly(job.source.lora), plain_tasks(job):
         engine, last = _engine(job, job.connect(), watch), probed or (trial.steps if trial.dtype == "float64" else 1)
         run_steps(replace(job, validation=None), engine, last, shown=False)
         if probed or not trial.plan.goes_to_the_end:
@@ -136,6 +136,8 @@ def _run_legs(job: Job, mesh: Mesh, watch: Watch) -> None:
             invariants.watching_the_head(watch.faults) if leg.start else nullcontext(),
         ):
             run_steps(job, engine := _engine(job, mesh, watch), min(leg.stop, probed or leg.stop), shown=False)
+        if job.settings.train.compile != "none":  # only the draws outside its graphs were noted
+            watch.dropout.draws.clear()
         if probed and probed <= leg.stop:
             return
     _read_back(job, engine, watch)
