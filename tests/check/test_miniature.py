@@ -92,6 +92,13 @@ def test_the_passes_stay_odd_and_stand_to_the_stages_as_they_did(tmp_path, batch
     assert small.micro_batches <= passes
 
 
+def test_as_many_ranks_have_an_empty_micro_batch_as_in_the_run(tmp_path):
+    keys = mesh_keys("dp_shard=3,train.reproducible=true,train.batch=40,train.micro_batch=1")
+    settings, source, _ = resolve_any_batch(read_recipe(None, keys))
+    small, _ = shrink(settings, source, settings.mesh, LOOP.scale, tmp_path)
+    assert 3 * small.micro_batches - small.train.batch == 2
+
+
 # Their values are a GPU's or inductor's, the format's or the model's own, or sizes of no tensor.
 _NO_THRESHOLDS = {
     "kernels": "peak cudnn delta_fla cpu_scan four_bit grouped places trials",

@@ -27,7 +27,7 @@ from truemesh.hf.trained import Trained
 from truemesh.kernels import delta_chunks, tiled
 from truemesh.kernels.attention import attend
 from truemesh.kernels.wide_sums import widen_sums
-from truemesh.layers import cache, head, lora, rope, router, vision
+from truemesh.layers import cache, head, linear, lora, rope, router, vision
 from truemesh.layers.branched_block import BranchedBlock
 from truemesh.layers.linear import Linear
 from truemesh.layers.mtp import MtpLayer
@@ -35,13 +35,15 @@ from truemesh.layers.router import Router
 from truemesh.layers.stacked import StackedExperts
 from truemesh.models import gpt_oss
 from truemesh.models.source import find_model
-from truemesh.optim import muon
+from truemesh.optim import muon, newton_schulz
 from truemesh.optim.adamw import AdamW
 from truemesh.optim.options import OptimOptions
 from truemesh.optim.schedule import LrSchedule
 from truemesh.parallel import blocks
 from truemesh.run import data, evaluation, loop, skipping, stopping
 from truemesh.run.folder import read_lines
+from truemesh.run.recipe import MeshTable
+from truemesh.run.resolving import resolve_any_batch
 from truemesh.run.tasks import reference
 from truemesh.run.tasks.distill import Distill
 from truemesh.run.tasks.grpo import Grpo
@@ -54,6 +56,7 @@ from truemesh.sampling import choice, sampler
 from truemesh.verifier import against_transformers
 from truemesh.verifier.narrowing import Narrowing
 from truemesh.verifier.random_weights import as_pretrained
+from truemesh.verifier.true_settings import fault_in_settings
 from truemesh.verifier.verify import verify
 
 
@@ -376,6 +379,30 @@ def the_experts_adapters_have_no_dropout(monkeypatch):
     instead(monkeypatch, StackedExperts, "add_adapter", lambda real, *given: real(*given[:-1]))
 
 
+def adapters_share_a_mask(monkeypatch):
+    def downs(x, layers):
+        dropped = F.dropout(x, layers[0].lora_dropout, layers[0].training)
+        return [F.linear(dropped, layer.lora_A) for layer in layers]
+
+    monkeypatch.setattr(linear, "shared_downs", downs)
+
+
+def the_first_update_is_off_policy(monkeypatch):
+    def loss(real, task, *given):
+        with patch.object(task, "is_on_policy", False):
+            return real(task, *given)
+
+    instead(monkeypatch, Grpo, "loss", loss)
+
+
+def muon_leaves_a_small_momentum_small(monkeypatch):
+    monkeypatch.setattr(newton_schulz, "_LEAST_NORM", 1e-5)
+
+
+def turns_are_rounded_down(monkeypatch):
+    instead(monkeypatch, MeshTable, "turns_for", lambda real, mesh, count: real(mesh, count - 1))
+
+
 def a_depth_swaps_its_inputs(monkeypatch):
     instead(monkeypatch, MtpLayer, "forward", lambda real, own, x, batch, embedded: real(own, x, batch, x, embedded))
 
@@ -429,6 +456,8 @@ SLOW_FAULTS = [
     (long_documents_are_cut_short_in_validation, {"data.hold_out": 0.1, "data.pack": False}, "Validation counts"),
     (dropout_ignores_the_seed, DROPOUT, "the same masks whatever train.seed"),
     (dropout_follows_the_product, DROPOUT, "step 1 .* the loss"),
+    (adapters_share_a_mask, DROPOUT, "dropout draws only"),
+    (the_first_update_is_off_policy, GRPO | {"train.dtype": "bfloat16"}, "In bfloat16: Tokens are clipped"),
     (
         the_experts_adapters_have_no_dropout,
         DROPOUT | {"model.name": "qwen3-moe-tiny", "lora.targets": ["experts"]},
@@ -503,6 +532,21 @@ def test_it_finds(monkeypatch, deep_model, plant, keys, message):
     plant(monkeypatch)
     difference = verify(recipe_of(deep_model | keys, ""), locate=False).first_difference
     assert re.search(message, difference or ""), difference
+
+
+@pytest.mark.parametrize(
+    ("plant", "layout", "message"),
+    [
+        (muon_leaves_a_small_momentum_small, "optim.kind=muon,train.dtype=bfloat16", "Muon's update is not"),
+        (muon_leaves_a_small_momentum_small, "optim.kind=muon,train.dtype=float64", "Muon's update is not"),
+        (turns_are_rounded_down, "dp_shard=3,train.reproducible=true,train.batch=4,train.micro_batch=1", "for 3 of"),
+    ],
+)
+def test_the_true_settings_are_held_to_rules(monkeypatch, plant, layout, message):
+    resolved = resolve_any_batch(recipe_of({"model.name": "llama-tiny"}, layout))
+    assert fault_in_settings(*resolved) is None
+    plant(monkeypatch)
+    assert message in fault_in_settings(*resolved)
 
 
 @pytest.mark.slow
@@ -598,6 +642,7 @@ def faults_of(code, module=blocks):
             "torch.embedding(x.view(2, 2).requires_grad_(), torch.arange(2))",
             "An embedding's gradient is summed in torch.bfloat16",
         ),
+        ("torch.nn.Parameter(x.view(2, 2)) + x.view(2, 2)", "An update is added to a weight in torch.bfloat16"),
         ("1 + x", "A constant is added to a weight in torch.bfloat16"),
         ("torch.layer_norm(x, [4], x)", "A norm's gradient is summed over the tokens in torch.bfloat16"),
         ("for _ in range(4): x.zero_().add_(x)", None),

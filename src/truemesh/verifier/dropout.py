@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from truemesh import _torch
 from truemesh._torch import tracing as torch_tracing
 from truemesh.console import warn
+from truemesh.layers.linear import Linear
+from truemesh.layers.stacked import StackAdapter
 
 _DROPOUTS = [name for name in dir(torch.nn.functional) if "dropout" in name and name[0] != "_"]
 
@@ -38,6 +40,22 @@ class Dropout:
     def replaced(self) -> Iterator[None]:
         with _torch.replacing_functions({name: self._stand_in(name) for name in _DROPOUTS}):
             yield
+
+    @contextmanager
+    def counting(self, model: nn.Module, faults: list[str]) -> Iterator[None]:
+        """Each use of an adapter must draw a mask of its own."""
+        uses, before = list[bool](), len(self.draws)
+
+        def count(layer: nn.Module, *_: object) -> None:
+            uses.append(bool(layer.lora_scale and layer.training))
+
+        with ExitStack() as hooks:
+            for layer in model.modules():
+                if isinstance(layer, Linear | StackAdapter) and layer.lora_dropout:
+                    hooks.enter_context(layer.register_forward_hook(count))
+            yield
+        if (masks := len(self.draws) - before) < sum(uses):
+            faults.append(f"Adapters are used {sum(uses)} times in a step, and dropout draws only {masks} masks")
 
     def _stand_in(self, name: str) -> Callable[..., Tensor]:
         is_on_by_default = "alpha" not in name

@@ -138,14 +138,14 @@ def _muon_step(muon: Muon, lr_scale: float, is_sound: Tensor, excess: Tensor | N
         # A fused weight has its parts' rows in turn, for each head.
         sizes = [*(shard.declaration.parts or update.shape[-2:-1])]
         parts = update.unflatten(-2, (-1, sum(sizes))).split(sizes, -2)
-        update = torch.cat([_orthogonal(part.flatten(-3, -2)).view(part.shape) for part in parts], -2).view(grad.shape)
+        update = torch.cat([orthogonal(part.flatten(-3, -2)).view(part.shape) for part in parts], -2).view(grad.shape)
         lr = group.lr * lr_scale
         shard.tensor.mul_(1 - lr * group.weight_decay).sub_(lr * update)
 
 
-def _orthogonal(x: Tensor) -> Tensor:
+def orthogonal(x: Tensor) -> Tensor:
     if x.shape[-2] > x.shape[-1]:
-        return _orthogonal(x.mT).mT.contiguous()
+        return orthogonal(x.mT).mT.contiguous()
     x = x / x.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7)
     for _ in range(5):
         gram = x @ x.mT

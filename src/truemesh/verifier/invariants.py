@@ -76,9 +76,11 @@ def faults_in_order(rows: Rows, count: int, is_shuffled: bool) -> list[str]:
     return []
 
 
-def faults_in_samples(metrics: Mapping[str, Tensor]) -> list[str]:
+def faults_in_samples(metrics: Mapping[str, Tensor], task: str, is_rounded: bool) -> list[str]:
     """Of a step on samples of the present weights."""
-    gap = float(metrics.get("sampler_gap", 0))
+    if task == "grpo" and float(metrics.get("clipped", 0)):
+        return ["Tokens are clipped in the first update on their samples"]
+    gap = 0.0 if is_rounded else float(metrics.get("sampler_gap", 0))
     return [f"The sampler's log-probabilities are {gap:.1e} from those of training"] * (gap > _LIMIT)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from truemesh._torch import tracing
 from truemesh.console import warn
@@ -115,6 +115,8 @@ class Narrowing(tracing.DispatchMode):
             return "Whole numbers are held"
         if name in ("add", "sub", "rsub") and result.ndim == 1 and any(type(each) in (int, float) for each in args[:2]):
             return "A constant is added to a weight"
+        if name in _ADDS and result.ndim > 1 and isinstance(args[0], nn.Parameter) and args[0].shape == result.shape:
+            return "An update is added to a weight"
         if name in ("zero", "fill", "copy"):
             self.terms.pop(result.untyped_storage(), None)
         if name in _ZEROS:

@@ -104,10 +104,11 @@ def shrink(
     train, data, optim, vocab_size = small.train, small.data, small.optim, text_of(model.config)["vocab_size"]
     small.mesh, data.seq_len, data.max_pixels = mesh, _seq_len(settings, mesh, scale.tokens), None
     train.micro_batch = min(settings.train.micro_batch, scale.micro_batch)
-    train.batch = _passes(settings, mesh, scale) * train.micro_batch * mesh.data_ranks
-    # Only a reproducible run's may fail to divide.
-    if mesh.data_ranks > 1 and settings.train.batch // settings.train.micro_batch % settings.mesh.data_ranks:
-        train.batch -= train.micro_batch
+    passes = _passes(settings, mesh, scale)
+    # Only a reproducible run has data ranks whose last micro-batch is empty.
+    empty = -(settings.train.batch // settings.train.micro_batch) % settings.mesh.data_ranks
+    empty = min(empty, mesh.data_ranks - 1, empty if passes > 1 else 1)
+    train.batch = (passes * mesh.data_ranks - empty) * train.micro_batch
     train.device, train.compiler = "cpu", "aot_eager" if train.compile != "none" else train.compiler
     # A large step shows a wrong update. The epsilon keeps Adam from blowing rounding noise up to such a step.
     optim.lr, optim.eps, optim.clip = 1e-2, max(optim.eps, 1e-6), optim.clip and _CLIP

@@ -294,6 +294,8 @@ def _job(settings: Settings, source: ModelSource, plan: Plan, validates: bool) -
     settings = settings.changed("optim", warmup=min(settings.optim.warmup, max(2, steps // 3), steps - 1))
     if plan.dtype == "bfloat16":  # Adam's first step is a gradient's sign, which a rounding may flip
         settings = settings.changed("optim", lr=settings.optim.lr / 10)
+        # So narrow that it shows if the sampler's rounding is taken for a change of the policy.
+        settings = settings.changed("grpo", clip=1e-6, clip_high=1e-6) if settings.task == "grpo" else settings
     if settings.train.recompute == "auto":
         settings = settings.changed("train", block_modes=modes_in_turn(model))
     settings = settings.changed("checkpoint", every=max(1, steps // 3), copy_to="")

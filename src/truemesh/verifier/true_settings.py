@@ -14,6 +14,7 @@ from truemesh.models.source import ModelSource
 from truemesh.run.settings import Settings
 from truemesh.spmd import Mesh
 from truemesh.verifier.comparison import TOLERANCES
+from truemesh.verifier.precision import faults_in_muon
 
 _LIMIT = TOLERANCES["float64"].limit
 _RATES = 10_000
@@ -21,7 +22,11 @@ _RATES = 10_000
 
 def fault_in_settings(settings: Settings, source: ModelSource, model: Model) -> str | None:
     """`model` is the source's, on one device."""
-    faults = [*_faults_in_schedule(settings)]
+    faults, train = [*_faults_in_schedule(settings)], settings.train
+    if (rows := settings.micro_batches * train.micro_batch * settings.mesh.data_ranks) < train.batch:
+        faults.append(f"The ranks' micro-batches have room for {rows} of a step's {train.batch} rows.")
+    if settings.optim.kind == "muon":
+        faults += faults_in_muon(train.dtype)
     if is_of_family(source.config):  # other code names its modules as it likes
         faults += _faults_in_parameters(settings, source, model)
     return faults[0] if faults else None

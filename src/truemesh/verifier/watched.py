@@ -81,7 +81,9 @@ class WatchedEngine(RankEngine):
                 return super().forward_backward(batches, loss)
         watch.dropout.now = watch.leg, number
         try:
-            totals = super().forward_backward(batches, loss)
+            # Hooks do not run inside a compiled block.
+            with watch.dropout.counting(self.model, watch.faults) if self.options.compile == "none" else nullcontext():
+                totals = super().forward_backward(batches, loss)
         finally:
             watch.dropout.now = None
         if number == 1 and self.options.dtype == torch.bfloat16 and len(self.pending) == 1:
@@ -111,8 +113,8 @@ class WatchedEngine(RankEngine):
         see("updated weights", self._weights())
         if watch.trial.dtype != "float64":
             see("moments", self._moments())
-        if watch.trial.dtype == "float64" and (number - 1) % watch.trial.job.settings.grpo.updates == 0:
-            watch.faults += invariants.faults_in_samples(metrics)
+        if (number - 1) % (settings := watch.trial.job.settings).grpo.updates == 0:
+            watch.faults += invariants.faults_in_samples(metrics, settings.task, self.is_rounded)
         if before is not None:
             watch.faults += [
                 f"Step {number} is not to be applied, and changes {key}"
