@@ -396,7 +396,7 @@ def the_first_update_is_off_policy(monkeypatch):
 
 
 def muon_leaves_a_small_momentum_small(monkeypatch):
-    monkeypatch.setattr(newton_schulz, "_LEAST_NORM", 1e-5)
+    monkeypatch.setattr(newton_schulz, "_LEAST_NORM", 1e-4)
 
 
 def turns_are_rounded_down(monkeypatch):

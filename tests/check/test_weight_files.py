@@ -1,4 +1,4 @@
-"""`verify` works a few values of a model's quantised files out by itself."""
+"""`verify` works a few values of a model's quantised files out by itself, and has transformers read plain ones."""
 
 import json
 
@@ -7,9 +7,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests import fixtures
-from tests.check.test_verify import instead
+from tests.check.test_verify import instead, recipe_of
 from truemesh.hf import tensors
+from truemesh.hf.pretrained import Pretrained
 from truemesh.models.source import find_model
+from truemesh.verifier import true_weights
+from truemesh.verifier.gaps import NotCovered
+from truemesh.verifier.verify import verify
 from truemesh.verifier.weight_files import fault_in_slices
 
 
@@ -41,3 +45,29 @@ def test_a_wrong_scale_is_found(tmp_path, monkeypatch, quantised, block):
     assert fault_in_slices(find_model(str(tmp_path))) is None
     instead(monkeypatch, tensors, "_as_factors", lambda real, scales: 2 * real(scales))
     assert "not dequantised as its format says" in fault_in_slices(find_model(str(tmp_path)))
+
+
+@pytest.mark.parametrize("name", fixtures.CONFIGS)
+def test_files_are_read_as_transformers_reads_them(tmp_path, name):
+    fixtures.save_model(tmp_path, fixtures.CONFIGS[name])
+    assert true_weights.fault_in_reading(find_model(str(tmp_path))) is None
+
+
+def test_verify_finds_that_the_models_own_files_are_misread(tmp_path, monkeypatch):
+    def load_weights(real, pretrained, pieces):
+        real(pretrained, pieces)
+        if min(pretrained.paths).parent == tmp_path and (piece := pieces.get("model.norm.weight")):
+            piece.values.mul_(1.001)
+
+    fixtures.save_model(tmp_path, fixtures.CONFIGS["llama"])
+    instead(monkeypatch, Pretrained, "load_weights", load_weights)
+    verdict = verify(recipe_of({"model.name": str(tmp_path), "data.seq_len": 32}, ""))
+    assert "are not read as transformers reads them" in verdict.first_difference
+    assert not verdict.blames_layout
+
+
+def test_a_large_models_files_are_not_covered(tmp_path, monkeypatch):
+    fixtures.save_model(tmp_path, fixtures.CONFIGS["llama"])
+    monkeypatch.setattr(true_weights, "_MOST_PARAMETERS", 1000)
+    with pytest.raises(NotCovered, match="they have more than"):
+        true_weights.fault_in_reading(find_model(str(tmp_path)))

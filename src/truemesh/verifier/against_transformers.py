@@ -23,12 +23,13 @@ from truemesh.data.images import ImageFormat
 from truemesh.engine import RankEngine
 from truemesh.errors import first_line
 from truemesh.hf.export import export
+from truemesh.layers.model import Model
 from truemesh.layers.mtp import is_mtp
 from truemesh.layers.router import ROUTING_BIAS
 from truemesh.models.custom import is_of_family
 from truemesh.models.fallback.config import quietly
 from truemesh.models.fallback.float64 import in_float64
-from truemesh.models.family import text_of
+from truemesh.models.family import Family, text_of
 from truemesh.models.registry import family_of
 from truemesh.models.source import ModelSource
 from truemesh.parallel.shard import Piece
@@ -65,7 +66,7 @@ def fault_against_transformers(trial: Trial) -> str | None:
         export(merged(checkpoint), folder, torch.float64, exports.bytes_of_a_file(job.source))
     rows, form = _rows(job), job.source.image_format(None)
     try:
-        with quietly(), _without_progress_bars(), in_float64():
+        with silently(), in_float64():
             loss, lacking = _run_in_transformers(folder, [*itertools.chain(*rows)], form)
     except _OtherShape as error:
         return f"{_DIFFERS}, which expects another shape of {error} than the export has."
@@ -127,17 +128,17 @@ def _with_whole_images(job: Job) -> Iterator[Document]:
                 yield document
 
 
-def _run_in_transformers(folder: Path, documents: list[Document], form: ImageFormat | None) -> tuple[Tensor, set[str]]:
-    """Each document is a row. Returns the loss and the weights that it lacks, and saves the gradients as a model."""
+def load(folder: Path, has_images: bool) -> tuple[Any, set[str]]:
+    """transformers' model, in float64, and the weights that it does not find."""
     import transformers
 
-    auto: Any = transformers.AutoModelForImageTextToText if form else transformers.AutoModelForCausalLM
+    auto: Any = transformers.AutoModelForImageTextToText if has_images else transformers.AutoModelForCausalLM
     config = transformers.AutoConfig.from_pretrained(folder)
     text = config.get_text_config()
     if hasattr(text, "chunk_size"):  # Mamba's, which takes memory by its square and leaves the result as it is
         text.chunk_size = _MAMBA_CHUNK
     for key in ("vision_config", "audio_config"):
-        if not form and (tower := getattr(config, key, None)):
+        if not has_images and (tower := getattr(config, key, None)):
             tower.num_hidden_layers = 0  # truemesh does not run it, so it has its true size
     # Its fused attention has no softcap, and its grouped matmul no float64.
     ways = {"attn_implementation": "eager"} if getattr(text, "attn_logit_softcapping", None) else {}
@@ -150,6 +151,14 @@ def _run_in_transformers(folder: Path, documents: list[Document], form: ImageFor
     for name, bias in model.state_dict(keep_vars=True).items():
         if name.endswith(ROUTING_BIAS):  # some versions give a closed group a score of 0, and need the others above it
             bias.data = bias.data.double() - bias.data.min()
+    return model, set(report["missing_keys"])
+
+
+def _run_in_transformers(folder: Path, documents: list[Document], form: ImageFormat | None) -> tuple[Tensor, set[str]]:
+    """Each document is a row. Returns the loss and the weights that it lacks, and saves the gradients as a model."""
+    import transformers
+
+    model, lacking = load(folder, bool(form))
     count, losses = sum(int((each.targets != NO_TARGET).sum()) for each in documents), []
     for _, group in itertools.groupby(documents, lambda each: id(each) if each.images else len(each.tokens)):
         alike = [*group]
@@ -162,14 +171,14 @@ def _run_in_transformers(folder: Path, documents: list[Document], form: ImageFor
     model.generation_config = transformers.GenerationConfig()  # it refuses to save some that it has read
     model.save_pretrained(folder / "gradients")
     shutil.copy(folder / "config.json", folder / "gradients")
-    return torch.stack(losses).sum().detach(), set(report["missing_keys"])
+    return torch.stack(losses).sum().detach(), lacking
 
 
 @contextmanager
-def _without_progress_bars() -> Iterator[None]:
+def silently() -> Iterator[None]:
     from transformers.utils import logging
 
-    with ExitStack() as stack:
+    with quietly(), ExitStack() as stack:
         if logging.is_progress_bar_enabled():
             stack.callback(logging.enable_progress_bar)
             logging.disable_progress_bar()
@@ -195,10 +204,14 @@ def _plain_engine(job: Job, checkpoint: Checkpoint) -> RankEngine:
     source = replace(job.source, mtp_weight=0.0, builder=replace(family, build=in_float64()(family.build)))
     engine = replace(job, settings=settings, checkpoint=checkpoint, source=source).build_engine(Mesh(), trains=False)
     engine.model.eval()
-    for router in () if family.has_routing_bias else engine.model.routers:
+    drop_own_routing_biases(engine.model, family)
+    return engine
+
+
+def drop_own_routing_biases(model: Model, family: Family) -> None:
+    for router in () if family.has_routing_bias else model.routers:
         for bias in router.buffers():
             bias.zero_()
-    return engine
 
 
 def _through_adapters(engine: RankEngine, source: ModelSource, of_merged: Mapping[str, Piece]) -> dict[str, Tensor]:

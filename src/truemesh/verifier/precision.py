@@ -13,11 +13,8 @@ from torch import Tensor
 
 from truemesh.batch import NO_TARGET, Batch
 from truemesh.engine import RankEngine
-from truemesh.optim import newton_schulz
 from truemesh.parallel.ranks import gather_objects
 from truemesh.spmd import R
-from truemesh.verifier.comparison import TOLERANCES
-from truemesh.verifier.formulas import orthogonal
 
 # Far above float32's rounding, and far below bfloat16's.
 _LIMIT = 2**-15
@@ -64,17 +61,6 @@ def faults_in_state(engine: RankEngine) -> list[str]:
     short = [key for key, piece in kept.items() if key.partition("/")[2] in trained and _is_bfloat16([piece.values])]
     short += [name for name, buffer in engine.model.saved_buffers().items() if buffer.dtype == torch.bfloat16]
     return [f"{key} has only bfloat16's precision" for key in short[:1]]
-
-
-def faults_in_muon(dtype: str) -> list[str]:
-    """A trial's rounded weights would hide a wrong update, and its momenta are all of one size."""
-    tolerance, generator = TOLERANCES[dtype], torch.Generator().manual_seed(0)
-    for size in (1e-7, 1e-4, 1e2):
-        momentum = size * torch.randn(1, 24, 64, dtype=torch.float64, generator=generator)
-        plain, own = orthogonal(momentum), newton_schulz.orthogonalised(momentum.to(getattr(torch, dtype)))
-        if not tolerance.size_of(own - plain) <= tolerance.limit * tolerance.size_of(plain):
-            return [f"In {dtype}, Muon's update is not that of its formula for a momentum of about {size:g}."]
-    return []
 
 
 def gradient_norm(engine: RankEngine) -> float:

@@ -5,16 +5,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
+import torch
+
+from truemesh.engine import RankEngine
+from truemesh.layers.linear import WholeLinear
 from truemesh.layers.lora import is_adapter
 from truemesh.layers.model import Model
 from truemesh.layers.mtp import is_mtp
+from truemesh.layers.parameter import constant
 from truemesh.layers.score import SCORE_WEIGHT
 from truemesh.models.custom import is_of_family
 from truemesh.models.source import ModelSource
+from truemesh.parallel.options import Options
 from truemesh.run.settings import Settings
 from truemesh.spmd import Mesh
 from truemesh.verifier.comparison import TOLERANCES
-from truemesh.verifier.precision import faults_in_muon
+from truemesh.verifier.formulas import orthogonal
 
 _LIMIT = TOLERANCES["float64"].limit
 _RATES = 10_000
@@ -26,7 +32,7 @@ def fault_in_settings(settings: Settings, source: ModelSource, model: Model) -> 
     if (rows := settings.micro_batches * train.micro_batch * settings.mesh.data_ranks) < train.batch:
         faults.append(f"The ranks' micro-batches have room for {rows} of a step's {train.batch} rows.")
     if settings.optim.kind == "muon":
-        faults += faults_in_muon(train.dtype)
+        faults += _faults_in_muon(settings)
     if is_of_family(source.config):  # other code names its modules as it likes
         faults += _faults_in_parameters(settings, source, model)
     return faults[0] if faults else None
@@ -42,6 +48,22 @@ def _faults_in_schedule(settings: Settings) -> Iterator[str]:
         share = min(1, step / peak) - fallen * (1 - optim.final_lr_ratio)
         if abs(schedule.scale(step) - share) > _LIMIT:
             yield f"Step {step} has {schedule.scale(step):.6g} of the learning rate, and should have {share:.6g}."
+
+
+def _faults_in_muon(settings: Settings) -> Iterator[str]:
+    """In the run's dtype, where a trial's update is too small beside its weights to be judged."""
+    dtype, generator = settings.train.dtype, torch.Generator().manual_seed(0)
+    options = Options(dtype=getattr(torch, dtype), reproducible=settings.train.reproducible)
+    tolerance, optim = TOLERANCES[dtype], settings.optim_options._replace(lr=1.0, overrides=())
+    for size in (1e-6, 1e-3, 1e2):
+        engine = RankEngine(Model({"layer": WholeLinear(Mesh(), 64, 24, constant(0))}, 0), Mesh(), options, optim)
+        (shard,), grad = engine.shards.values(), size * torch.randn(24, 64, dtype=torch.float64, generator=generator)
+        shard.parameter.grad = grad.to(shard.parameter.dtype, copy=True)
+        assert engine.optimizer
+        engine.optimizer.step(1.0, torch.tensor(True))
+        plain = -orthogonal(grad)
+        if not tolerance.size_of(shard.tensor - plain) <= tolerance.limit * tolerance.size_of(plain):
+            yield f"In {dtype}, Muon's update is not that of its formula for a gradient of about {size:g}."
 
 
 def _faults_in_parameters(settings: Settings, source: ModelSource, model: Model) -> Iterator[str]:

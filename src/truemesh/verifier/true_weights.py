@@ -1,0 +1,82 @@
+"""The model's own files, read by truemesh and by transformers. A miniature's are written as truemesh reads them."""
+
+import math
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from truemesh.console import console
+from truemesh.data.collate import collate
+from truemesh.data.documents import Document
+from truemesh.engine import RankEngine
+from truemesh.errors import InputError, first_line
+from truemesh.models.fallback.float64 import in_float64
+from truemesh.models.family import text_of
+from truemesh.models.registry import family_of
+from truemesh.models.source import ModelSource, find_model
+from truemesh.parallel.options import Options
+from truemesh.run.finding import TrainedSource, weights_of
+from truemesh.spmd import Mesh
+from truemesh.verifier import against_transformers
+from truemesh.verifier.comparison import TOLERANCES
+from truemesh.verifier.gaps import NotCovered
+
+# In float64, so many take about 3 GiB and a few seconds.
+_MOST_PARAMETERS = 150_000_000
+_TOKENS = 24
+
+
+def fault_in_reading(source: ModelSource) -> str | None:
+    """By the loss of one short text. Raises NotCovered."""
+    try:
+        ours, theirs = _losses(source)
+    except (InputError, NotCovered) as error:
+        cause = first_line(error).rstrip(".")
+        raise NotCovered(f"whether the files of {source.name} are read as transformers reads them: {cause}") from None
+    if math.isclose(ours, theirs, rel_tol=TOLERANCES["float64"].limit):
+        return None
+    return (
+        f"The files of {source.name} are not read as transformers reads them. "
+        f"A text has the loss {ours:.10g} here, and {theirs:.10g} there."
+    )
+
+
+def _losses(source: ModelSource) -> tuple[float, float]:
+    if isinstance(source, TrainedSource):
+        raise NotCovered("they are a run's or an adapter's")
+    with console.capture():  # the run says what there is to say of them
+        plain = find_model(str(source.folder))
+        if b'"quantization_config"' in plain.files["config.json"]:
+            raise NotCovered("they are quantised")
+        if sum(map(math.prod, plain.build(Mesh()).shapes().values())) > _MOST_PARAMETERS:
+            raise NotCovered(f"they have more than {_MOST_PARAMETERS // 10**6} million parameters")
+        form = plain.image_format(None)
+        text = np.setdiff1d(np.arange(text_of(plain.config)["vocab_size"]), [form.token] if form else [])
+        document = Document(*np.random.default_rng(0).choice(text, (2, _TOKENS)))
+        return _own_loss(plain, document), _loss_in_transformers(plain, document)
+
+
+def _own_loss(source: ModelSource, document: Document) -> float:
+    with in_float64():
+        model = source.build(Mesh()).requires_grad_(False)
+    pretrained = weights_of(source, model)
+    assert pretrained
+    engine = RankEngine(model, Mesh(), Options(dtype=torch.float64))
+    pretrained.load_weights(engine.state.pieces_of_weights())
+    against_transformers.drop_own_routing_biases(model, family_of(source.config))
+    with in_float64():
+        return engine.evaluate([collate([[document]], _TOKENS, Mesh(), source.image_format(None))]).loss / _TOKENS
+
+
+def _loss_in_transformers(source: ModelSource, document: Document) -> float:
+    assert source.folder
+    try:
+        with against_transformers.silently(), in_float64(), torch.no_grad():
+            model, lacking = against_transformers.load(source.folder, has_images=bool(source.image_format(None)))
+            logits = model(torch.from_numpy(document.tokens)[None], use_cache=False).logits[0]
+    except Exception as error:  # it may be too old for the model, or want kernels that need a GPU
+        raise NotCovered(f"it fails with {type(error).__name__}: {first_line(error)}") from None
+    if lacking:
+        raise NotCovered(f"it finds no {min(lacking)}")
+    return float(F.cross_entropy(logits, torch.from_numpy(document.targets)))
