@@ -24,7 +24,7 @@ from truemesh.data.mixture import Phase
 from truemesh.engine import RankEngine
 from truemesh.hf import export, tensors
 from truemesh.hf.trained import Trained
-from truemesh.kernels import delta_chunks, tiled
+from truemesh.kernels import convolution, delta_chunks, tiled
 from truemesh.kernels.attention import attend
 from truemesh.kernels.wide_sums import widen_sums
 from truemesh.layers import cache, head, linear, lora, rope, router, vision
@@ -686,6 +686,23 @@ def test_it_looks_into_a_kernels_backward(monkeypatch):
     with Narrowing(faults := []):
         attend(q, q, q, *[torch.arange(4)[None]] * 2).sum().backward()
     assert faults == [f"exp is worked out in torch.bfloat16, at {tiled.__file__}:1"]
+
+
+def test_a_kernel_must_not_write_into_a_cast(monkeypatch):
+    def backward():
+        x, weight = torch.ones(1, 4, 2).bfloat16(), torch.ones(2, 3).bfloat16()
+        with Narrowing(faults := []):
+            eval(compile("f(*given)", convolution.__file__, "eval"), {"f": kernel, "given": (x, x, weight, places)})
+        return faults
+
+    def taps(real, weight):
+        weight.float().mul_(2)
+        return real(weight)
+
+    kernel, places = convolution.convolve_backward, torch.arange(4)[None]
+    assert backward() == []
+    instead(monkeypatch, convolution, "_taps", taps)
+    assert backward()[0].startswith("The kernel convolve_backward is far")
 
 
 def test_other_code_is_warned_once_and_only_of_whole_numbers(capfd):

@@ -3,6 +3,7 @@
 So each op is held to rules, in kernels and in their backward too.
 """
 
+import operator
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 
 from truemesh._torch import tracing
 from truemesh.console import warn
+from truemesh.verifier.comparison import TOLERANCES
 
 _OURS = Path(__file__).parents[1]
 # These only hand on the ops that other code asks for.
@@ -33,6 +35,9 @@ _DELICATE = {
     *("sqrt", "cos", "sin", "cumsum", "cumprod", "mean", "topk", "sort", "linalg_solve_triangular"),
     "embedding_dense_backward",
 }
+# Those that are more than an op or two. Rounding moves their results by under 2%.
+_KERNELS = {"attention", "convolve", "delta_rule", "selective_scan"}
+_ROUNDED = TOLERANCES["bfloat16"]
 _PRODUCTS = {"mm", "addmm", "bmm", "matmul", "linear"}
 _ZEROS = {"zeros", "zeros_like", "new_zeros"}
 _ADDS = {"add", "addmm", "addcmul", "baddbmm", "index_add", "scatter_add"}
@@ -67,7 +72,10 @@ class Narrowing(tracing.DispatchMode):
         kwargs = kwargs or {}
         if op.namespace == "truemesh":
             with self:
-                return tracing.run_cpu_kernel(op, args, kwargs)
+                result = tracing.run_cpu_kernel(op, args, kwargs)
+            if op.overloadpacket.__name__.removesuffix("_backward") in _KERNELS and not self.has_found:
+                self._compare_with_float32(op, args, kwargs, result)
+            return result
         result = op(*args, **kwargs)
         if op is torch.ops.aten.native_layer_norm.default and result[0].dtype in _HALF and not self.has_found:
             self._report(f"A norm's gradient is summed over the tokens in {result[0].dtype}", warns=False)
@@ -85,6 +93,18 @@ class Narrowing(tracing.DispatchMode):
         elif result.dtype in _HALF and (what := self._imprecise(name, op, args, result)):
             self._report(f"{what} in {result.dtype}", warns=False)
         return result
+
+    def _compare_with_float32(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+        """A cast is a copy only in a narrow dtype, so a kernel may lose there what it writes into one."""
+        wide = [each.float() if getattr(each, "dtype", None) in _HALF else each for each in args]
+        if all(map(operator.is_, wide, args)):
+            return
+        results = [[each] if isinstance(each, Tensor) else each for each in (result, op(*wide, **kwargs))]
+        pairs = [(own, exact) for own, exact in zip(*results, strict=True) if own.numel()]
+        sizes = [float(exact.abs().max()) for _, exact in pairs]
+        for (own, exact), size in zip(pairs, sizes, strict=True):
+            if (own - exact).abs().max() > _ROUNDED.limit * max(size, _ROUNDED.floor * max(sizes)):
+                self._report(f"The kernel {op.overloadpacket.__name__} is far from its result in float32", warns=False)
 
     def _follow_rounding(self, given: Tensor, result: Tensor) -> None:
         """A value that is rounded only to be sent and widened again has lost its bits for nothing."""
