@@ -99,6 +99,14 @@ def test_as_many_ranks_have_an_empty_micro_batch_as_in_the_run(tmp_path):
     assert 3 * small.micro_batches - small.train.batch == 2
 
 
+def test_trained_tokens_lie_on_both_sides_of_a_slices_edge(tmp_path):
+    keys = mesh_keys("tp=3,lora.rank=2") | {"lora.tokens": ["w"]}
+    settings, source, _ = resolve_any_batch(read_recipe(None, keys))
+    _, small = shrink(settings, source, settings.mesh, LOOP.scale, tmp_path)
+    edge = len(small.build(Mesh(tp=3)).get_parameter("model.embed_tokens.weight"))
+    assert {edge - 1, edge} <= {*small.lora.tokens}
+
+
 # Their values are a GPU's or inductor's, the format's or the model's own, or sizes of no tensor.
 _NO_THRESHOLDS = {
     "kernels": "peak cudnn delta_fla cpu_scan four_bit grouped places trials",

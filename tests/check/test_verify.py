@@ -22,7 +22,7 @@ from truemesh.run.job import Job
 from truemesh.run.recipe_file import read_recipe
 from truemesh.spmd import I
 from truemesh.verifier import formulas, gaps
-from truemesh.verifier.dropout import Draw, fault_in
+from truemesh.verifier.dropout import Draw, Dropout, fault_in
 from truemesh.verifier.random_weights import as_pretrained
 from truemesh.verifier.verify import verify
 
@@ -196,6 +196,15 @@ def test_all_of_that_passes_without_a_fault(deep_model):
 )
 def test_what_a_miniature_must_keep_in_step_is_sound(deep_model, keys):
     assert verify(recipe_of(deep_model | keys, "")).first_difference is None
+
+
+def test_dropout_in_place_still_changes_its_input():
+    x = torch.tensor([-1.0, 1.0], requires_grad=True) * 1
+    with Dropout().replaced():
+        apart = torch.nn.functional.dropout(x, 0.5)
+        assert x.tolist() == [-1, 1]
+        torch.nn.functional.dropout(x, 0.5, inplace=True).sum().backward()
+    assert x.tolist() == apart.tolist() != [-1, 1]
 
 
 def test_ranks_must_not_share_their_masks():

@@ -66,7 +66,8 @@ class Dropout:
             if not torch.compiler.is_compiling():
                 self._note(input.device)
             # Like a mask, it may change places with a positive factor, and not with a sum or a matmul.
-            return torch.nn.functional.leaky_relu(input, 1 - p) * (1 - p / 2)
+            result = torch.nn.functional.leaky_relu(input.clone() if inplace else input, 1 - p) * (1 - p / 2)
+            return input.copy_(result) if inplace else result
 
         return bent
 

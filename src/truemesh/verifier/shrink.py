@@ -80,8 +80,10 @@ def small_source(settings: Settings, source: ModelSource, mesh: MeshTable, scale
     files = {name: each for name, each in files.items() if name not in (RECORD, *TOKENIZER_FILES * source.scores)}
     files["config.json"] = json.dumps(config).encode() if custom.is_custom(config) else config_file(config)
     size, lora = text_of(config)["vocab_size"], source.lora
-    if lora and lora.tokens:  # in the first, a middle and the last slice of the small vocabulary
-        lora = lora._replace(tokens=sorted({1 % size, size // 2, size - 1}))
+    if lora and lora.tokens:
+        # In the first, a middle and the last slice of the small vocabulary, and on both sides of an edge.
+        edge = -(-size // mesh.tp)
+        lora = lora._replace(tokens=sorted({1 % size, edge - 1, min(edge, size - 1), size // 2, size - 1}))
     small = replace(small, config=config, files=files, lora=lora)
     # Its few layers may all be among the frozen ones.
     trains = not small.freeze or any(parameter.requires_grad for parameter in small.build(Mesh()).parameters())
