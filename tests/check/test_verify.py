@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from tests.fixtures import mesh_keys
+from tests.fixtures import CONFIGS, mesh_keys
 from truemesh.checkpoint import saving
 from truemesh.engine import RankEngine
 from truemesh.hf import pretrained
@@ -187,15 +187,28 @@ def test_all_of_that_passes_without_a_fault(deep_model):
         {"lora.rank": 2, "model.tokenizer": "bytes", "model.new_tokens": ["<a>"]},
         {"lora.rank": 2, "lora.base": "bfloat16"},
         {"lora.rank": 2, "task": "reward", "model.tokenizer": "bytes", "model.new_tokens": ["<a>"]},
+        {
+            "model.name": "llama-tiny",
+            "lora.rank": 2,
+            "lora.tokens": ["w"],
+            "task": "distill",
+            "distill.teacher": "llama-tiny",
+        },
         pytest.param(
             {"model.name": "qwen3-vl-tiny", "task": "distill", "distill.teacher": "qwen3-vl-tiny"},
             marks=pytest.mark.slow,
         ),
     ],
-    ids=["new tokens", "rounded base", "reward model", "teacher with a tower"],
+    ids=["new tokens", "rounded base", "reward model", "taught tokens", "teacher with a tower"],
 )
 def test_what_a_miniature_must_keep_in_step_is_sound(deep_model, keys):
     assert verify(recipe_of(deep_model | keys, "")).first_difference is None
+
+
+def test_samples_that_end_at_long_ropes_context_are_trained_as_they_were_drawn(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS["phi3"]))
+    keys = {"model.name": str(tmp_path), "model.pretrained": False, "task": "grpo", "grpo.rewards": ["a:b"]}
+    assert verify(recipe_of(keys, "data.seq_len=32,grpo.max_tokens=10")).first_difference is None
 
 
 def test_dropout_in_place_still_changes_its_input():

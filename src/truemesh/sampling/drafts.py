@@ -27,6 +27,8 @@ class Sampling(NamedTuple):
     known_tokens: int | None = None
     # From the known tokens' logits to one token, in place of the usual draw. For one sample on one device.
     draw: Callable[[Tensor], int] | None = None
+    # False if training has a sample's last token only as a target. LongRoPE goes by the length of what is read.
+    reads_last_token: bool = True
 
 
 class Sample(NamedTuple):

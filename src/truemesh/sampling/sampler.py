@@ -221,4 +221,5 @@ class _Sampler:
         return is_valid and draft.goes_on(self.sampling)
 
     def _has_passed(self, draft: Draft, length: int) -> bool:
-        return len(self.prompts[draft.prompt].tokens) <= length < self._length(draft)
+        read = self._length(draft) - (not self.sampling.reads_last_token)
+        return len(self.prompts[draft.prompt].tokens) <= length < read

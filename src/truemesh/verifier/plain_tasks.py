@@ -166,7 +166,9 @@ def _learn_from_teacher(task: Distill, step: int, batches: Sequence[Batch]) -> W
     keys = task.settings.distill
 
     def logits_of(head: Head, x: Tensor) -> Tensor:
-        return head.whole_logits(x.flatten(0, 1))
+        weight = head.weight if head.trained_ids is None else head.weight.index_add(0, head.trained_ids, head.lora_rows)
+        logits = F.linear(x.flatten(0, 1), weight)
+        return head.softcap * (logits / head.softcap).tanh() if head.softcap else logits
 
     def loss(taught: Tensor, targets: Tensor, head: Head, x: Tensor) -> Tensor:
         logits, has_target = logits_of(head, x), targets != NO_TARGET

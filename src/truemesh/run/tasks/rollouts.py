@@ -83,7 +83,9 @@ class Rollouts:
         keys, documents = self.keys, [prompt.documents[0] for prompt in prompts]
         seed = int.from_bytes(hashlib.sha256(repr((self.job.settings.train.seed, *occasion)).encode()).digest()[:7])
         form = self.job.rows.parts[0].corpus.image_format if any(each.images for each in documents) else None
-        sampling = Sampling(keys.max_tokens, keys.temperature, keys.top_p, seed, self.judging.ends)
+        sampling = Sampling(
+            keys.max_tokens, keys.temperature, keys.top_p, seed, self.judging.ends, reads_last_token=False
+        )
         groups = sample(self.engine, documents, keys.group, sampling, form)
         judged: list[Line] | str = []
         if self.is_first:
