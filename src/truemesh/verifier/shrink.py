@@ -10,6 +10,7 @@ from truemesh.batch import token_multiple
 from truemesh.data.images import default_processor_files
 from truemesh.data.tokenizer_files import TOKENIZER_FILES
 from truemesh.errors import InputError
+from truemesh.layers.parameter import share
 from truemesh.models import custom
 from truemesh.models.config import config_file, defining_keys
 from truemesh.models.fallback.trial import trial_of
@@ -82,7 +83,7 @@ def small_source(settings: Settings, source: ModelSource, mesh: MeshTable, scale
     size, lora = text_of(config)["vocab_size"], source.lora
     if lora and lora.tokens:
         # In the first, a middle and the last slice of the small vocabulary, and on both sides of an edge.
-        edge = -(-size // mesh.tp)
+        edge = share(size, mesh.tp)
         lora = lora._replace(tokens=sorted({1 % size, edge - 1, min(edge, size - 1), size // 2, size - 1}))
     small = replace(small, config=config, files=files, lora=lora)
     # Its few layers may all be among the frozen ones.
@@ -133,8 +134,8 @@ def _shrink_sampling(keys: GrpoTable, scale: Scale) -> None:
     # The run resumes between two updates.
     keys.updates = 3 if keys.updates > 1 else 1
     # So that both bounds of the ratio are met.
-    share = min(1.0, _RATIO_CLIP / keys.clip) if keys.clip and keys.updates > 1 else 1.0
-    keys.clip, keys.clip_high = share * keys.clip, keys.clip_high and share * keys.clip_high
+    factor = min(1.0, _RATIO_CLIP / keys.clip) if keys.clip and keys.updates > 1 else 1.0
+    keys.clip, keys.clip_high = factor * keys.clip, keys.clip_high and factor * keys.clip_high
     rewards = [random_rows.reward_of_ids, random_rows.reward_of_some][: max(1, len(keys.rewards))]
     keys.rewards = [f"{each.__module__}:{each.__name__}" for each in rewards]
     keys.weights = keys.weights[: len(rewards)]
