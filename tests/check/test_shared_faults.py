@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests import fixtures
 from tests.check.test_verify import instead, recipe_of
 from truemesh import engine
 from truemesh.batch import Batch
@@ -24,7 +25,7 @@ from truemesh.data.mixture import Phase
 from truemesh.engine import RankEngine
 from truemesh.hf import export, tensors
 from truemesh.hf.trained import Trained
-from truemesh.kernels import convolution, delta_chunks, tiled
+from truemesh.kernels import convolution, cpu_attention, delta_chunks, tiled
 from truemesh.kernels.attention import attend
 from truemesh.kernels.wide_sums import widen_sums
 from truemesh.layers import cache, head, linear, lora, rope, router, vision
@@ -427,6 +428,10 @@ def late_turns_count_from_zero(monkeypatch):
     instead(monkeypatch, Phase, "find", lambda real, phase, index: real(phase, min(index, 4096)))
 
 
+def the_kernel_in_cpp_has_another_scale(monkeypatch):
+    instead(monkeypatch, cpu_attention, "_run", lambda real, mask, scale, *rest: real(mask, 1.01 * scale, *rest))
+
+
 MTP = {"model.name": "deepseek-v3-tiny", "model.mtp_weight": 0.3}
 DROPOUT = {"lora.rank": 2, "lora.dropout": 0.1}
 GROUPS = [{"match": "*.10.*", "lr": 0.1}, {"match": "*mlp*", "weight_decay": 0.0}]
@@ -449,6 +454,7 @@ FAULTS = [
     (kept_samples_get_the_first_advantages, GRPO | {"grpo.drop_cut": True}, "the loss"),
 ]
 SLOW_FAULTS = [
+    (the_kernel_in_cpp_has_another_scale, {"train.compile": "blocks"}, "At step 4 .* the loss"),
     (chunks_losses_are_joined_end_to_end, {"task": "dpo", "train.micro_batch": 2}, "step 5 .* the loss"),
     (the_exported_config_lacks_its_nulls, {}, "config.json does not have the model's"),
     (late_documents_count_as_padding, {"data.seq_len": 420}, "With rows .* padding are not told apart"),
@@ -547,6 +553,14 @@ def test_the_true_settings_are_held_to_rules(monkeypatch, plant, layout, message
     assert fault_in_settings(*resolved) is None
     plant(monkeypatch)
     assert message in fault_in_settings(*resolved)
+
+
+@pytest.mark.slow
+def test_the_cache_must_not_outlive_longropes_switch(monkeypatch, tmp_path):
+    recipe = recipe_of(GRPO | {"model.name": str(fixtures.save_model(tmp_path, fixtures.CONFIGS["phi3"]))}, "")
+    assert verify(recipe).first_difference is None
+    monkeypatch.setattr(sampler._Sampler, "_can_step", lambda own, draft: draft.goes_on(own.sampling))
+    assert "the first difference is in" in verify(recipe, locate=False).first_difference
 
 
 @pytest.mark.slow

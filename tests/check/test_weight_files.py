@@ -1,6 +1,8 @@
 """`verify` works a few values of a model's quantised files out by itself, and has transformers read plain ones."""
 
 import json
+import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,9 +10,13 @@ from safetensors.torch import load_file, save_file
 
 from tests import fixtures
 from tests.check.test_verify import instead, recipe_of
-from truemesh.hf import tensors
+from tests.run.test_adapter_reading import written_by_peft
+from truemesh.hf import adapter_reading, tensors
 from truemesh.hf.pretrained import Pretrained
 from truemesh.models.source import find_model
+from truemesh.run.finding import find_source
+from truemesh.run.recipe import ModelTable
+from truemesh.run.setup import Setup
 from truemesh.verifier import true_weights
 from truemesh.verifier.gaps import NotCovered
 from truemesh.verifier.verify import verify
@@ -64,6 +70,42 @@ def test_verify_finds_that_the_models_own_files_are_misread(tmp_path, monkeypatc
     verdict = verify(recipe_of({"model.name": str(tmp_path), "data.seq_len": 32}, ""))
     assert "are not read as transformers reads them" in verdict.first_difference
     assert not verdict.blames_layout
+
+
+def taught_by(folder):
+    fixtures.save_model(folder, fixtures.CONFIGS["llama"])
+    keys = {"task": "distill", "model.name": str(folder), "distill.teacher": str(folder), "model.pretrained": False}
+    return recipe_of(keys | {"data.seq_len": 32, "lora.rank": 2, "lora.base": "bfloat16"}, "")
+
+
+def test_verify_reads_a_teacher_from_files(tmp_path):
+    verdict = verify(taught_by(tmp_path))
+    assert (verdict.first_difference, verdict.not_covered) == (None, [])
+
+
+def test_verify_finds_a_teacher_that_is_held_as_the_students_base_is(tmp_path, monkeypatch):
+    def build_frozen(setup, mesh):
+        return replace(setup, source=replace(setup.source, freeze=["*"])).build_engine(mesh, trains=False)
+
+    monkeypatch.setattr(Setup, "build_frozen", build_frozen)
+    assert "The teacher does not have" in verify(taught_by(tmp_path)).first_difference
+
+
+def test_an_adapter_is_held_to_peft(tmp_path, monkeypatch):
+    base = fixtures.save_model(tmp_path / "base", fixtures.CONFIGS["llama"])
+    written_by_peft(fixtures.opened(base), adapter := tmp_path / "adapter")
+    instead(monkeypatch, adapter_reading, "_scale", lambda real, *given: 1.01 * real(*given))
+    source = find_source(ModelTable(name=str(adapter)))
+    assert "are not read as transformers reads them" in true_weights.fault_in_reading(source)
+    monkeypatch.setitem(sys.modules, "peft", None)
+    with pytest.raises(NotCovered, match="it takes peft"):
+        true_weights.fault_in_reading(source)
+
+
+def test_slabs_must_be_those_of_the_whole(tmp_path, monkeypatch):
+    fixtures.save_model(tmp_path, fixtures.CONFIGS["llama"])
+    monkeypatch.setattr(Pretrained, "reader_of_slabs", lambda _: lambda pieces: None)
+    assert "is not read as the whole is" in fault_in_slices(find_model(str(tmp_path)))
 
 
 def test_a_large_models_files_are_not_covered(tmp_path, monkeypatch):

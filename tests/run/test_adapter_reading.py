@@ -13,6 +13,10 @@ from tests.fixtures import opened, with_slow
 from truemesh.errors import InputError
 from truemesh.hf.export import export
 from truemesh.hf.whole_weights import WholeWeights
+from truemesh.run.finding import find_source
+from truemesh.run.recipe import ModelTable
+from truemesh.verifier.gaps import NotCovered
+from truemesh.verifier.true_weights import fault_in_reading
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 GROWN = fixtures.VOCABULARY + 2
@@ -69,6 +73,7 @@ def test_an_adapter_is_read_as_peft_runs_it(awkward, tmp_path, model, case):
     assert_read_as(adapted, tmp_path / "adapter", tmp_path / "merged")
     config = json.loads((tmp_path / "merged/config.json").read_text())
     parted = ("copies", "embedding's copy", "other rows", "on the tables", "grown copies")
+    assert fault_in_reading(find_source(ModelTable(name=str(tmp_path / "adapter")))) is None
     assert config["tie_word_embeddings"] == (model in ("llama", "qwen3.5-vision") and case not in parted)
 
 
@@ -82,6 +87,8 @@ def test_an_adapter_of_the_language_model_alone_in_an_older_file(awkward, tmp_pa
     torch.save(load_file(weights), weights.with_suffix(".bin"))
     weights.unlink()
     assert_read_as(adapted, tmp_path / "adapter", tmp_path / "merged")
+    with pytest.raises(NotCovered, match="missing adapter keys"):
+        fault_in_reading(find_source(ModelTable(name=str(tmp_path / "adapter"))))
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ from truemesh.run import skipping
 from truemesh.run.folder import Line
 from truemesh.run.tasks.reference import Reference, is_base
 from truemesh.sampling import Sampling, sampler
+from truemesh.sampling.drafts import Draft
 
 
 @contextmanager
@@ -45,6 +46,7 @@ def working_plainly(lora: Lora | None) -> Iterator[None]:
         patch.object(Router, "_report", _report_load),
         patch.object(engine, "balance", _balance),
         patch.object(sampler, "choose", _choose),
+        patch.object(sampler._Sampler, "_can_step", _can_step),
         patch.object(skipping, "Skipping", _Remembering),
         patch.multiple(Reference, sums=_reference_sums, compute_ahead=lambda *_: None, _as_it_started=_as_it_started),
         _adapting_plainly(lora.dropout) if lora else nullcontext(),
@@ -76,6 +78,12 @@ def _choose(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tenso
     shares = odds.cumsum(1) / odds.sum(1, keepdim=True)
     tokens = (shares[:, None, :-1] < uniforms[..., None]).sum(-1)
     return tokens, logprobs.gather(1, tokens)
+
+
+def _can_step(own: sampler._Sampler, draft: Draft) -> bool:
+    """Under LongRoPE a text is read anew for each token, until it is well past the switch."""
+    is_past = own._length(draft) > own.setting.short_context + 2 or not own.setting.short_context
+    return own.setting.has_cache and is_past and draft.goes_on(own.sampling)
 
 
 class _Remembering(skipping.Skipping):

@@ -25,7 +25,7 @@ from truemesh.spmd.checker.errors import ShardingError
 from truemesh.spmd.checker.mode import Checker
 from truemesh.verifier import thresholds
 from truemesh.verifier.trials import Trial, longest_row
-from truemesh.verifier.weight_files import has_weights, is_at_hand
+from truemesh.verifier.weight_files import is_at_hand, pretrained_models
 
 _OURS = Path(__file__).parents[1]
 # What types the step is no part of it.
@@ -59,12 +59,11 @@ def of_miniature(settings: Settings, source: ModelSource, first: Trial, lost_tra
         gaps.append("the code that inductor makes: the graphs were traced, and run op by op")
     if settings.data.seq_len > (longest := longest_row(settings, first.job.source)):
         gaps.append(f"tokens past the first {longest} of a row")
-    if settings.model.pretrained and source.folder and not is_at_hand(source):
-        gaps.append(f"reading the files of {source.name}, which were not downloaded")
-    if settings.model.pretrained and source.mxfp4:
-        gaps.append("loading MXFP4 files onto the ranks: the miniature's weights were drawn there")
-    if (teacher := task_class(settings)(settings).other_model()) and has_weights(teacher):
-        gaps.append(f"loading {teacher.name}: its miniature's weights were drawn")
+    for each in pretrained_models(settings, source):
+        if not is_at_hand(each):
+            gaps.append(f"reading the files of {each.name}, which were not downloaded")
+        if each.mxfp4:
+            gaps.append(f"loading the MXFP4 files of {each.name} onto the ranks: its miniature's weights were drawn")
     return gaps + _code_left_out(settings, source, first)
 
 

@@ -1,7 +1,7 @@
 """What must hold of a run by itself. One device would break these as the layout does."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -14,6 +14,8 @@ from truemesh.data.rows import Rows
 from truemesh.engine import RankEngine
 from truemesh.layers import head
 from truemesh.parallel.shard import Piece
+from truemesh.run.job import Job
+from truemesh.run.tasks.distill import Distill
 from truemesh.run.tasks.rollouts import Rollouts
 from truemesh.sampling import sampler
 from truemesh.sampling.drafts import Draft
@@ -92,6 +94,24 @@ def faults_in_frozen(saved: Mapping[str, Piece], loaded: Mapping[str, Tensor]) -
         if (piece := saved.get(WEIGHTS + name))
         and not torch.allclose(piece.values.double(), values.double(), 1e-5, 1e-7)
     ][:1]
+
+
+@contextmanager
+def watching_the_teacher(faults: list[str], weights: Mapping[str, Tensor]) -> Iterator[None]:
+    """It has the `weights` of its files, in the dtype that the run computes in."""
+    plainly = Distill.start
+
+    def start(task: Distill, job: Job, engine: RankEngine, poll: Callable[[], object]) -> None:
+        plainly(task, job, engine, poll)
+        for name, piece in task.teacher.state.pieces_of_weights().items():
+            if name in weights:
+                held, wanted = (each.to(engine.options.dtype) for each in (piece.values, weights[name][piece.box]))
+                if not torch.equal(held, wanted):
+                    faults.append(f"The teacher does not have {name} as its files do")
+                    return
+
+    with patch.object(Distill, "start", start):
+        yield
 
 
 @contextmanager

@@ -66,7 +66,7 @@ def drawing_rough(has_outliers: bool, is_for_rounding: bool) -> Iterator[None]:
         yield
 
 
-def _roughen(pieces: Mapping[str, Piece], stream: str = "rough") -> None:
+def _roughen(pieces: Mapping[str, Piece], stream: str) -> None:
     for name, piece in pieces.items():
         piece.values.add_(_noise(piece, min(0.2, piece.shape[-1] ** -0.5), f"{stream} {name}"))
         if name.endswith(".A_log"):  # every other head
@@ -102,7 +102,12 @@ def router_weights(model: Model) -> list[str]:
 
 
 def as_pretrained(
-    source: ModelSource, folder: Path, is_for_rounding: bool, held_in: torch.dtype | None, has_new_token: bool
+    source: ModelSource,
+    folder: Path,
+    is_for_rounding: bool,
+    held_in: torch.dtype | None = None,
+    has_new_token: bool = False,
+    stream: str = "rough",
 ) -> tuple[ModelSource, dict[str, Tensor]]:
     """Writes rough weights as a Hugging Face folder. Returns the model that reads it, and what that should read.
 
@@ -116,7 +121,7 @@ def as_pretrained(
     pieces = {name: piece for name, piece in pieces.items() if has_bias or not name.endswith(ROUTING_BIAS)}
     # Outside a family, a buffer may be a mask or a table, which must stay as it is.
     learnt = {name: piece for name, piece in pieces.items() if name in engine.shards or name.endswith(ROUTING_BIAS)}
-    _roughen(pieces if is_of_family(source.config) else learnt)
+    _roughen(pieces if is_of_family(source.config) else learnt, stream)
     _calm(pieces if is_for_rounding else {})
     weights = {name: piece.values for name, piece in pieces.items()}
     for name in router_weights(engine.model) if is_for_rounding else ():

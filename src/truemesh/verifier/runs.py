@@ -15,6 +15,7 @@ import torch
 from truemesh.checkpoint.reading import Checkpoint, newest_checkpoint, open_checkpoint, saved_steps
 from truemesh.checkpoint.saving import Saver
 from truemesh.errors import SharedRunError
+from truemesh.kernels import cpp
 from truemesh.models.custom import is_custom
 from truemesh.parallel.ranks import gather_objects
 from truemesh.run.folder import RunFolder, read_lines
@@ -94,6 +95,7 @@ def run_layout(trial: Trial, probed: int | None, folder: str) -> Outcome | None:
         try:
             with (
                 Narrowing(watch.faults) if watches_dtypes else nullcontext(),
+                invariants.watching_the_teacher(watch.faults, trial.teachers_weights),
                 (invariants.watching_the_sampler if draws_once else invariants.watching_validations)(watch.faults),
             ):
                 _run_legs(job, mesh, watch)
@@ -132,6 +134,7 @@ def _run_legs(job: Job, mesh: Mesh, watch: Watch) -> None:
         of_picks = thresholds.WITHOUT_PICKS if job.has_examples and leg.thresholds == thresholds.MOST else {}
         with (
             thresholds.using(leg.thresholds, of_packing if leg.thresholds else {}, of_picks),
+            cpp.allowed() if watch.trial.builds_kernels and not leg.thresholds else nullcontext(),
             _holding_back_the_writer(watch),
             invariants.watching_the_head(watch.faults) if leg.start else nullcontext(),
         ):

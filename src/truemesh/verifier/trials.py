@@ -25,6 +25,7 @@ from truemesh.parallel.options import Options
 from truemesh.run.job import Job, new_job
 from truemesh.run.recipe import MeshTable
 from truemesh.run.settings import Settings
+from truemesh.run.setup import Setup, find_weights
 from truemesh.run.tasks.answers import AnswersTask
 from truemesh.run.tasks.finding import task_class
 from truemesh.run.tasks.samples import SamplesTask
@@ -144,6 +145,10 @@ class Trial:
     has_reference: bool = True
     # Of the experts. One trial does not, so that one device may read a shared prompt anew for each answer.
     compares_load: bool = True
+    # As `weights`, of a teacher.
+    teachers_weights: Mapping[str, Tensor] = field(default_factory=dict)
+    # Whether the real run has the kernels in C++, which a miniature, with no inductor, would not choose.
+    builds_kernels: bool = False
 
     @property
     def dtype(self) -> str:
@@ -258,7 +263,22 @@ def _small_trial(settings: Settings, source: ModelSource, mesh: MeshTable, plan:
     rows = VariedRows(job.rows.parts, job.rows.phases, small.train.batch, mesh.data_ranks, small.data.pack, plan.steps)
     # Only the loop also validates before its first step.
     job = replace(job, rows=rows, is_validated=not plan.goes_to_the_end)
-    return Trial(plan, job, folder, weights, not plan.is_scripted, compares_load)
+    train = settings.train
+    builds_kernels = settings.options.builds_kernels and train.device == "cpu" and train.dtype != "bfloat16"
+    trial = Trial(plan, job, folder, weights, not plan.is_scripted, compares_load, builds_kernels=builds_kernels)
+    return trial if plan.scale.is_wide else _with_teachers_files(trial)
+
+
+def _with_teachers_files(trial: Trial) -> Trial:
+    job, true = trial.job, trial.job.new_task().other_model()
+    if not (isinstance(job.prepared, Setup) and true and has_weights(true)) or true.mxfp4:
+        return trial
+    folder, is_rounded = trial.folder / "teacher", trial.dtype != "float64"
+    source, weights = as_pretrained(job.prepared.source, folder, is_rounded, stream="teacher")
+    with console.capture():
+        pretrained = find_weights(job.prepared.settings, source, source.build(Mesh()))
+    teacher = replace(job.prepared, source=source, pretrained=pretrained)
+    return replace(trial, job=replace(job, prepared=teacher), teachers_weights=weights)
 
 
 def _layers_for_all_kinds(settings: Settings, source: ModelSource, mesh: MeshTable) -> int:

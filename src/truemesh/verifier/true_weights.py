@@ -1,6 +1,10 @@
-"""The model's own files, read by truemesh and by transformers. A miniature's are written as truemesh reads them."""
+"""A model's own files, read by truemesh and by transformers. A miniature's are written as truemesh reads them."""
 
+import importlib.util
 import math
+import warnings
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +20,8 @@ from truemesh.models.family import text_of
 from truemesh.models.registry import family_of
 from truemesh.models.source import ModelSource, find_model
 from truemesh.parallel.options import Options
-from truemesh.run.finding import TrainedSource, weights_of
+from truemesh.run.finding import TrainedSource, find_source, weights_of
+from truemesh.run.recipe import ModelTable
 from truemesh.spmd import Mesh
 from truemesh.verifier import against_transformers
 from truemesh.verifier.comparison import TOLERANCES
@@ -43,11 +48,11 @@ def fault_in_reading(source: ModelSource) -> str | None:
 
 
 def _losses(source: ModelSource) -> tuple[float, float]:
-    if isinstance(source, TrainedSource):
-        raise NotCovered("they are a run's or an adapter's")
+    if isinstance(source, TrainedSource) and source.checkpoint:
+        raise NotCovered("they are a run's")
     with console.capture():  # the run says what there is to say of them
-        plain = find_model(str(source.folder))
-        if b'"quantization_config"' in plain.files["config.json"]:
+        plain = find_source(ModelTable(name=str(source.folder)))
+        if b'"quantization_config"' in _base_of(plain).files["config.json"]:
             raise NotCovered("they are quantised")
         if sum(map(math.prod, plain.build(Mesh()).shapes().values())) > _MOST_PARAMETERS:
             raise NotCovered(f"they have more than {_MOST_PARAMETERS // 10**6} million parameters")
@@ -55,6 +60,13 @@ def _losses(source: ModelSource) -> tuple[float, float]:
         text = np.setdiff1d(np.arange(text_of(plain.config)["vocab_size"]), [form.token] if form else [])
         document = Document(*np.random.default_rng(0).choice(text, (2, _TOKENS)))
         return _own_loss(plain, document), _loss_in_transformers(plain, document)
+
+
+def _base_of(source: ModelSource) -> ModelSource:
+    """Of an adapter. Any other model is its own."""
+    if isinstance(source, TrainedSource) and source.adapter and source.adapter.base_name:
+        return find_model(source.adapter.base_name)
+    return source
 
 
 def _own_loss(source: ModelSource, document: Document) -> float:
@@ -70,13 +82,33 @@ def _own_loss(source: ModelSource, document: Document) -> float:
 
 
 def _loss_in_transformers(source: ModelSource, document: Document) -> float:
-    assert source.folder
+    base = _base_of(source)
+    folder = base.fetch_weights()
+    assert folder and source.folder
+    if base is not source and not importlib.util.find_spec("peft"):
+        raise NotCovered("it takes peft to open an adapter, and that is not installed")
     try:
-        with against_transformers.silently(), in_float64(), torch.no_grad():
-            model, lacking = against_transformers.load(source.folder, has_images=bool(source.image_format(None)))
-            logits = model(torch.from_numpy(document.tokens)[None], use_cache=False).logits[0]
+        with against_transformers.silently(), torch.no_grad():
+            with in_float64():
+                model, lacking = against_transformers.load(folder, has_images=bool(source.image_format(None)))
+            if base is not source:
+                model = _with_adapter(model, source.folder, text_of(source.config)["vocab_size"])
+            with in_float64():
+                logits = model(input_ids=torch.from_numpy(document.tokens)[None], use_cache=False).logits[0]
     except Exception as error:  # it may be too old for the model, or want kernels that need a GPU
         raise NotCovered(f"it fails with {type(error).__name__}: {first_line(error)}") from None
     if lacking:
         raise NotCovered(f"it finds no {min(lacking)}")
     return float(F.cross_entropy(logits, torch.from_numpy(document.targets)))
+
+
+def _with_adapter(model: Any, folder: Path, vocab_size: int) -> Any:
+    import peft
+
+    if vocab_size != model.config.get_text_config().vocab_size:
+        model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        # An adapter of a multimodal model's language model alone has other names, and peft would go on without it.
+        warnings.filterwarnings("error", ".*missing adapter keys")
+        return peft.PeftModel.from_pretrained(model, folder, torch_device="cpu").eval()

@@ -32,7 +32,7 @@ from truemesh.verifier.stopping import run_scripted
 from truemesh.verifier.trials import LOOP, Trial, full_trial, small_trials
 from truemesh.verifier.true_settings import fault_in_settings
 from truemesh.verifier.true_weights import fault_in_reading
-from truemesh.verifier.weight_files import fault_in_slices, has_weights, is_at_hand
+from truemesh.verifier.weight_files import fault_in_slices, is_at_hand, pretrained_models
 
 _SHRUNK_SECONDS = 120
 _NOT_THE_MESH = (
@@ -88,12 +88,12 @@ def verify(
         shrunk = changes(settings, source, first.job.settings, first.job.source)
         note("Shrunk " + "; ".join(shrunk))
         difference = runner.first_difference([first]) or runner.first_difference(trials)
-        has_files = settings.model.pretrained and is_at_hand(source) and has_weights(source)
-        if not difference and has_files:
-            difference = _of_layout(fault_in_slices(source))
+        with_files = [*filter(is_at_hand, pretrained_models(settings, source))]
+        for each in with_files:
+            difference = difference or _of_layout(fault_in_slices(each))
         difference = difference or _by_itself(fault_in_settings(settings, source, model))
         left = [runner.not_compared]
-        checks = [partial(fault_in_reading, source)] if has_files and has_counterpart(source) else []
+        checks = [partial(fault_in_reading, each) for each in with_files if has_counterpart(each)]
         if "train" in recipe.data.model_fields_set:
             checks.append(partial(fault_in_data, settings, source, Path(name, "cache")))
         for check in checks:

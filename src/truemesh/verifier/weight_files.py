@@ -16,6 +16,8 @@ from truemesh.hf.tensors import BlockFp8, Mxfp4, Stored
 from truemesh.models.source import ModelSource
 from truemesh.parallel.shard import Piece
 from truemesh.run.finding import TrainedSource, weights_of
+from truemesh.run.settings import Settings
+from truemesh.run.tasks.finding import task_class
 from truemesh.spmd import Mesh
 
 # Of a tensor, only so much is read.
@@ -36,14 +38,22 @@ def has_weights(source: ModelSource) -> bool:
     return True
 
 
+def pretrained_models(settings: Settings, source: ModelSource) -> list[ModelSource]:
+    """Those whose files the run reads: its own model, and a teacher."""
+    teacher = task_class(settings)(settings).other_model()
+    return [each for each in (source if settings.model.pretrained else None, teacher) if each and has_weights(each)]
+
+
 def fault_in_slices(source: ModelSource) -> str | None:
     """Of one tensor of each kind. Raises InputError as the run would."""
     model = source.build(Mesh())
     with console.capture():  # the run says what there is to say of them
         pretrained = weights_of(source, model)
     shapes = {name: shape for name, shape in model.shapes().items() if pretrained and name in pretrained.locations}
+    if not pretrained:
+        return None
+    read_slab = pretrained.reader_of_slabs()  # as packed weights are read
     for name in {re.sub(r"\d+", "", name): name for name, shape in shapes.items() if shape}.values():
-        assert pretrained
         shape, sizes = shapes[name], [*shapes[name]]
         for dim in range(len(sizes) - 1):
             sizes[dim] = min(sizes[dim], max(2, _MOST_ELEMENTS // math.prod(sizes[dim + 1 :])))
@@ -53,10 +63,12 @@ def fault_in_slices(source: ModelSource) -> str | None:
         corner = Piece(torch.zeros(sizes), (0,) * len(shape), shape)
         offset = tuple(min(size - 1, size // 2 + 1) for size in sizes)
         inner = Piece(torch.zeros([size - start for size, start in zip(sizes, offset, strict=True)]), offset, shape)
-        for piece in (corner, inner):
-            pretrained.load_weights({name: piece})
-        if not torch.allclose(inner.values, corner.values[inner.box], rtol=1e-5, atol=1e-8, equal_nan=True):
-            return f"In the files of {source.name}, the slice of {name} from {offset} is not read as the whole is."
+        pretrained.load_weights({name: corner})
+        for read in (pretrained.load_weights, read_slab):
+            inner.values.zero_()
+            read({name: inner})
+            if not torch.allclose(inner.values, corner.values[inner.box], rtol=1e-5, atol=1e-8, equal_nan=True):
+                return f"In the files of {source.name}, the slice of {name} from {offset} is not read as the whole is."
     return None
 
 
