@@ -20,7 +20,7 @@ from truemesh.batch import Batch
 from truemesh.checkpoint import saving
 from truemesh.checkpoint.saving import Saver
 from truemesh.checkpoint.state import State
-from truemesh.data import packing, patches
+from truemesh.data import collate, packing, patches
 from truemesh.data.mixture import Phase
 from truemesh.engine import RankEngine
 from truemesh.hf import export, tensors
@@ -432,6 +432,13 @@ def the_kernel_in_cpp_has_another_scale(monkeypatch):
     instead(monkeypatch, cpu_attention, "_run", lambda real, mask, scale, *rest: real(mask, 1.01 * scale, *rest))
 
 
+def a_cut_image_starts_again(monkeypatch):
+    def lay_out(real, placed, *rest):
+        return real([each._replace(start=max(each.start, each.piece[0])) for each in placed], *rest)
+
+    instead(monkeypatch, collate, "lay_out_images", lay_out)
+
+
 MTP = {"model.name": "deepseek-v3-tiny", "model.mtp_weight": 0.3}
 DROPOUT = {"lora.rank": 2, "lora.dropout": 0.1}
 GROUPS = [{"match": "*.10.*", "lr": 0.1}, {"match": "*mlp*", "weight_decay": 0.0}]
@@ -454,6 +461,7 @@ FAULTS = [
     (kept_samples_get_the_first_advantages, GRPO | {"grpo.drop_cut": True}, "the loss"),
 ]
 SLOW_FAULTS = [
+    (a_cut_image_starts_again, {"model.name": "qwen3-vl-tiny"}, "not given their own parts"),
     (the_kernel_in_cpp_has_another_scale, {"train.compile": "blocks"}, "At step 4 .* the loss"),
     (chunks_losses_are_joined_end_to_end, {"task": "dpo", "train.micro_batch": 2}, "step 5 .* the loss"),
     (the_exported_config_lacks_its_nulls, {}, "config.json does not have the model's"),

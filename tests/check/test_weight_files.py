@@ -10,8 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from tests import fixtures
 from tests.check.test_verify import instead, recipe_of
+from tests.models.test_untrained import with_heads
 from tests.run.test_adapter_reading import written_by_peft
-from truemesh.hf import adapter_reading, tensors
+from truemesh.hf import adapter_reading, export, tensors
 from truemesh.hf.pretrained import Pretrained
 from truemesh.models.source import find_model
 from truemesh.run.finding import find_source
@@ -106,6 +107,14 @@ def test_slabs_must_be_those_of_the_whole(tmp_path, monkeypatch):
     fixtures.save_model(tmp_path, fixtures.CONFIGS["llama"])
     monkeypatch.setattr(Pretrained, "reader_of_slabs", lambda _: lambda pieces: None)
     assert "is not read as the whole is" in fault_in_slices(find_model(str(tmp_path)))
+
+
+def test_an_export_must_copy_what_is_not_trained(awkward, tmp_path, monkeypatch):
+    with_heads(awkward, base := tmp_path / "base")
+    recipe = recipe_of({"model.name": str(base), "data.seq_len": 32}, "")
+    assert verify(recipe).first_difference is None
+    monkeypatch.setattr(export, "untrained_tensors", lambda *_: {})
+    assert verify(recipe).first_difference.startswith("An export does not have mtp.")
 
 
 def test_a_large_models_files_are_not_covered(tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from truemesh.batch import NO_TARGET
-from truemesh.checkpoint.reading import Checkpoint, newest_checkpoint
+from truemesh.checkpoint.reading import Checkpoint
 from truemesh.console import console
 from truemesh.data.collate import collate
 from truemesh.data.documents import Document
@@ -34,7 +34,6 @@ from truemesh.models.registry import family_of
 from truemesh.models.source import ModelSource
 from truemesh.parallel.shard import Piece
 from truemesh.run.finding import merged
-from truemesh.run.folder import RunFolder
 from truemesh.run.job import Job
 from truemesh.run.recipe import MeshTable
 from truemesh.spmd import Mesh
@@ -59,9 +58,7 @@ def has_counterpart(source: ModelSource) -> bool:
 
 def fault_against_transformers(trial: Trial) -> str | None:
     """After the layout's run, from its last checkpoint: the loss and the gradients of a few documents."""
-    checkpoint = newest_checkpoint(RunFolder(trial.folder / "layout").checkpoints)
-    assert checkpoint
-    job, folder = trial.job, trial.folder / "transformers"
+    checkpoint, job, folder = trial.last_checkpoint(), trial.job, trial.folder / "transformers"
     with console.capture():
         export(merged(checkpoint), folder, torch.float64, exports.bytes_of_a_file(job.source))
     rows, form = _rows(job), job.source.image_format(None)

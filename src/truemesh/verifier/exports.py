@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from truemesh.checkpoint.reading import Checkpoint
@@ -19,9 +19,12 @@ from truemesh.layers.lora import Lora, adapted_by, is_adapter
 from truemesh.layers.model import Model
 from truemesh.layers.router import ROUTING_BIAS
 from truemesh.models.custom import is_custom
+from truemesh.models.registry import family_of
 from truemesh.models.source import ModelSource
+from truemesh.models.untrained import RECORD, record_of
+from truemesh.models.weight_files import list_tensors
 from truemesh.parallel.shard import Piece
-from truemesh.run.finding import find_source, merged, weights_of
+from truemesh.run.finding import TrainedSource, find_source, merged, weights_of
 from truemesh.run.recipe import ModelTable
 from truemesh.spmd import Mesh
 from truemesh.verifier.random_weights import read_from
@@ -91,6 +94,25 @@ def faults_in_copies(folder: Path, exact: Mapping[str, Piece]) -> list[str]:
         for ending, table in tables.items()
         if key.endswith(ending) and not torch.equal(values.double(), table.values)
     ][:1]
+
+
+def fault_in_untrained(checkpoint: Checkpoint, source: ModelSource, folder: Path) -> str | None:
+    """A miniature's export, with small stand-ins for what an export copies from the true `source`'s files."""
+    if isinstance(source, TrainedSource) or source.mtp_depths or source.scores or not source.folder:
+        return None
+    if is_custom(source.config) or not (family := family_of(source.config)).untrained:
+        return None
+    keys = family.untrained(list_tensors(source.folder, lambda warning: None).keys())
+    if not (stand_ins := {key: torch.full((2, 2), float(number)) for number, key in enumerate(keys)}):
+        return None
+    folder.mkdir()
+    save_file(stand_ins, folder / "model.safetensors")
+    with console.capture():
+        whole, record = merged(checkpoint), record_of(str(folder), folder, family) if RECORD in source.files else {}
+        export(replace(whole, files=whole.files | record), folder / "export", None, shard_bytes=1 << 30)
+    found = _tensors_in(folder / "export")
+    lost = [key for key, values in stand_ins.items() if key not in found or found[key].tolist() != values.tolist()]
+    return f"An export does not have {lost[0]} as the files of {source.name} do." if lost else None
 
 
 def weights_in(folder: Path, source: ModelSource) -> dict[str, Piece]:

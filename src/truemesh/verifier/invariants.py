@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from truemesh.checkpoint.state import WEIGHTS, State
+from truemesh.data.collate import collate
+from truemesh.data.documents import Document
 from truemesh.data.rows import Rows
 from truemesh.engine import RankEngine
 from truemesh.layers import head
@@ -19,13 +21,14 @@ from truemesh.run.tasks.distill import Distill
 from truemesh.run.tasks.rollouts import Rollouts
 from truemesh.sampling import sampler
 from truemesh.sampling.drafts import Draft
-from truemesh.spmd import I, S, redistribute
+from truemesh.spmd import I, Mesh, S, redistribute
 from truemesh.verifier.comparison import TOLERANCES
 
 _LIMIT = TOLERANCES["float64"].limit
 # So many random float32 values are nearly all different.
 _MOST_DRAWS = 1 << 18
 _EPOCHS = 12
+_MOST_WITH_IMAGES = 16
 
 
 def copy_of(state: State) -> dict[str, Tensor]:
@@ -76,6 +79,29 @@ def faults_in_order(rows: Rows, count: int, is_shuffled: bool) -> list[str]:
         if is_shuffled and len({repr(each) for each in epochs}) < fewest:
             return ["Two epochs have their rows in the same order"]
     return []
+
+
+def faults_in_images(rows: Rows) -> list[str]:
+    """Each image token is given its own part of its image, also where a row starts or ends inside one."""
+    if not (form := rows.parts[0].corpus.image_format):
+        return []
+    documents = [each for index in range(len(rows)) for each in rows[index] if each.images][:_MOST_WITH_IMAGES]
+    for document in [*documents, *map(_cut_inside_an_image, documents)]:
+        parts = [image.start + part for image in document.images for part in range(math.prod(image.grid))]
+        wanted = [parts.index(at) if at in parts else -1 for at in range(len(document.tokens))]
+        if [slot >= 0 for slot in wanted] != (document.tokens == form.token).tolist():
+            return ["A row's images do not lie where their tokens are"]
+        images = collate([[document]], len(wanted), Mesh(), form).images
+        if not images or images.slots[0, : len(wanted)].tolist() != wanted:
+            return ["An image's tokens are not given their own parts of it"]
+    return []
+
+
+def _cut_inside_an_image(document: Document) -> Document:
+    first = document.images[0]
+    cut = max(0, min(first.start + math.prod(first.grid), len(document.tokens)) - 1)
+    images = [image._replace(start=image.start - cut) for image in document.images]
+    return Document(document.tokens[cut:], document.targets[cut:], images)
 
 
 def faults_in_samples(metrics: Mapping[str, Tensor], task: str, is_rounded: bool) -> list[str]:

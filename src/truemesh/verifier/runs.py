@@ -224,6 +224,7 @@ def _read_back(job: Job, engine: WatchedEngine, watch: Watch) -> None:
     if trial.plan.goes_to_the_end and job.source.small and mesh.rank == 0:
         count = job.settings.rows_before(trial.steps) + _ROWS_AHEAD
         watch.faults += invariants.faults_in_order(job.rows, count, job.settings.data.shuffle)
+        watch.faults += [] if job.has_examples else invariants.faults_in_images(job.rows)
     watch.faults += invariants.faults_in_seeding(engine) if watch.dropout.draws else []
     if job.has_examples and watch.dropout.draws:
         watch.faults.append("Dropout is on, in a task that compares log-probabilities")

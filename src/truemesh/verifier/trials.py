@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from truemesh.check.kinds import kinds_of
+from truemesh.checkpoint.reading import Checkpoint, newest_checkpoint
 from truemesh.console import console
 from truemesh.data.collate import collate
 from truemesh.data.documents import Document
@@ -22,6 +23,7 @@ from truemesh.models.fit import DEEP, SHALLOW
 from truemesh.models.source import ModelSource
 from truemesh.parallel.blocks import modes_in_turn
 from truemesh.parallel.options import Options
+from truemesh.run.folder import RunFolder
 from truemesh.run.job import Job, new_job
 from truemesh.run.recipe import MeshTable
 from truemesh.run.settings import Settings
@@ -157,6 +159,12 @@ class Trial:
     @property
     def steps(self) -> int:
         return self.plan.legs[-1].stop
+
+    def last_checkpoint(self) -> Checkpoint:
+        """Once the layout has run."""
+        checkpoint = newest_checkpoint(RunFolder(self.folder / "layout").checkpoints)
+        assert checkpoint
+        return checkpoint
 
     @property
     def has_outliers(self) -> bool:

@@ -3,7 +3,7 @@
 import math
 import tempfile
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from datetime import timedelta
 from functools import partial
@@ -23,6 +23,7 @@ from truemesh.run.settings import Settings
 from truemesh.verifier import gaps
 from truemesh.verifier.against_transformers import fault_against_transformers, has_counterpart
 from truemesh.verifier.comparison import STAGES, Finding
+from truemesh.verifier.exports import fault_in_untrained
 from truemesh.verifier.meshes import USUAL_RANKS, small_meshes
 from truemesh.verifier.own_data import fault_in_data
 from truemesh.verifier.probe import first_parting
@@ -93,7 +94,10 @@ def verify(
             difference = difference or _of_layout(fault_in_slices(each))
         difference = difference or _by_itself(fault_in_settings(settings, source, model))
         left = [runner.not_compared]
-        checks = [partial(fault_in_reading, each) for each in with_files if has_counterpart(each)]
+        checks: list[Callable[[], str | None]] = []
+        checks += [partial(fault_in_reading, each) for each in with_files if has_counterpart(each)]
+        if any(each is source for each in with_files):
+            checks.append(lambda: fault_in_untrained(first.last_checkpoint(), source, Path(name, "untrained")))
         if "train" in recipe.data.model_fields_set:
             checks.append(partial(fault_in_data, settings, source, Path(name, "cache")))
         for check in checks:
