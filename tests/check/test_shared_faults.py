@@ -18,6 +18,7 @@ from tests.check.test_verify import instead, recipe_of
 from truemesh import engine
 from truemesh.batch import Batch
 from truemesh.checkpoint import saving
+from truemesh.checkpoint.pieces import PieceReader
 from truemesh.checkpoint.saving import Saver
 from truemesh.checkpoint.state import State
 from truemesh.data import collate, packing, patches
@@ -28,7 +29,7 @@ from truemesh.hf.trained import Trained
 from truemesh.kernels import convolution, cpu_attention, delta_chunks, tiled
 from truemesh.kernels.attention import attend
 from truemesh.kernels.wide_sums import widen_sums
-from truemesh.layers import cache, head, linear, lora, rope, router, vision
+from truemesh.layers import cache, head, linear, lora, rope, router, score, vision
 from truemesh.layers.branched_block import BranchedBlock
 from truemesh.layers.linear import Linear
 from truemesh.layers.mtp import MtpLayer
@@ -41,6 +42,7 @@ from truemesh.optim.adamw import AdamW
 from truemesh.optim.options import OptimOptions
 from truemesh.optim.schedule import LrSchedule
 from truemesh.parallel import blocks
+from truemesh.parallel.repeatable import UnitSeeds
 from truemesh.run import data, evaluation, loop, skipping, stopping
 from truemesh.run.folder import read_lines
 from truemesh.run.recipe import MeshTable
@@ -439,6 +441,44 @@ def a_cut_image_starts_again(monkeypatch):
     instead(monkeypatch, collate, "lay_out_images", lay_out)
 
 
+def hits_are_counted_after_the_loss(monkeypatch):
+    def of_chunk(real, hidden, weight, rows, targets, ids, goal, of_teacher, hits):
+        found = real(hidden, weight, rows, targets, ids, goal, of_teacher, None)
+        if hits is not None:
+            hits += torch.stack([(found[1].argmax(1) == targets).sum(), (targets >= 0).sum()])
+        return found
+
+    instead(monkeypatch, head, "_of_chunk", of_chunk)
+
+
+def a_higher_reward_is_a_higher_loss(monkeypatch):
+    instead(monkeypatch, Rollouts, "validate", lambda real, *given: (line := real(*given)) | {"loss": line["reward"]})
+
+
+def units_are_seeded_by_their_names(monkeypatch):
+    def start(real, seeds, model, device):
+        real(seeds, model, device)
+        seeds.places = {unit: name for name, unit in model.units.items()}
+
+    instead(monkeypatch, UnitSeeds, "__init__", start)
+
+
+def a_checkpoint_is_read_only_into_its_own_dtype(monkeypatch):
+    def fill(real, reader, pieces):
+        outlines = reader.outlines()
+        real(reader, [(key, piece) for key, piece in pieces if piece.values.itemsize >= outlines[key].itemsize])
+
+    instead(monkeypatch, PieceReader, "fill", fill)
+
+
+def the_targets_odds_are_taken_off_in_bfloat16(monkeypatch):
+    def add_at_(real, odds, amounts, *rest):
+        real(odds.bfloat16(), amounts.bfloat16(), *rest)
+        real(odds, amounts, *rest)
+
+    instead(monkeypatch, head, "add_at_", add_at_)
+
+
 MTP = {"model.name": "deepseek-v3-tiny", "model.mtp_weight": 0.3}
 DROPOUT = {"lora.rank": 2, "lora.dropout": 0.1}
 GROUPS = [{"match": "*.10.*", "lr": 0.1}, {"match": "*mlp*", "weight_decay": 0.0}]
@@ -461,6 +501,11 @@ FAULTS = [
     (kept_samples_get_the_first_advantages, GRPO | {"grpo.drop_cut": True}, "the loss"),
 ]
 SLOW_FAULTS = [
+    (hits_are_counted_after_the_loss, {"data.hold_out": 0.1}, "does not count the tokens that are guessed right"),
+    (a_higher_reward_is_a_higher_loss, GRPO | {"data.hold_out": 0.1}, "is not the negative reward"),
+    (units_are_seeded_by_their_names, DROPOUT | {"train.reproducible": True}, "differs between two starts"),
+    (a_checkpoint_is_read_only_into_its_own_dtype, {}, "is not read into a narrower dtype"),
+    (the_targets_odds_are_taken_off_in_bfloat16, {"train.dtype": "bfloat16"}, "The target's share of the softmax"),
     (a_cut_image_starts_again, {"model.name": "qwen3-vl-tiny"}, "not given their own parts"),
     (the_kernel_in_cpp_has_another_scale, {"train.compile": "blocks"}, "At step 4 .* the loss"),
     (chunks_losses_are_joined_end_to_end, {"task": "dpo", "train.micro_batch": 2}, "step 5 .* the loss"),
@@ -693,8 +738,9 @@ def test_the_head_rounds_only_for_a_product():
     ]
 
 
-def test_a_router_scores_in_float32():
-    assert faults_of("x[None] @ x[:, None]", router) == ["A router's scores are worked out in torch.bfloat16"]
+@pytest.mark.parametrize(("module", "whose"), [(router, "router"), (score, "reward model")])
+def test_scores_are_in_float32(module, whose):
+    assert faults_of("x[None] @ x[:, None]", module) == [f"A {whose}'s scores are worked out in torch.bfloat16"]
 
 
 def test_muon_may_round_its_matrices_and_not_its_factors():

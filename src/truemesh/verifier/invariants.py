@@ -1,27 +1,21 @@
 """What must hold of a run by itself. One device would break these as the layout does."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
+from truemesh.checkpoint.reading import Checkpoint
 from truemesh.checkpoint.state import WEIGHTS, State
 from truemesh.data.collate import collate
 from truemesh.data.documents import Document
 from truemesh.data.rows import Rows
 from truemesh.engine import RankEngine
-from truemesh.layers import head
 from truemesh.parallel.shard import Piece
-from truemesh.run.job import Job
-from truemesh.run.tasks.distill import Distill
-from truemesh.run.tasks.rollouts import Rollouts
-from truemesh.sampling import sampler
-from truemesh.sampling.drafts import Draft
-from truemesh.spmd import I, Mesh, S, redistribute
+from truemesh.spmd import Mesh
 from truemesh.verifier.comparison import TOLERANCES
 
 _LIMIT = TOLERANCES["float64"].limit
@@ -122,66 +116,22 @@ def faults_in_frozen(saved: Mapping[str, Piece], loaded: Mapping[str, Tensor]) -
     ][:1]
 
 
-@contextmanager
-def watching_the_teacher(faults: list[str], weights: Mapping[str, Tensor]) -> Iterator[None]:
-    """It has the `weights` of its files, in the dtype that the run computes in."""
-    plainly = Distill.start
-
-    def start(task: Distill, job: Job, engine: RankEngine, poll: Callable[[], object]) -> None:
-        plainly(task, job, engine, poll)
-        for name, piece in task.teacher.state.pieces_of_weights().items():
-            if name in weights:
-                held, wanted = (each.to(engine.options.dtype) for each in (piece.values, weights[name][piece.box]))
-                if not torch.equal(held, wanted):
-                    faults.append(f"The teacher does not have {name} as its files do")
-                    return
-
-    with patch.object(Distill, "start", start):
-        yield
+def faults_in_narrower_reading(checkpoint: Checkpoint, state: State) -> list[str]:
+    """Of the checkpoint that `state` was read from. Frozen weights are held in another dtype than they are saved in."""
+    weights = {key: piece for key, piece in state.pieces().items() if key.startswith(WEIGHTS)}
+    pieces = {key: piece for key, piece in weights.items() if piece.values.dtype == torch.float64}
+    narrow = {key: piece._replace(values=torch.zeros_like(piece.values).float()) for key, piece in pieces.items()}
+    checkpoint.reader.fill(narrow.items())
+    wrong = (key for key, piece in narrow.items() if not torch.equal(piece.values, pieces[key].values.float()))
+    return [f"A checkpoint's {key} is not read into a narrower dtype as it is into its own" for key in wrong][:1]
 
 
-@contextmanager
-def watching_the_head(faults: list[str]) -> Iterator[None]:
-    """A model that has learnt so little guesses too few tokens right for its accuracy to show a wrong guess."""
-    plainly = head._top_tokens
-
-    def checked(logits: Tensor, ids: Tensor, own: head.Head) -> Tensor:
-        fault = "Validation takes another token for the likeliest"
-        for each in (logits.round(), logits):  # with ties, as in bfloat16, and without
-            found = plainly(each, ids, own)
-            if not torch.equal(found, redistribute(each, own.mesh.tp, S(1), I).argmax(1)) and fault not in faults:
-                faults.append(fault)
-        return found
-
-    with patch.object(head, "_top_tokens", checked):
-        yield
-
-
-@contextmanager
-def watching_the_sampler(faults: list[str]) -> Iterator[None]:
-    """Of one validation, or of steps that are taken once. Validations have the same seeds each time."""
-    plainly, drawn = sampler.next_uniform, list[float]()
-
-    def noted(draft: Draft, seed: int) -> float:
-        drawn.append(plainly(draft, seed))
-        return drawn[-1]
-
-    with patch.object(sampler, "next_uniform", noted):
-        yield
-    faults += ["The sampler draws two tokens with the same random number"] * (len({*drawn}) < len(drawn))
-
-
-@contextmanager
-def watching_validations(faults: list[str]) -> Iterator[None]:
-    """The sampler in each, by itself."""
-    with patch.object(Rollouts, "validate", watching_the_sampler(faults)(Rollouts.validate)):
-        yield
-
-
-def faults_in_validation(line: Mapping[str, Any], rows: Rows, is_rounded: bool) -> list[str]:
+def faults_in_validation(line: Mapping[str, Any], rows: Rows, task: str, is_rounded: bool) -> list[str]:
     count = "examples" if "examples" in line else "tokens"
     if "sources" not in line:  # a task of the user's own
         return []
+    if task == "grpo" and any(source["loss"] != -source["reward"] for source in line["sources"]):
+        return ["The validation loss is not the negative reward, so a better step has no lower one"]
     faults, sums = [], [source["loss"] * source[count] for source in line["sources"]]
     had = [part.corpus.documents if count == "examples" else part.corpus.targets for part in rows.parts]
     if (counted := [source[count] for source in line["sources"]]) != had:

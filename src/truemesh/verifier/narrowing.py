@@ -124,6 +124,10 @@ class Narrowing(tracing.DispatchMode):
             return f"{name.lstrip('_')} is worked out"
         if name in _PRODUCTS and file == "layers/router.py":
             return "A router's scores are worked out"
+        if name in _PRODUCTS and file == "layers/score.py":
+            return "A reward model's scores are worked out"
+        if name == "scatter_add" and file == "kernels/vocabulary.py":  # it cancels for a token that is predicted well
+            return "The target's share of the softmax's gradient is taken off"
         if not result.ndim and file.startswith("optim/"):
             return "A factor of the optimizer's is worked out"
         if name == "embedding" and args[0].requires_grad and torch.is_grad_enabled():

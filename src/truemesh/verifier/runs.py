@@ -24,7 +24,7 @@ from truemesh.run.loop import run_steps
 from truemesh.run.mixture import continued
 from truemesh.run.recipe import MeshTable
 from truemesh.spmd import Mesh
-from truemesh.verifier import dropout, exports, invariants, thresholds
+from truemesh.verifier import dropout, exports, invariants, thresholds, watchers
 from truemesh.verifier.comparison import TOLERANCES, Comparison, Finding, numbers_in
 from truemesh.verifier.formulas import working_plainly
 from truemesh.verifier.narrowing import Narrowing
@@ -95,8 +95,9 @@ def run_layout(trial: Trial, probed: int | None, folder: str) -> Outcome | None:
         try:
             with (
                 Narrowing(watch.faults) if watches_dtypes else nullcontext(),
-                invariants.watching_the_teacher(watch.faults, trial.teachers_weights),
-                (invariants.watching_the_sampler if draws_once else invariants.watching_validations)(watch.faults),
+                watchers.watching_the_teacher(watch.faults, trial.teachers_weights),
+                watchers.watching_the_seeds(watch.faults),
+                (watchers.watching_the_sampler if draws_once else watchers.watching_validations)(watch.faults),
             ):
                 _run_legs(job, mesh, watch)
         except SharedRunError:
@@ -136,7 +137,7 @@ def _run_legs(job: Job, mesh: Mesh, watch: Watch) -> None:
             thresholds.using(leg.thresholds, of_packing if leg.thresholds else {}, of_picks),
             cpp.allowed() if watch.trial.builds_kernels and not leg.thresholds else nullcontext(),
             _holding_back_the_writer(watch),
-            invariants.watching_the_head(watch.faults) if leg.start else nullcontext(),
+            watchers.watching_the_head(watch.faults) if leg.start else nullcontext(),
         ):
             run_steps(job, engine := _engine(job, mesh, watch), min(leg.stop, probed or leg.stop), shown=False)
         if job.settings.train.compile != "none":  # only the draws outside its graphs were noted
@@ -220,7 +221,9 @@ def _read_back(job: Job, engine: WatchedEngine, watch: Watch) -> None:
     own, state = _newest(job.run, trial.steps, mesh), job.saved_part(engine.state)
     if job.validation and mesh.rank == 0:
         for line in read_lines(job.run.validation):
-            watch.faults += invariants.faults_in_validation(line, job.validation, trial.dtype != "float64")
+            watch.faults += invariants.faults_in_validation(
+                line, job.validation, job.settings.task, trial.dtype != "float64"
+            )
     if trial.plan.goes_to_the_end and job.source.small and mesh.rank == 0:
         count = job.settings.rows_before(trial.steps) + _ROWS_AHEAD
         watch.faults += invariants.faults_in_order(job.rows, count, job.settings.data.shuffle)
@@ -243,8 +246,9 @@ def _read_back(job: Job, engine: WatchedEngine, watch: Watch) -> None:
     for piece in state.pieces().values():
         piece.values.zero_()
     with thresholds.using(thresholds.MOST if job.source.small else {}):
-        _newest(RunFolder(trial.folder / "reference"), trial.steps, mesh).load(state)
+        (other := _newest(RunFolder(trial.folder / "reference"), trial.steps, mesh)).load(state)
     watch.see(trial.steps, _READ_ELSEWHERE, state.pieces(), like="final state")
+    watch.faults += invariants.faults_in_narrower_reading(other, state)
     if mesh.rank == 0:
         _see_lines(job, watch)
         with thresholds.using(thresholds.SOME if job.source.small else {}):

@@ -1,0 +1,97 @@
+"""Parts of the run, wrapped so that each call is held to a rule. What breaks one is added to `faults`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from truemesh.engine import RankEngine
+from truemesh.layers import head
+from truemesh.run.job import Job
+from truemesh.run.tasks.distill import Distill
+from truemesh.run.tasks.rollouts import Rollouts
+from truemesh.sampling import sampler
+from truemesh.sampling.drafts import Draft
+from truemesh.spmd import I, S, redistribute
+
+
+@contextmanager
+def watching_the_teacher(faults: list[str], weights: Mapping[str, Tensor]) -> Iterator[None]:
+    """It has the `weights` of its files, in the dtype that the run computes in."""
+    plainly = Distill.start
+
+    def start(task: Distill, job: Job, engine: RankEngine, poll: Callable[[], object]) -> None:
+        plainly(task, job, engine, poll)
+        for name, piece in task.teacher.state.pieces_of_weights().items():
+            if name in weights:
+                held, wanted = (each.to(engine.options.dtype) for each in (piece.values, weights[name][piece.box]))
+                if not torch.equal(held, wanted):
+                    faults.append(f"The teacher does not have {name} as its files do")
+                    return
+
+    with patch.object(Distill, "start", start):
+        yield
+
+
+@contextmanager
+def watching_the_head(faults: list[str]) -> Iterator[None]:
+    """A model that has learnt so little guesses too few tokens right for its accuracy to show a wrong guess."""
+    plainly, of_chunk = head._top_tokens, head._of_chunk
+
+    def checked(logits: Tensor, ids: Tensor, own: head.Head) -> Tensor:
+        fault = "Validation takes another token for the likeliest"
+        for each in (logits.round(), logits):  # with ties, as in bfloat16, and without
+            found = plainly(each, ids, own)
+            if not torch.equal(found, redistribute(each, own.mesh.tp, S(1), I).argmax(1)) and fault not in faults:
+                faults.append(fault)
+        return found
+
+    def counted(hidden: Tensor, weight: Tensor, rows: Tensor | None, targets: Tensor, ids: Tensor, *rest: Any) -> Any:
+        goal, of_teacher, hits = rest
+        if hits is not None:  # with the likeliest tokens as the targets, every guess is right
+            logits = head._capped(head._logits(hidden, weight, rows, ids, goal.head), goal.head.softcap)[0]
+            best = plainly(head._without_padding(logits, ids, goal.head), ids, goal.head)
+            of_chunk(hidden, weight, rows, best, ids, goal, of_teacher, right := torch.zeros_like(hits))
+            fault = "Validation does not count the tokens that are guessed right"
+            faults.extend([fault] * (right.tolist() != [len(best)] * 2 and fault not in faults))
+        return of_chunk(hidden, weight, rows, targets, ids, *rest)
+
+    with patch.multiple(head, _top_tokens=checked, _of_chunk=counted):
+        yield
+
+
+@contextmanager
+def watching_the_seeds(faults: list[str]) -> Iterator[None]:
+    """Ranks that are forked from one process hash a text alike, and a later start does not."""
+
+    def checked(parts: tuple[object, ...]) -> int:
+        fault = "A seed is hashed from more than whole numbers, so it differs between two starts"
+        faults.extend([fault] * (not all(isinstance(part, int) for part in parts) and fault not in faults))
+        return hash(parts)
+
+    with patch("truemesh.engine.hash", checked), patch("truemesh.parallel.repeatable.hash", checked):
+        yield
+
+
+@contextmanager
+def watching_the_sampler(faults: list[str]) -> Iterator[None]:
+    """Of one validation, or of steps that are taken once. Validations have the same seeds each time."""
+    plainly, drawn = sampler.next_uniform, list[float]()
+
+    def noted(draft: Draft, seed: int) -> float:
+        drawn.append(plainly(draft, seed))
+        return drawn[-1]
+
+    with patch.object(sampler, "next_uniform", noted):
+        yield
+    faults += ["The sampler draws two tokens with the same random number"] * (len({*drawn}) < len(drawn))
+
+
+@contextmanager
+def watching_validations(faults: list[str]) -> Iterator[None]:
+    """The sampler in each, by itself."""
+    with patch.object(Rollouts, "validate", watching_the_sampler(faults)(Rollouts.validate)):
+        yield
