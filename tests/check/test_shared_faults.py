@@ -479,6 +479,13 @@ def the_targets_odds_are_taken_off_in_bfloat16(monkeypatch):
     instead(monkeypatch, head, "add_at_", add_at_)
 
 
+def the_kernel_in_cpp_is_wrong_in_float32(monkeypatch):
+    def run(real, mask, scale, q, *rest):
+        real(mask, scale * (2 if q.dtype == torch.float32 else 1), q, *rest)
+
+    instead(monkeypatch, cpu_attention, "_run", run)
+
+
 MTP = {"model.name": "deepseek-v3-tiny", "model.mtp_weight": 0.3}
 DROPOUT = {"lora.rank": 2, "lora.dropout": 0.1}
 GROUPS = [{"match": "*.10.*", "lr": 0.1}, {"match": "*mlp*", "weight_decay": 0.0}]
@@ -501,6 +508,7 @@ FAULTS = [
     (kept_samples_get_the_first_advantages, GRPO | {"grpo.drop_cut": True}, "the loss"),
 ]
 SLOW_FAULTS = [
+    (the_kernel_in_cpp_is_wrong_in_float32, {"train.compile": "blocks"}, "In float32: At step 1"),
     (hits_are_counted_after_the_loss, {"data.hold_out": 0.1}, "does not count the tokens that are guessed right"),
     (a_higher_reward_is_a_higher_loss, GRPO | {"data.hold_out": 0.1}, "is not the negative reward"),
     (units_are_seeded_by_their_names, DROPOUT | {"train.reproducible": True}, "differs between two starts"),

@@ -50,6 +50,8 @@ def test_a_wrong_scale_is_found(tmp_path, monkeypatch, quantised, block):
     config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": keys}))
     assert fault_in_slices(find_model(str(tmp_path))) is None
+    with pytest.raises(NotCovered, match="they are quantised"):
+        true_weights.fault_in_reading(find_model(str(tmp_path)))
     instead(monkeypatch, tensors, "_as_factors", lambda real, scales: 2 * real(scales))
     assert "not dequantised as its format says" in fault_in_slices(find_model(str(tmp_path)))
 
@@ -115,6 +117,16 @@ def test_an_export_must_copy_what_is_not_trained(awkward, tmp_path, monkeypatch)
     assert verify(recipe).first_difference is None
     monkeypatch.setattr(export, "untrained_tensors", lambda *_: {})
     assert verify(recipe).first_difference.startswith("An export does not have mtp.")
+
+
+def test_a_teacher_without_a_tower_may_teach_a_model_with_one(awkward):
+    keys = {"model.name": awkward("qwen3.5-vision")["model.name"], "distill.teacher": awkward()["model.name"]}
+    assert verify(recipe_of(keys | {"task": "distill", "data.seq_len": 32}, "")).first_difference is None
+
+
+def test_a_reward_models_files_are_not_covered(deep_model):
+    (gap,) = verify(recipe_of(deep_model | {"task": "reward"}, "")).not_covered
+    assert gap.endswith("they are those of a reward model, or of a model without a family")
 
 
 def test_a_large_models_files_are_not_covered(tmp_path, monkeypatch):

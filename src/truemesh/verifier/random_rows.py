@@ -25,6 +25,8 @@ class RowWriter:
     form: ImageFormat | None
     # None for documents.
     shape: Shape | None
+    # Without them, the image token is still no text.
+    has_images: bool = True
 
     def write(self, path: Path, count: int, one_a_row: bool = False) -> str:
         """Documents of unequal lengths and masks. So many fill about half as many rows, or just as many."""
@@ -43,7 +45,7 @@ class RowWriter:
             usual = draw.randint(2, room * 3 // 4)
             ids = self._tokens(draw, *[{1: room + room // 3, 2: room, 4: 4, 5: 4, 7: 4}.get(index % 12, usual)] * 2)
         # In a third of the documents, so that some ranks go without. In half of those there are two.
-        for number in range(1 + index % 2 if form and index % 3 == 0 else 0):
+        for number in range(1 + index % 2 if form and self.has_images and index % 3 == 0 else 0):
             assert form
             height, width, side = draw.randint(1, 2), draw.randint(1, 3 - number), form.patch_size * form.merge_size
             if index in (0, 6) and not self.shape:  # long rows have a large wide one, and a tall one

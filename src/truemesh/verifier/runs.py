@@ -132,10 +132,12 @@ def _run_legs(job: Job, mesh: Mesh, watch: Watch) -> None:
             job = replace(job, settings=job.settings.changed("train", compile="none"))
         if leg.start:
             job = resumed(job, leg.start, mesh, is_new_length=leg is legs[-1])
+        # They have no thresholds, and would take the place of the kernels whose thresholds are scaled.
+        is_for_cpp = watch.trial.builds_kernels and (not leg.thresholds or watch.trial.dtype == "float32")
         of_picks = thresholds.WITHOUT_PICKS if job.has_examples and leg.thresholds == thresholds.MOST else {}
         with (
             thresholds.using(leg.thresholds, of_packing if leg.thresholds else {}, of_picks),
-            cpp.allowed() if watch.trial.builds_kernels and not leg.thresholds else nullcontext(),
+            cpp.allowed() if is_for_cpp else nullcontext(),
             _holding_back_the_writer(watch),
             watchers.watching_the_head(watch.faults) if leg.start else nullcontext(),
         ):

@@ -123,8 +123,8 @@ def shrink(
         ends = json.dumps({"eos_token_id": [*range(5, vocab_size, scale.sample_tokens * 12 // 5)]}).encode()
         model = replace(model, files=model.files | {GENERATION_CONFIG: ends})
 
-    form = None if other_model and not has_tower(other_model.config) else model.image_format(None)
-    writer = RowWriter(vocab_size, data.seq_len, form, reading and reading.shape)
+    has_images = not other_model or has_tower(other_model.config)
+    writer = RowWriter(vocab_size, data.seq_len, model.image_format(None), reading and reading.shape, has_images)
     _write_data(small, writer, folder, scale.steps)
     return Settings.model_validate(small.model_dump()), model
 

@@ -15,6 +15,7 @@ from truemesh.data.collate import collate
 from truemesh.data.documents import Document
 from truemesh.engine import RankEngine
 from truemesh.errors import InputError, first_line
+from truemesh.files import read_json_object
 from truemesh.models.fallback.float64 import in_float64
 from truemesh.models.family import text_of
 from truemesh.models.registry import family_of
@@ -50,9 +51,11 @@ def fault_in_reading(source: ModelSource) -> str | None:
 def _losses(source: ModelSource) -> tuple[float, float]:
     if isinstance(source, TrainedSource) and source.checkpoint:
         raise NotCovered("they are a run's")
+    if not against_transformers.has_counterpart(source):
+        raise NotCovered("they are those of a reward model, or of a model without a family")
     with console.capture():  # the run says what there is to say of them
         plain = find_source(ModelTable(name=str(source.folder)))
-        if b'"quantization_config"' in _base_of(plain).files["config.json"]:
+        if "quantization_config" in read_json_object(Path(str(_base_of(plain).folder), "config.json")):
             raise NotCovered("they are quantised")
         if sum(map(math.prod, plain.build(Mesh()).shapes().values())) > _MOST_PARAMETERS:
             raise NotCovered(f"they have more than {_MOST_PARAMETERS // 10**6} million parameters")

@@ -94,8 +94,7 @@ def verify(
             difference = difference or _of_layout(fault_in_slices(each))
         difference = difference or _by_itself(fault_in_settings(settings, source, model))
         left = [runner.not_compared]
-        checks: list[Callable[[], str | None]] = []
-        checks += [partial(fault_in_reading, each) for each in with_files if has_counterpart(each)]
+        checks: list[Callable[[], str | None]] = [partial(fault_in_reading, each) for each in with_files]
         if any(each is source for each in with_files):
             checks.append(lambda: fault_in_untrained(first.last_checkpoint(), source, Path(name, "untrained")))
         if "train" in recipe.data.model_fields_set:
