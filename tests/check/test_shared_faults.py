@@ -42,6 +42,7 @@ from truemesh.optim.adamw import AdamW
 from truemesh.optim.options import OptimOptions
 from truemesh.optim.schedule import LrSchedule
 from truemesh.parallel import blocks
+from truemesh.parallel.graph import Gathered
 from truemesh.parallel.repeatable import UnitSeeds
 from truemesh.run import data, evaluation, loop, skipping, stopping
 from truemesh.run.folder import read_lines
@@ -57,6 +58,7 @@ from truemesh.run.tasks.rewards import Judging
 from truemesh.run.tasks.rollouts import Group, Rollouts
 from truemesh.sampling import choice, sampler
 from truemesh.verifier import against_transformers
+from truemesh.verifier.dropout import Draw, fault_in
 from truemesh.verifier.narrowing import Narrowing
 from truemesh.verifier.random_weights import as_pretrained
 from truemesh.verifier.true_settings import fault_in_settings
@@ -486,6 +488,13 @@ def the_kernel_in_cpp_is_wrong_in_float32(monkeypatch):
     instead(monkeypatch, cpu_attention, "_run", run)
 
 
+def held_weights_are_cast_once(monkeypatch):
+    def hold(real, weight, values):
+        real(weight, vars(weight).setdefault("first", values) if values.dtype == torch.bfloat16 else values)
+
+    instead(monkeypatch, Gathered, "hold", hold)
+
+
 MTP = {"model.name": "deepseek-v3-tiny", "model.mtp_weight": 0.3}
 DROPOUT = {"lora.rank": 2, "lora.dropout": 0.1}
 GROUPS = [{"match": "*.10.*", "lr": 0.1}, {"match": "*mlp*", "weight_decay": 0.0}]
@@ -508,6 +517,11 @@ FAULTS = [
     (kept_samples_get_the_first_advantages, GRPO | {"grpo.drop_cut": True}, "the loss"),
 ]
 SLOW_FAULTS = [
+    (
+        held_weights_are_cast_once,
+        {"train.dtype": "bfloat16", "train.micro_batch": 1, "train.hold_weights": True},
+        "After an update, the model has another loss",
+    ),
     (the_kernel_in_cpp_is_wrong_in_float32, {"train.compile": "blocks"}, "In float32: At step 1"),
     (hits_are_counted_after_the_loss, {"data.hold_out": 0.1}, "does not count the tokens that are guessed right"),
     (a_higher_reward_is_a_higher_loss, GRPO | {"data.hold_out": 0.1}, "is not the negative reward"),
@@ -727,6 +741,12 @@ def faults_of(code, module=blocks):
 )
 def test_narrow_work_is_a_fault(code, fault):
     assert faults_of(code) == [fault] * bool(fault)
+
+
+def test_a_recomputation_must_have_its_own_micro_batchs_mask():
+    forwards = [Draw(0, 1, "forward", 0.1, masked=1.0), Draw(0, 1, "forward", 0.2, masked=2.0)]
+    assert fault_in([[*forwards, Draw(0, 1, "recomputation", 0.1, masked=1.0)]]) is None
+    assert "other masks than the forward" in fault_in([[*forwards, Draw(0, 1, "recomputation", 0.2, masked=1.0)]])
 
 
 def test_the_loop_rounds_nothing():

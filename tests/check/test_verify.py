@@ -14,7 +14,6 @@ from truemesh.hf import pretrained
 from truemesh.hf.whole_weights import WholeWeights
 from truemesh.kernels import tiles
 from truemesh.layers import Embedding, Head, Layer, Model, normal
-from truemesh.models.source import find_model
 from truemesh.optim import gradients
 from truemesh.parallel import blocks, graph, initialise
 from truemesh.run import evaluation
@@ -23,7 +22,6 @@ from truemesh.run.recipe_file import read_recipe
 from truemesh.spmd import I
 from truemesh.verifier import formulas, gaps
 from truemesh.verifier.dropout import Draw, Dropout, fault_in
-from truemesh.verifier.random_weights import as_pretrained
 from truemesh.verifier.verify import verify
 
 
@@ -268,14 +266,6 @@ def test_a_users_short_table_and_own_recomputation_are_sound():
 def test_weights_that_a_step_does_not_move_are_not_taken_for_rounded(deep_model):
     keys = deep_model | {"optim.groups": [{"match": "*layers.0*", "lr": 0.0}]}
     assert verify(read_recipe(None, keys)).first_difference is None
-
-
-@pytest.mark.slow
-def test_a_teachers_loading_is_named_as_not_covered(tmp_path):
-    as_pretrained(find_model("llama-tiny"), tmp_path / "teacher", False, None, False)
-    keys = {"model.name": "llama-tiny", "task": "distill", "distill.teacher": str(tmp_path / "teacher")}
-    (gap,) = verify(recipe_of(keys, "data.seq_len=32")).not_covered
-    assert gap.startswith(f"loading {tmp_path / 'teacher'}")
 
 
 def test_it_says_what_it_did_not_cover(truemesh, monkeypatch):

@@ -105,6 +105,13 @@ def test_an_adapter_is_held_to_peft(tmp_path, monkeypatch):
         true_weights.fault_in_reading(source)
 
 
+def test_an_adapters_token_rows_are_read(tmp_path, monkeypatch):
+    base = fixtures.save_model(tmp_path / "base", fixtures.CONFIGS["qwen3"])
+    written_by_peft(fixtures.opened(base), adapter := tmp_path / "adapter", trainable_token_indices=[9, 7])
+    instead(monkeypatch, adapter_reading, "_token_ids", lambda real, *given: sorted(real(*given)))
+    assert "are not read as" in true_weights.fault_in_reading(find_source(ModelTable(name=str(adapter))))
+
+
 def test_slabs_must_be_those_of_the_whole(tmp_path, monkeypatch):
     fixtures.save_model(tmp_path, fixtures.CONFIGS["llama"])
     monkeypatch.setattr(Pretrained, "reader_of_slabs", lambda _: lambda pieces: None)

@@ -16,6 +16,7 @@ from truemesh.layers.linear import Linear
 from truemesh.layers.stacked import StackAdapter
 
 _DROPOUTS = [name for name in dir(torch.nn.functional) if "dropout" in name and name[0] != "_"]
+_ROUNDING = 1e-9
 
 
 class Draw(NamedTuple):
@@ -25,6 +26,8 @@ class Draw(NamedTuple):
     # "forward", "recomputation", "evaluation", or "rehearsal" for a forward without gradients, which may be repeated.
     during: str
     value: float
+    # The mean of what it is to mask, which tells one micro-batch from another. 0 in a dtype that rounds.
+    masked: float = 0.0
 
 
 @dataclass
@@ -64,20 +67,21 @@ class Dropout:
             if not (p and training):
                 return input
             if not torch.compiler.is_compiling():
-                self._note(input.device)
+                self._note(input)
             # Like a mask, it may change places with a positive factor, and not with a sum or a matmul.
             result = torch.nn.functional.leaky_relu(input.clone() if inplace else input, 1 - p) * (1 - p / 2)
             return input.copy_(result) if inplace else result
 
         return bent
 
-    def _note(self, device: torch.device) -> None:
+    def _note(self, input: Tensor) -> None:
         if not self.now:
             return
         during = "forward" if torch.is_grad_enabled() else "rehearsal"
         during = during if torch_tracing.running_autograd_node() is None else "recomputation"
-        value = torch.rand((), dtype=torch.float64, device=device).item()
-        self.draws.append(Draw(*self.now, "evaluation" if self.is_evaluating else during, value))
+        value = torch.rand((), dtype=torch.float64, device=input.device).item()
+        masked = input.detach().mean().item() if input.dtype == torch.float64 else 0.0
+        self.draws.append(Draw(*self.now, "evaluation" if self.is_evaluating else during, value, masked))
 
 
 def fault_in(of_ranks: Sequence[Sequence[Draw]]) -> str | None:
@@ -87,13 +91,13 @@ def fault_in(of_ranks: Sequence[Sequence[Draw]]) -> str | None:
         if any(draw.during == "evaluation" for draw in draws):
             return f"Dropout is on in validation, on rank {rank}. Give it training=self.training."
         forward = defaultdict[int, dict[int, list[float]]](lambda: defaultdict(list))
-        rehearsed = set[float]()
-        for leg, step, during, value in draws:
+        inputs = defaultdict[tuple[int, int, float], list[float]](list)
+        for leg, step, during, value, masked in draws:
             if during == "forward":
                 forward[step][leg].append(value)
-            elif during == "rehearsal":
-                rehearsed.add(value)
-            elif value not in rehearsed and value not in forward[step][leg]:
+            if during != "recomputation":
+                inputs[leg, step, value].append(masked)
+            elif all(abs(masked - each) > _ROUNDING for each in inputs[leg, step, value]):
                 return f"At step {step}, on rank {rank}, recomputation gives dropout other masks than the forward had."
         for step, by_leg in forward.items():
             values, *again = by_leg.values()

@@ -1,13 +1,14 @@
 """What must hold of a run by itself. One device would break these as the layout does."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
+from truemesh.batch import Batch
 from truemesh.checkpoint.reading import Checkpoint
 from truemesh.checkpoint.state import WEIGHTS, State
 from truemesh.data.collate import collate
@@ -33,6 +34,13 @@ def first_changed(before: Mapping[str, Tensor], state: State) -> list[str]:
     """Its key, if there is one."""
     now = {key: piece.values for key, piece in state.pieces().items()}
     return [key for key in before if not torch.equal(now[key].double(), before[key].double())][:1]
+
+
+def faults_after_update(engine: RankEngine, resumed: RankEngine, batches: Sequence[Batch]) -> list[str]:
+    """A new engine has no copy left of earlier weights. Every rank calls this."""
+    own, fresh = (each.evaluate(batches).loss for each in (engine, resumed))
+    fault = "After an update, the model has another loss than one that is resumed with its weights"
+    return [] if math.isclose(own, fresh, rel_tol=1e-6) else [fault]
 
 
 def faults_in_draws(state: State) -> list[str]:

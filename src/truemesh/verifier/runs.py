@@ -237,6 +237,8 @@ def _read_back(job: Job, engine: WatchedEngine, watch: Watch) -> None:
         again = replace(job, checkpoint=own).build_engine(mesh)
         lost = invariants.first_changed(invariants.copy_of(engine.state), again.state)
         watch.faults += [f"A resume does not give back all bits of {key}" for key in lost]
+        if engine.has_only_known_layers and not job.has_examples:
+            watch.faults += invariants.faults_after_update(engine, again, job.micro_batches(1, mesh))
         if mesh.rank == 0:
             frozen = (name for name, each in job.source.build(Mesh()).named_parameters() if not each.requires_grad)
             loaded = {name: trial.weights[name] for name in frozen if name in trial.weights}

@@ -1,6 +1,7 @@
 """A model's own files, read by truemesh and by transformers. A miniature's are written as truemesh reads them."""
 
 import importlib.util
+import itertools
 import math
 import warnings
 from pathlib import Path
@@ -16,6 +17,7 @@ from truemesh.data.documents import Document
 from truemesh.engine import RankEngine
 from truemesh.errors import InputError, first_line
 from truemesh.files import read_json_object
+from truemesh.hf.adapter_reading import ADAPTER_CONFIG
 from truemesh.models.fallback.float64 import in_float64
 from truemesh.models.family import text_of
 from truemesh.models.registry import family_of
@@ -62,6 +64,8 @@ def _losses(source: ModelSource) -> tuple[float, float]:
         form = plain.image_format(None)
         text = np.setdiff1d(np.arange(text_of(plain.config)["vocab_size"]), [form.token] if form else [])
         document = Document(*np.random.default_rng(0).choice(text, (2, _TOKENS)))
+        trained = np.intersect1d(text, _trained_tokens(plain))[: _TOKENS // 2]
+        document.tokens[: len(trained)] = trained
         return _own_loss(plain, document), _loss_in_transformers(plain, document)
 
 
@@ -70,6 +74,14 @@ def _base_of(source: ModelSource) -> ModelSource:
     if isinstance(source, TrainedSource) and source.adapter and source.adapter.base_name:
         return find_model(source.adapter.base_name)
     return source
+
+
+def _trained_tokens(source: ModelSource) -> list[int]:
+    """Of an adapter. Their rows of the embedding count only in a text that has them."""
+    if not (isinstance(source, TrainedSource) and source.folder):
+        return []
+    ids = read_json_object(source.folder / ADAPTER_CONFIG).get("trainable_token_indices") or []
+    return [*itertools.chain(*ids.values())] if isinstance(ids, dict) else ids
 
 
 def _own_loss(source: ModelSource, document: Document) -> float:
