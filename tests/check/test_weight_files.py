@@ -86,6 +86,7 @@ def test_verify_reads_a_teacher_from_files(tmp_path):
     assert (verdict.first_difference, verdict.not_covered) == (None, [])
 
 
+@pytest.mark.slow
 def test_verify_finds_a_teacher_that_is_held_as_the_students_base_is(tmp_path, monkeypatch):
     def build_frozen(setup, mesh):
         return replace(setup, source=replace(setup.source, freeze=["*"])).build_engine(mesh, trains=False)
@@ -118,6 +119,7 @@ def test_slabs_must_be_those_of_the_whole(tmp_path, monkeypatch):
     assert "is not read as the whole is" in fault_in_slices(find_model(str(tmp_path)))
 
 
+@pytest.mark.slow
 def test_an_export_must_copy_what_is_not_trained(awkward, tmp_path, monkeypatch):
     with_heads(awkward, base := tmp_path / "base")
     recipe = recipe_of({"model.name": str(base), "data.seq_len": 32}, "")
@@ -126,11 +128,13 @@ def test_an_export_must_copy_what_is_not_trained(awkward, tmp_path, monkeypatch)
     assert verify(recipe).first_difference.startswith("An export does not have mtp.")
 
 
+@pytest.mark.slow
 def test_a_teacher_without_a_tower_may_teach_a_model_with_one(awkward):
     keys = {"model.name": awkward("qwen3.5-vision")["model.name"], "distill.teacher": awkward()["model.name"]}
     assert verify(recipe_of(keys | {"task": "distill", "data.seq_len": 32}, "")).first_difference is None
 
 
+@pytest.mark.slow
 def test_a_reward_models_files_are_not_covered(deep_model):
     (gap,) = verify(recipe_of(deep_model | {"task": "reward"}, "")).not_covered
     assert gap.endswith("they are those of a reward model, or of a model without a family")
