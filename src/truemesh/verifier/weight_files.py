@@ -22,6 +22,8 @@ from truemesh.spmd import Mesh
 
 # Of a tensor, only so much is read.
 _MOST_ELEMENTS = 1 << 22
+# A slab may take the making of its whole matrix.
+_MOST_FOR_SLABS = 1 << 26
 _SAMPLES = 32
 
 
@@ -64,7 +66,7 @@ def fault_in_slices(source: ModelSource) -> str | None:
         offset = tuple(min(size - 1, size // 2 + 1) for size in sizes)
         inner = Piece(torch.zeros([size - start for size, start in zip(sizes, offset, strict=True)]), offset, shape)
         pretrained.load_weights({name: corner})
-        for read in (pretrained.load_weights, read_slab):
+        for read in (pretrained.load_weights, *[read_slab] * (math.prod(shape[-2:]) <= _MOST_FOR_SLABS)):
             inner.values.zero_()
             read({name: inner})
             if not torch.allclose(inner.values, corner.values[inner.box], rtol=1e-5, atol=1e-8, equal_nan=True):
