@@ -57,7 +57,9 @@ def _losses(source: ModelSource) -> tuple[float, float]:
         raise NotCovered("they are those of a reward model, or of a model without a family")
     with console.capture():  # the run says what there is to say of them
         plain = find_source(ModelTable(name=str(source.folder)))
-        if "quantization_config" in read_json_object(Path(str(_base_of(plain).folder), "config.json")):
+        base = _base_of(plain)
+        assert base.folder
+        if "quantization_config" in read_json_object(base.folder / "config.json"):
             raise NotCovered("they are quantised")
         if sum(map(math.prod, plain.build(Mesh()).shapes().values())) > _MOST_PARAMETERS:
             raise NotCovered(f"they have more than {_MOST_PARAMETERS // 10**6} million parameters")
@@ -66,7 +68,7 @@ def _losses(source: ModelSource) -> tuple[float, float]:
         document = Document(*np.random.default_rng(0).choice(text, (2, _TOKENS)))
         trained = np.intersect1d(text, _trained_tokens(plain))[: _TOKENS // 2]
         document.tokens[: len(trained)] = trained
-        return _own_loss(plain, document), _loss_in_transformers(plain, document)
+        return _own_loss(plain, document), _loss_in_transformers(plain, base, document)
 
 
 def _base_of(source: ModelSource) -> ModelSource:
@@ -96,8 +98,7 @@ def _own_loss(source: ModelSource, document: Document) -> float:
         return engine.evaluate([collate([[document]], _TOKENS, Mesh(), source.image_format(None))]).loss / _TOKENS
 
 
-def _loss_in_transformers(source: ModelSource, document: Document) -> float:
-    base = _base_of(source)
+def _loss_in_transformers(source: ModelSource, base: ModelSource, document: Document) -> float:
     folder = base.fetch_weights()
     assert folder and source.folder
     if base is not source and not importlib.util.find_spec("peft"):

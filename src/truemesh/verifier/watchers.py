@@ -18,6 +18,11 @@ from truemesh.sampling.drafts import Draft
 from truemesh.spmd import I, S, redistribute
 
 
+def _add_once(faults: list[str], fault: str) -> None:
+    if fault not in faults:
+        faults.append(fault)
+
+
 @contextmanager
 def watching_the_teacher(faults: list[str], weights: Mapping[str, Tensor]) -> Iterator[None]:
     """It has the `weights` of its files, in the dtype that the run computes in."""
@@ -42,11 +47,10 @@ def watching_the_head(faults: list[str]) -> Iterator[None]:
     plainly, of_chunk = head._top_tokens, head._of_chunk
 
     def checked(logits: Tensor, ids: Tensor, own: head.Head) -> Tensor:
-        fault = "Validation takes another token for the likeliest"
         for each in (logits.round(), logits):  # with ties, as in bfloat16, and without
             found = plainly(each, ids, own)
-            if not torch.equal(found, redistribute(each, own.mesh.tp, S(1), I).argmax(1)) and fault not in faults:
-                faults.append(fault)
+            if not torch.equal(found, redistribute(each, own.mesh.tp, S(1), I).argmax(1)):
+                _add_once(faults, "Validation takes another token for the likeliest")
         return found
 
     def counted(hidden: Tensor, weight: Tensor, rows: Tensor | None, targets: Tensor, ids: Tensor, *rest: Any) -> Any:
@@ -55,8 +59,8 @@ def watching_the_head(faults: list[str]) -> Iterator[None]:
             logits = head._capped(head._logits(hidden, weight, rows, ids, goal.head), goal.head.softcap)[0]
             best = plainly(head._without_padding(logits, ids, goal.head), ids, goal.head)
             of_chunk(hidden, weight, rows, best, ids, goal, of_teacher, right := torch.zeros_like(hits))
-            fault = "Validation does not count the tokens that are guessed right"
-            faults.extend([fault] * (right.tolist() != [len(best)] * 2 and fault not in faults))
+            if right.tolist() != [len(best)] * 2:
+                _add_once(faults, "Validation does not count the tokens that are guessed right")
         return of_chunk(hidden, weight, rows, targets, ids, *rest)
 
     with patch.multiple(head, _top_tokens=checked, _of_chunk=counted):
@@ -68,8 +72,8 @@ def watching_the_seeds(faults: list[str]) -> Iterator[None]:
     """Ranks that are forked from one process hash a text alike, and a later start does not."""
 
     def checked(parts: tuple[object, ...]) -> int:
-        fault = "A seed is hashed from more than whole numbers, so it differs between two starts"
-        faults.extend([fault] * (not all(isinstance(part, int) for part in parts) and fault not in faults))
+        if not all(isinstance(part, int) for part in parts):
+            _add_once(faults, "A seed is hashed from more than whole numbers, so it differs between two starts")
         return hash(parts)
 
     with patch("truemesh.engine.hash", checked), patch("truemesh.parallel.repeatable.hash", checked):

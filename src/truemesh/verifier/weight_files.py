@@ -14,6 +14,7 @@ from truemesh.errors import InputError
 from truemesh.files import user_path
 from truemesh.hf.tensors import BlockFp8, Mxfp4, Stored
 from truemesh.models.source import ModelSource
+from truemesh.parallel.packed import Fill
 from truemesh.parallel.shard import Piece
 from truemesh.run.finding import TrainedSource, weights_of
 from truemesh.run.settings import Settings
@@ -51,9 +52,9 @@ def fault_in_slices(source: ModelSource) -> str | None:
     model = source.build(Mesh())
     with console.capture():  # the run says what there is to say of them
         pretrained = weights_of(source, model)
-    shapes = {name: shape for name, shape in model.shapes().items() if pretrained and name in pretrained.locations}
     if not pretrained:
         return None
+    shapes = {name: shape for name, shape in model.shapes().items() if name in pretrained.locations}
     read_slab = pretrained.reader_of_slabs()  # as packed weights are read
     for name in {re.sub(r"\d+", "", name): name for name, shape in shapes.items() if shape}.values():
         shape, sizes = shapes[name], [*shapes[name]]
@@ -66,7 +67,10 @@ def fault_in_slices(source: ModelSource) -> str | None:
         offset = tuple(min(size - 1, size // 2 + 1) for size in sizes)
         inner = Piece(torch.zeros([size - start for size, start in zip(sizes, offset, strict=True)]), offset, shape)
         pretrained.load_weights({name: corner})
-        for read in (pretrained.load_weights, *[read_slab] * (math.prod(shape[-2:]) <= _MOST_FOR_SLABS)):
+        readers: list[Fill] = [pretrained.load_weights]
+        if math.prod(shape[-2:]) <= _MOST_FOR_SLABS:
+            readers.append(read_slab)
+        for read in readers:
             inner.values.zero_()
             read({name: inner})
             if not torch.allclose(inner.values, corner.values[inner.box], rtol=1e-5, atol=1e-8, equal_nan=True):
