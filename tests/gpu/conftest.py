@@ -22,9 +22,10 @@ def gpu(monkeypatch, is_simulated):
         server_for = local.server_for
         for module in (local, process):
             monkeypatch.setattr(module, "server_for", lambda device_type, *modules: server_for("cpu", *modules))
-    elif (count := devices.gpu_count()) < ranks.MOST:
-        monkeypatch.setattr(devices, "gpu_count", lambda: ranks.MOST)
-        monkeypatch.setattr(local, "_run_rank", partial(ranks.run_sharing, count))
+    else:
+        count = devices.gpu_count()
+        monkeypatch.setattr(devices, "gpu_count", lambda: max(count, ranks.MOST))
+        monkeypatch.setattr(local, "_run_rank", partial(ranks.run_on_gpus, count))
     with faults.watching():
         yield devices.current_device("cuda")
 
@@ -36,6 +37,7 @@ def is_simulated(pytestconfig):
         return True
     if not devices.gpu_count():
         pytest.skip("needs a GPU, or --simulated")
+    ranks.skip_tuning()
     return False
 
 

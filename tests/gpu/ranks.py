@@ -1,5 +1,6 @@
-"""Starting several ranks where there are no GPUs for them, or too few."""
+"""Setting up the tests' ranks: where there are no GPUs for them or too few, and so that they start soon."""
 
+import importlib.util
 import os
 
 from truemesh import devices
@@ -15,9 +16,23 @@ def run_simulated(*arguments):
     local._run_rank(*arguments)
 
 
-def run_sharing(gpus, rank, *arguments):
+def run_on_gpus(gpus, rank, *arguments):
     """NCCL lets ranks share a GPU if it takes each for another host. They then talk over loopback."""
-    os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_IB_DISABLE="1")
+    if gpus < MOST:
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_IB_DISABLE="1")
     use_gpu = devices.use_gpu
     devices.use_gpu = lambda index: use_gpu(index % gpus)
+    skip_tuning()
     local._run_rank(rank, *arguments)
+
+
+def skip_tuning():
+    """For each size of head, fla would compile over a hundred forms of its kernels, which takes minutes."""
+    if importlib.util.find_spec("triton"):
+        from triton.runtime.autotuner import Autotuner
+
+        Autotuner.prune_configs = _first_config(Autotuner.prune_configs)
+
+
+def _first_config(prune):
+    return lambda *arguments: prune(*arguments)[:1]

@@ -38,7 +38,8 @@ def attend(
     scale, widths = scale or q.shape[-1] ** -0.5, (q.shape[-1], v.shape[-1])
     # The flash kernels need keys and values of one width.
     q, k, v = (t if t.shape[-1] == max(widths) else F.pad(t, (0, max(widths) - t.shape[-1])) for t in (q, k, v))
-    out = (kernel or attention)(q, k, v, query_places, key_places, sinks, window, causal, scale)[0]
+    kernel = attention if kernel is None else kernel  # torch 2.11 cannot trace the truth of a partial
+    out = kernel(q, k, v, query_places, key_places, sinks, window, causal, scale)[0]
     return out if widths[1] == max(widths) else out[..., : widths[1]]
 
 
