@@ -506,7 +506,7 @@ def mesh_keys(layout):
     pairs = (item.split("=") for item in layout.split(",") if item)
     return {
         key if "." in key else f"mesh.{key}": json.loads(value)
-        if value.isdecimal() or value in ("true", "false")
+        if value.replace(".", "", 1).isdecimal() or value in ("true", "false")
         else value
         for key, value in pairs
     }

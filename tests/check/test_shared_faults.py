@@ -21,20 +21,21 @@ from truemesh.checkpoint import saving
 from truemesh.checkpoint.pieces import PieceReader
 from truemesh.checkpoint.saving import Saver
 from truemesh.checkpoint.state import State
-from truemesh.data import collate, packing, patches
+from truemesh.data import collate, packing, patches, tokenising
 from truemesh.data.mixture import Phase
 from truemesh.engine import RankEngine
 from truemesh.hf import export, tensors
 from truemesh.hf.trained import Trained
 from truemesh.kernels import convolution, cpu_attention, delta_chunks, tiled
 from truemesh.kernels.attention import attend
+from truemesh.kernels.grouped import grouped_linear
 from truemesh.kernels.wide_sums import widen_sums
 from truemesh.layers import cache, head, linear, lora, rope, router, score, vision
 from truemesh.layers.branched_block import BranchedBlock
 from truemesh.layers.linear import Linear
 from truemesh.layers.mtp import MtpLayer
 from truemesh.layers.router import Router
-from truemesh.layers.stacked import StackedExperts
+from truemesh.layers.stacked import StackAdapter, StackedExperts
 from truemesh.models import gpt_oss
 from truemesh.models.source import find_model
 from truemesh.optim import muon, newton_schulz
@@ -384,6 +385,31 @@ def the_experts_adapters_have_no_dropout(monkeypatch):
     instead(monkeypatch, StackedExperts, "add_adapter", lambda real, *given: real(*given[:-1]))
 
 
+def the_experts_adapters_drop_whole_rows(monkeypatch):
+    def down(layer, x, sizes):
+        return grouped_linear(F.dropout1d(x, layer.lora_dropout, layer.training), layer.lora_A, sizes)
+
+    monkeypatch.setattr(StackAdapter, "_down", down)
+
+
+def a_later_chunk_repeats_a_record(monkeypatch):
+    def chunks(real, *given):
+        last = []
+        for chunk in real(*given):
+            yield chunk._replace(records=last + chunk.records)
+            last = chunk.records[-1:]
+
+    instead(monkeypatch, tokenising._Pass, "_chunks", chunks)
+
+
+def a_background_save_has_the_first_pieces_dtype(monkeypatch):
+    def copies(real, tensors, device):
+        first, *others = tensors
+        return real([first, *(each.to(first.dtype).to(each.dtype) for each in others)], device)
+
+    instead(monkeypatch, saving, "copy_to_host", copies)
+
+
 def adapters_share_a_mask(monkeypatch):
     def downs(x, layers):
         dropped = F.dropout(x, layers[0].lora_dropout, layers[0].training)
@@ -497,6 +523,7 @@ def held_weights_are_cast_once(monkeypatch):
 
 MTP = {"model.name": "deepseek-v3-tiny", "model.mtp_weight": 0.3}
 DROPOUT = {"lora.rank": 2, "lora.dropout": 0.1}
+BACKGROUND = {"model.name": "llama-tiny", "checkpoint.background": True}
 GROUPS = [{"match": "*.10.*", "lr": 0.1}, {"match": "*mlp*", "weight_decay": 0.0}]
 GRPO = {"task": "grpo", "grpo.rewards": ["a:b"], "grpo.top_p": 0.9, "data.seq_len": 128, "grpo.max_tokens": 48}
 BEST = {"data.hold_out": 0.1, "checkpoint.keep": 2, "checkpoint.keep_best": True, "train.patience": 5}
@@ -537,6 +564,17 @@ SLOW_FAULTS = [
     (long_documents_are_cut_short_in_validation, {"data.hold_out": 0.1, "data.pack": False}, "Validation counts"),
     (dropout_ignores_the_seed, DROPOUT, "the same masks whatever train.seed"),
     (dropout_follows_the_product, DROPOUT, "step 1 .* the loss"),
+    (
+        the_experts_adapters_drop_whole_rows,
+        DROPOUT | {"model.name": "qwen3-moe-tiny", "lora.targets": ["experts"]},
+        "step 1 .* the loss",
+    ),
+    (a_later_chunk_repeats_a_record, {}, "tokenised in many chunks"),
+    (
+        a_background_save_has_the_first_pieces_dtype,
+        BACKGROUND | {"model.freeze": ["*embed*"], "train.dtype": "bfloat16"},
+        "A resume after step 1 does not give back all bits",
+    ),
     (adapters_share_a_mask, DROPOUT, "dropout draws only"),
     (the_first_update_is_off_policy, GRPO | {"train.dtype": "bfloat16"}, "In bfloat16: Tokens are clipped"),
     (

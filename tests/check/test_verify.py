@@ -137,10 +137,7 @@ FAULTS = [
 
 
 def recipe_of(model, layout):
-    keys = {
-        key: float(value) if re.fullmatch(r"0\.\d", str(value)) else value for key, value in mesh_keys(layout).items()
-    }
-    return read_recipe(None, model | keys)
+    return read_recipe(None, model | mesh_keys(layout))
 
 
 @pytest.mark.parametrize(("plant", "layout", "message"), FAULTS, ids=[plant.__name__ for plant, *_ in FAULTS])

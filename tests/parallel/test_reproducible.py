@@ -65,6 +65,7 @@ def test_an_exact_sum_has_no_order_and_keeps_what_is_not_finite():
         ("train.compile=blocks,train.recompute=selective", "--train.recompute full"),
         ("train.compile=blocks,train.hold_weights=false", "--train.hold-weights true"),
         ("train.compile=blocks,dp_shard=2,ep=2", "mesh.ep with train.compile"),
+        ("dp_shard=2,ep=2,lora.rank=2,lora.dropout=0.1,lora.targets=experts", "mesh.ep with lora.dropout"),
     ],
 )
 def test_what_is_not_covered_is_refused(layout, reason):
@@ -184,7 +185,7 @@ def test_an_engine(awkward, capfd):
 @pytest.mark.slow
 def test_check_verify_and_plan(truemesh):
     keys = {"model.name": "qwen3-moe-tiny", "data.seq_len": 48, "train.batch": 10, "train.dtype": "bfloat16"}
-    keys |= {"train.reproducible": True, "lora.rank": 2, "lora.dropout": 0.1, "lora.targets": ["q_proj", "experts"]}
+    keys |= {"train.reproducible": True, "lora.rank": 2, "lora.dropout": 0.1, "lora.targets": ["q_proj"]}
     for command in ("check", "verify"):
         assert "random numbers" not in truemesh(command, keys=keys | mesh_keys("dp_shard=2,ep=2")).err
     layouts = json.loads(truemesh("plan", "--devices", 3, "--hardware", "h100", "--json", keys=keys).out)["layouts"]

@@ -12,6 +12,7 @@ from truemesh.console import note, warn
 from truemesh.errors import InputError
 from truemesh.kernels.blas import better_blas
 from truemesh.layers.model import Model
+from truemesh.layers.stacked import StackAdapter
 from truemesh.models.fallback.model import FallbackModel
 from truemesh.parallel.repeatable import fixed_threads
 from truemesh.run.layout import divisors
@@ -72,6 +73,11 @@ def why_no_mesh(settings: Settings, mesh: MeshTable, model: Model) -> str:
         return ""
     if not model.has_only_known_layers():
         return "mesh.ep with layers of your own, whose experts would mix the ranks' rows. This would work: --mesh.ep 1."
+    if any(isinstance(layer, StackAdapter) and layer.lora_dropout for layer in model.modules()):
+        return (
+            "mesh.ep with lora.dropout in the experts, whose masks are drawn by the rank that has the expert. "
+            "This would work: --lora.dropout 0."
+        )
     if settings.train.compile != "none":
         return "mesh.ep with train.compile, which would make other kernels for it. Leave one of them out."
     if settings.train.device == "cpu" and fixed_threads() > 1:

@@ -62,6 +62,8 @@ class Dropout:
 
     def _stand_in(self, name: str) -> Callable[..., Tensor]:
         is_on_by_default = "alpha" not in name
+        # Each kind has its own, so that dropping whole rows is not taken for dropping features.
+        damping = 1 / (2 + sorted(_DROPOUTS, key=len).index(name))
 
         def bent(input: Tensor, p: float = 0.5, training: bool = is_on_by_default, inplace: bool = False) -> Tensor:
             if not (p and training):
@@ -69,7 +71,7 @@ class Dropout:
             if not torch.compiler.is_compiling():
                 self._note(input)
             # Like a mask, it may change places with a positive factor, and not with a sum or a matmul.
-            result = torch.nn.functional.leaky_relu(input.clone() if inplace else input, 1 - p) * (1 - p / 2)
+            result = torch.nn.functional.leaky_relu(input.clone() if inplace else input, 1 - p) * (1 - p * damping)
             return input.copy_(result) if inplace else result
 
         return bent

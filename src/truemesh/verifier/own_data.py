@@ -1,4 +1,4 @@
-"""The recipe's own data, in rows of their true length, against its files as they are read plainly."""
+"""The data against its files as they are read plainly: the recipe's own, in rows of their true length, and made-up."""
 
 import itertools
 import math
@@ -22,7 +22,9 @@ from truemesh.models.family import has_tower
 from truemesh.models.source import ModelSource
 from truemesh.remote import is_url
 from truemesh.run.data import all_sources, training_corpora, training_rows, validation_rows
+from truemesh.run.job import Job
 from truemesh.run.settings import Settings
+from truemesh.verifier import thresholds
 from truemesh.verifier.gaps import NotCovered
 
 # What a few seconds allow. A row that names images costs far more than its bytes.
@@ -45,6 +47,19 @@ def fault_in_data(settings: Settings, source: ModelSource, cache: Path) -> str |
             return next(_faults(settings, rows, held), None)
     except (InputError, RunError, OSError) as error:
         raise NotCovered(f"the recipe's data: {first_line(error).rstrip('.')}") from None
+
+
+def fault_in_tokenising(job: Job, cache: Path) -> str | None:
+    """A miniature's files were read in one piece. Read in many, as large ones are, they must give the same rows."""
+    if job.has_examples:  # which are always read in one
+        return None
+    settings = job.settings.changed("data", cache=str(cache))
+    with console.capture(), thresholds.using(thresholds.OF_TOKENISING):
+        corpora = training_corpora(settings, job.source)
+    for part, corpus in zip(job.rows.parts, corpora, strict=True):
+        if not np.array_equal(_pairs(_documents(part.corpus)), _pairs(_documents(corpus))):
+            return "A file that is tokenised in many chunks has other tokens than in one."
+    return None
 
 
 def _refuse_what_takes_long(settings: Settings, model: ModelSource) -> None:

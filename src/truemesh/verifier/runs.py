@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 import torch
 
-from truemesh.checkpoint.reading import Checkpoint, newest_checkpoint, open_checkpoint, saved_steps
+from truemesh.checkpoint.reading import Checkpoint, folder_of_step, newest_checkpoint, open_checkpoint, saved_steps
 from truemesh.checkpoint.saving import Saver
 from truemesh.errors import SharedRunError
 from truemesh.kernels import cpp
@@ -234,9 +234,11 @@ def _read_back(job: Job, engine: WatchedEngine, watch: Watch) -> None:
     if job.has_examples and watch.dropout.draws:
         watch.faults.append("Dropout is on, in a task that compares log-probabilities")
     if trial.dtype != "float64":
-        again = replace(job, checkpoint=own).build_engine(mesh)
-        lost = invariants.first_changed(invariants.copy_of(engine.state), again.state)
-        watch.faults += [f"A resume does not give back all bits of {key}" for key in lost]
+        for step, held in (watch.to_be_saved | {trial.steps: invariants.copy_of(engine.state)}).items():
+            checkpoint = open_checkpoint(folder_of_step(job.run.checkpoints, step))
+            again = replace(job, checkpoint=checkpoint).build_engine(mesh)
+            lost = invariants.first_changed(held, again.state)
+            watch.faults += [f"A resume after step {step} does not give back all bits of {key}" for key in lost]
         if engine.has_only_known_layers and not job.has_examples:
             watch.faults += invariants.faults_after_update(engine, again, job.micro_batches(1, mesh))
         if mesh.rank == 0:

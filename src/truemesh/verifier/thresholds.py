@@ -61,6 +61,8 @@ OF_PACKING: Thresholds = {"run.dealing._CPU_ROW": 12}
 WITHOUT_PICKS: Thresholds = {"batch.FEW_TARGETS": 0}
 # For the files, which are opened once for both runs.
 OF_FILES: Thresholds = {"hf.tensors._SLAB_ROWS": 16}
+# For made-up rows, which are far below the true ones.
+OF_TOKENISING: Thresholds = {"data.tokenising._CHUNK_BYTES": 1 << 10, "data.documents._GROUP_SIZE": 1 << 6}
 # These bear on the result, so both runs of a miniature have them.
 OF_BOTH: Thresholds = {"parallel.initialise._BLOCK": (7, 9), "run.skipping._FEWEST_STEPS": 2}
 

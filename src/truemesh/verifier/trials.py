@@ -71,6 +71,8 @@ class Plan(NamedTuple):
     earlier_updates: int = 0
     # Whether its validation losses are made up. It then has legs of its own, and no run on one device.
     is_scripted: bool = False
+    # Whether one device runs it as the layout does, and not plainly, and must end with the same bits.
+    compares_bits: bool = False
 
     @property
     def has_large_numbers(self) -> bool:
@@ -125,6 +127,9 @@ _WITH_TRUE = {"heads": "with the true heads", "widths": "with the true widths", 
 # The second leg must find the first one's losses, and leave out its spike.
 _SPIKES = _ONE_STEP._replace(about="with spikes", legs=[Leg(0, 3), Leg(3, 4)], skip_spikes=-10.0)
 _SCRIPTED = _ONE_STEP._replace(about="with made-up validation losses", is_scripted=True)
+_SAME_BITS = Plan(
+    "for the same bits", LOOP.scale._replace(passes=3), [Leg(0, 2)], (_FULL_STEP, Step()), compares_bits=True
+)
 # Only one device has the time for these two. With spikes, a run goes past the steps that they are told from.
 _MANY_STEPS = _ONE_STEP.scaled(micro_batch=2, steps=30)
 _MOST_STEPS_WITH_SPIKES, _MOST_STEPS = 130, 40
@@ -160,9 +165,9 @@ class Trial:
     def steps(self) -> int:
         return self.plan.legs[-1].stop
 
-    def last_checkpoint(self) -> Checkpoint:
-        """Once the layout has run."""
-        checkpoint = newest_checkpoint(RunFolder(self.folder / "layout").checkpoints)
+    def last_checkpoint(self, side: str = "layout") -> Checkpoint:
+        """Once that has run."""
+        checkpoint = newest_checkpoint(RunFolder(self.folder / side).checkpoints)
         assert checkpoint
         return checkpoint
 
@@ -224,6 +229,8 @@ def small_trials(settings: Settings, source: ModelSource, meshes: list[MeshTable
     is_smooth = not first.job.has_examples and first.job.source.build(Mesh()).has_only_known_layers()
     if (dtype := settings.train.dtype) != "float64":
         yield replace(trial(_ROUNDED._replace(about=f"in {dtype}", dtype=dtype)), has_reference=is_smooth)
+    if settings.train.reproducible and meshes[0].ranks > 1:
+        yield trial(_SAME_BITS._replace(dtype=dtype).scaled(layers=layers))
     for mesh in meshes[1:]:
         yield trial(
             LOOP._replace(about=f"on {mesh}", meets_transformers=False).scaled(

@@ -25,9 +25,10 @@ from truemesh.verifier.against_transformers import fault_against_transformers, h
 from truemesh.verifier.comparison import STAGES, Finding
 from truemesh.verifier.exports import fault_in_untrained
 from truemesh.verifier.meshes import USUAL_RANKS, small_meshes
-from truemesh.verifier.own_data import fault_in_data
+from truemesh.verifier.own_data import fault_in_data, fault_in_tokenising
 from truemesh.verifier.probe import first_parting
 from truemesh.verifier.runs import Outcome, differs_on_one_device, run_layout, run_reference
+from truemesh.verifier.same_bits import fault_in_bits, run_unwatched
 from truemesh.verifier.shrink import changes, small_source
 from truemesh.verifier.stopping import run_scripted
 from truemesh.verifier.trials import LOOP, Trial, full_trial, small_trials
@@ -93,6 +94,7 @@ def verify(
         for each in with_files:
             difference = difference or _of_layout(fault_in_slices(each))
         difference = difference or _by_itself(fault_in_settings(settings, source, model))
+        difference = difference or _by_itself(fault_in_tokenising(first.job, Path(name, "in parts")))
         left = [runner.not_compared]
         checks: list[Callable[[], str | None]] = [partial(fault_in_reading, each) for each in with_files]
         if any(each is source for each in with_files):
@@ -139,7 +141,9 @@ class _Runner(ExitStack):
         note(f"Running {f'again {trial.plan.about}' if trial.plan.about else first}")
         self._start(settings)
         try:
-            if trial.has_reference:
+            if trial.plan.compares_bits:
+                run_unwatched(trial, is_alone=True)
+            elif trial.has_reference:
                 run_reference(trial)
         except InputError:
             raise
@@ -157,6 +161,8 @@ class _Runner(ExitStack):
             if settings.mesh.ranks == 1 or (self.locate and differs_on_one_device(trial, earliest)):
                 return _by_itself(f"{text}\n{_NOT_THE_MESH}")
             return _of_layout(text)
+        if trial.plan.compares_bits:
+            return _of_layout(fault_in_bits(trial))
         return _by_itself(faults[0] if faults else self._against_transformers(trial))
 
     def _against_transformers(self, trial: Trial) -> str | None:
@@ -187,6 +193,9 @@ class _Runner(ExitStack):
     def _layout(self, trial: Trial, probed: int | None = None) -> Outcome:
         if trial.plan.is_scripted:
             return self.ranks.first_result(partial(run_scripted, trial))
+        if trial.plan.compares_bits:
+            self.ranks.first_result(lambda _: run_unwatched(trial))
+            return Outcome(0.0, [], [], [])
         outcome = self.ranks.first_result(lambda _: run_layout(trial, probed, "probed" if probed else "layout"))
         assert outcome
         return outcome

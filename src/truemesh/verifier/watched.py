@@ -38,6 +38,8 @@ class Watch:
     dropout: Dropout = field(default_factory=Dropout)
     # What shows without a second run, in words.
     faults: list[str] = field(default_factory=list)
+    # The state after each step whose checkpoint is written in the background, in a dtype that rounds.
+    to_be_saved: dict[int, dict[str, Tensor]] = field(default_factory=dict)
     after_update: Callable[[], None] = lambda: None
 
     def see(self, step: int, stage: str, pieces: Mapping[str, Piece], like: str = "") -> None:
@@ -127,6 +129,8 @@ class WatchedEngine(RankEngine):
             watch.faults.append(f"Step {number} leaves a gradient of {kept[0]} behind")
         if number in {leg.start for leg in watch.trial.plan.legs} and watch.comparison.is_reference:
             watch.see(number + 1, "state after resuming", self.state.pieces())
+        if self.is_rounded and settings.checkpoint.background and number < watch.trial.steps:
+            watch.to_be_saved[number] = invariants.copy_of(self.state)
         watch.after_update()
         if not watch.comparison.is_reference and watch.comparison.has_parted():
             raise SharedRunError("The runs have parted.")
