@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from tests import fixtures
 from tests.check.test_verify import instead, recipe_of
 from truemesh import engine
+from truemesh._torch.interop import pretended_world
 from truemesh.batch import Batch
 from truemesh.checkpoint import saving
 from truemesh.checkpoint.pieces import PieceReader
@@ -802,6 +803,22 @@ def test_the_head_rounds_only_for_a_product():
     assert faults_of("torch.ones(4).bfloat16().view(2, 2).float()", head) == [
         "A value is rounded to torch.bfloat16 and widened again"
     ]
+
+
+def test_a_layer_must_not_write_into_a_cast_that_it_drops():
+    assert faults_of("x.float().mul_(2).sum()", linear) == faults_of("x.float()", linear) == []
+    assert faults_of("x.float()[1:].mul_(2).add_(1)", linear) == ["A widened copy is written and never read"]
+
+
+def test_a_layer_must_not_round_what_it_sums_over_ranks_and_widens_again():
+    def through(collective):
+        with pretended_world(2):
+            group = torch.distributed.group.WORLD.group_name
+            sent = f"ops.wait_tensor(ops.{collective}, '{group}'))"
+            return faults_of(f"ops, y = torch.ops._c10d_functional, torch.ones(4).bfloat16(); {sent}.float()", linear)
+
+    assert through("all_gather_into_tensor(y, 2") == []
+    assert through("all_reduce(y, 'sum'") == ["A value is rounded to torch.bfloat16 and widened again"]
 
 
 @pytest.mark.parametrize(("module", "whose"), [(router, "router"), (score, "reward model")])

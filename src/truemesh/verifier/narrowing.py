@@ -6,7 +6,8 @@ So each op is held to rules, in kernels and in their backward too.
 import operator
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -18,10 +19,14 @@ from torch import Tensor, nn
 from truemesh._torch import tracing
 from truemesh.console import warn
 from truemesh.verifier.comparison import TOLERANCES
+from truemesh.verifier.lost_writes import LostWrites
 
 _OURS = Path(__file__).parents[1]
 # These only hand on the ops that other code asks for.
-_PASSING_ON = (__file__, *torch.__path__, str(_OURS / "_torch"), str(_OURS / "kernels/wide_sums.py"))
+_PASSING_ON = (
+    *(__file__, *torch.__path__),
+    *(str(_OURS / name) for name in ("_torch", "kernels/wide_sums.py", "verifier/lost_writes.py")),
+)
 _COUNTING = (torch.int32, torch.int64)
 _WHOLE = (torch.bool, *_COUNTING)
 _HALF = (torch.float16, torch.bfloat16)
@@ -48,6 +53,7 @@ _WORKS_WIDE = {
     *("layers/head.py", "layers/router.py", "layers/reporting.py", "kernels/convolution.py", "kernels/tiled.py"),
     *("kernels/delta_chunks.py", "kernels/mamba_chunks.py"),
 }
+_OF_ACTIVATIONS = ("layers/", "kernels/")
 _HARMLESS = {"mul", "neg", "clone", "where", "masked_fill"}
 # These handle losses, metrics and the optimizer's state, and no activation. Muon's own work is in the run's dtype.
 _NEVER_ROUNDS = ("run/", "engine.py", "parallel/metrics.py", "optim/adamw.py", "optim/gradients.py", "optim/balance.py")
@@ -65,11 +71,13 @@ class Narrowing(tracing.DispatchMode):
         self.last_sum: tuple[object, Tensor | None] = None, None
         # What starts at zero is there to be summed in.
         self.totals = WeakSet[torch.UntypedStorage]()
-        # Which file has rounded what, of those that work wide.
-        self.rounded_in = WeakKeyDictionary[torch.UntypedStorage, str]()
+        # Which file has rounded what, and whether it has been summed over ranks since.
+        self.rounded_in = WeakKeyDictionary[torch.UntypedStorage, tuple[str, bool]]()
+        self.lost_writes = LostWrites()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        self.lost_writes.see(op, args, kwargs, self._lost_write)
         if op.namespace == "truemesh":
             with self:
                 result = tracing.run_cpu_kernel(op, args, kwargs)
@@ -85,7 +93,7 @@ class Narrowing(tracing.DispatchMode):
             return result
         name = op.overloadpacket.__name__.rstrip("_")
         if name == "_to_copy" or op.namespace in tracing.COLLECTIVE_NAMESPACES:
-            self._follow_rounding(args[0], result)
+            self._follow_rounding(args[0], result, is_summed="reduce" in name)
         if result.dtype not in _NARROW:
             return result
         if lost := _lost_number(name, op, args, kwargs, result):
@@ -106,16 +114,24 @@ class Narrowing(tracing.DispatchMode):
             if (own - exact).abs().max() > _ROUNDED.limit * max(size, _ROUNDED.floor * max(sizes)):
                 self._report(f"The kernel {op.overloadpacket.__name__} is far from its result in float32", warns=False)
 
-    def _follow_rounding(self, given: Tensor, result: Tensor) -> None:
+    def _follow_rounding(self, given: Tensor, result: Tensor, is_summed: bool) -> None:
         """A value that is rounded only to be sent and widened again has lost its bits for nothing."""
         if given.dtype not in _HALF:
-            if result.dtype in _HALF and (file := _in_truemesh(_caller())) in _WORKS_WIDE:
-                self.rounded_in[result.untyped_storage()] = file
-        elif origin := self.rounded_in.get(given.untyped_storage()):
-            if result.dtype in _HALF:
-                self.rounded_in[result.untyped_storage()] = origin
-            elif origin == _in_truemesh(_caller()):
-                self._report(f"A value is rounded to {given.dtype} and widened again", warns=False)
+            if result.dtype in _HALF and (file := _in_truemesh(_caller())).startswith(_OF_ACTIVATIONS):
+                self.rounded_in[result.untyped_storage()] = file, False
+            return
+        origin, was_summed = self.rounded_in.get(given.untyped_storage(), ("", False))
+        if result.dtype in _HALF:
+            self.rounded_in[result.untyped_storage()] = origin, was_summed or is_summed
+            return
+        file = _in_truemesh(_caller())
+        if file.startswith(_OF_ACTIVATIONS):
+            self.lost_writes.follow(result)
+        if origin and origin == file and (was_summed or file in _WORKS_WIDE):
+            self._report(f"A value is rounded to {given.dtype} and widened again", warns=False)
+
+    def _lost_write(self) -> Callable[[], None]:
+        return partial(self.faults.append, f"A widened copy is written and never read, at {_line_of(_caller())}")
 
     def _imprecise(self, name: str, op: Any, args: Sequence[Any], result: Tensor) -> str | None:
         file = _in_truemesh(caller := _caller())
@@ -160,7 +176,7 @@ class Narrowing(tracing.DispatchMode):
     def _report(self, what: str, warns: bool) -> None:
         if not (caller := _caller()) or _in_truemesh(caller).startswith("verifier/"):
             return
-        text = f"{what}, at {caller.f_code.co_filename}:{caller.f_lineno}"
+        text = f"{what}, at {_line_of(caller)}"
         if _in_truemesh(caller):
             self.faults.append(text)
             self.has_found = True
@@ -188,6 +204,10 @@ def _caller() -> FrameType | None:
             return None
         frame = frame.f_back
     return frame
+
+
+def _line_of(frame: FrameType | None) -> str:
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "a derivative of torch's"
 
 
 def _in_truemesh(frame: FrameType | None) -> str:
