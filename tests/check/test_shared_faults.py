@@ -59,6 +59,7 @@ from truemesh.run.tasks.reward import Reward
 from truemesh.run.tasks.rewards import Judging
 from truemesh.run.tasks.rollouts import Group, Rollouts
 from truemesh.sampling import choice, sampler
+from truemesh.sampling.drafts import Draft
 from truemesh.verifier import against_transformers
 from truemesh.verifier.dropout import Draw, fault_in
 from truemesh.verifier.narrowing import Narrowing
@@ -411,6 +412,34 @@ def a_background_save_has_the_first_pieces_dtype(monkeypatch):
     instead(monkeypatch, saving, "copy_to_host", copies)
 
 
+def the_samplers_log_probabilities_are_off(monkeypatch):
+    instead(monkeypatch, Draft, "add", lambda real, own, token, logprob, *rest: real(own, token, logprob - 0.1, *rest))
+
+
+def the_samplers_weights_stay(monkeypatch):
+    def release(real, weight):
+        whole, grad = weight.whole, real(weight)
+        weight.whole = whole
+        return grad
+
+    instead(monkeypatch, Gathered, "release", release)
+
+
+def the_last_row_of_prompts_counts_from_zero(monkeypatch):
+    def start(real, own, prefill, prompt_of, *rest):
+        first = prefill._prompts.start
+        real(own, prefill, [at - first * (at >= first) for at in prompt_of], *rest)
+
+    instead(monkeypatch, cache.Decode, "__init__", start)
+
+
+def a_later_runs_grown_table_is_not_read(monkeypatch):
+    def load(real, own, pieces):
+        real(own, {name: piece for name, piece in pieces.items() if name not in own.new_rows})
+
+    instead(monkeypatch, Trained, "load_weights", load)
+
+
 def adapters_share_a_mask(monkeypatch):
     def downs(x, layers):
         dropped = F.dropout(x, layers[0].lora_dropout, layers[0].training)
@@ -576,6 +605,9 @@ SLOW_FAULTS = [
         BACKGROUND | {"model.freeze": ["*embed*"], "train.dtype": "bfloat16"},
         "A resume after step 1 does not give back all bits",
     ),
+    (the_samplers_weights_stay, GRPO | {"train.dtype": "bfloat16"}, "In bfloat16: .* gets no gradient"),
+    (the_last_row_of_prompts_counts_from_zero, GRPO | {"train.batch": 3}, "^At step . .* the loss"),
+    (a_later_runs_grown_table_is_not_read, {"model.tokenizer": "bytes", "model.new_tokens": ["<a>"]}, "A later run"),
     (adapters_share_a_mask, DROPOUT, "dropout draws only"),
     (the_first_update_is_off_policy, GRPO | {"train.dtype": "bfloat16"}, "In bfloat16: Tokens are clipped"),
     (
@@ -608,7 +640,8 @@ SLOW_FAULTS = [
     ),
     (new_tokens_start_from_the_slabs_means, {"model.tokenizer": "bytes", "model.new_tokens": ["<a>"]}, "initial"),
     (the_last_of_equal_logits_wins, {"data.hold_out": 0.1}, "another token for the likeliest"),
-    (the_prompts_that_stay_get_the_first_masks, GRPO | {"train.batch": 6}, "^The sampler's log-probabilities"),
+    (the_prompts_that_stay_get_the_first_masks, GRPO | {"train.batch": 6}, "^At step 2 .* the loss"),
+    (the_samplers_log_probabilities_are_off, GRPO, "^The sampler's log-probabilities"),
     (the_decay_is_a_share_of_the_later_steps, {"optim.schedule": "wsd"}, "Step 801 has 1 of the learning rate"),
     (the_likeliest_token_is_never_odd, {"data.hold_out": 0.1}, "another token for the likeliest"),
     (

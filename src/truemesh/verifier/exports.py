@@ -1,5 +1,6 @@
 """What is read from a run's last checkpoint by one process, and what that should be."""
 
+import copy
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -19,6 +20,7 @@ from truemesh.layers.lora import Lora, adapted_by, is_adapter
 from truemesh.layers.model import Model
 from truemesh.layers.router import ROUTING_BIAS
 from truemesh.models.custom import is_custom
+from truemesh.models.family import with_room_for
 from truemesh.models.registry import family_of
 from truemesh.models.source import ModelSource
 from truemesh.models.untrained import RECORD, record_of
@@ -126,6 +128,19 @@ def inherited_weights(checkpoint: Checkpoint, source: ModelSource) -> dict[str, 
     """As a run that names the checkpoint as its model would have them."""
     with console.capture():
         return _loaded(find_source(ModelTable(name=str(checkpoint.folder))), _plain(source))
+
+
+def faults_in_growing(checkpoint: Checkpoint, source: ModelSource, exact: Mapping[str, Piece]) -> list[str]:
+    """A run that names the checkpoint and adds a token has the `exact` rows, and then their mean."""
+    config = copy.deepcopy(source.config)
+    text = config.get("text_config", config)
+    text |= with_room_for(text, text["vocab_size"] + 1)
+    for name, piece in inherited_weights(checkpoint, replace(source, config=config)).items():
+        old = exact[name].values
+        wanted = old if old.shape == piece.shape else torch.cat([old, old.mean(0, keepdim=True)])
+        if not torch.allclose(piece.values, wanted, 1e-5, 1e-7):
+            return [f"A later run with a new token does not start from this one's {name}"]
+    return []
 
 
 def adapted_weights(checkpoint: Checkpoint, source: ModelSource, folder: Path) -> dict[str, Piece]:

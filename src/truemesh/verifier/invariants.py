@@ -15,6 +15,7 @@ from truemesh.data.collate import collate
 from truemesh.data.documents import Document
 from truemesh.data.rows import Rows
 from truemesh.engine import RankEngine
+from truemesh.layers.model import reads_images
 from truemesh.parallel.shard import Piece
 from truemesh.spmd import Mesh
 from truemesh.verifier.comparison import TOLERANCES
@@ -41,6 +42,14 @@ def faults_after_update(engine: RankEngine, resumed: RankEngine, batches: Sequen
     own, fresh = (each.evaluate(batches).loss for each in (engine, resumed))
     fault = "After an update, the model has another loss than one that is resumed with its weights"
     return [] if math.isclose(own, fresh, rel_tol=1e-6) else [fault]
+
+
+def faults_in_reach(engine: RankEngine) -> list[str]:
+    """Before an update, every trained parameter has a gradient, but for a vision tower's."""
+    towers = {each for unit in filter(reads_images, engine.model.units.values()) for each in unit.parameters()}
+    trained = {name: shard for name, shard in engine.shards.items() if shard.parameter.requires_grad}
+    missed = [name for name, shard in trained.items() if shard.grad is None and shard.parameter not in towers]
+    return [f"{name} is trained, and gets no gradient" for name in missed[:1]]
 
 
 def faults_in_draws(state: State) -> list[str]:

@@ -16,7 +16,7 @@ from truemesh.checkpoint.reading import Checkpoint, folder_of_step, newest_check
 from truemesh.checkpoint.saving import Saver
 from truemesh.errors import SharedRunError
 from truemesh.kernels import cpp
-from truemesh.models.custom import is_custom
+from truemesh.models.custom import is_custom, is_of_family
 from truemesh.parallel.ranks import gather_objects
 from truemesh.run.folder import RunFolder, read_lines
 from truemesh.run.job import Job
@@ -273,6 +273,8 @@ def _read_exports(job: Job, own: Checkpoint, watch: Watch) -> None:
         watch.faults += exports.faults_in_rounding(exact, rounded)
     if not is_custom(job.source.config):  # which cannot be named as a model
         watch.see(trial.steps, "start of a later run", exports.inherited_weights(own, job.source), like="export")
+    if job.settings.model.new_tokens and is_of_family(job.source.config):
+        watch.faults += exports.faults_in_growing(own, job.source, exact)
     if own.base and not job.source.mtp_depths and job.settings.lora.base != "nf4":  # which peft has no form for
         adapted = exports.adapted_weights(own, job.source, folder / "adapter")
         watch.see(trial.steps, "exported adapter", adapted, like="export")

@@ -105,6 +105,8 @@ class WatchedEngine(RankEngine):
         norm, loss = precision.gradient_norm(self), float(sum(each.loss for each in self.pending))
         is_idle = not sum(each.targets for each in self.pending) or loss > highest_loss
         before = invariants.copy_of(self.state) if is_idle else None
+        if self.is_rounded and self.has_only_known_layers and not is_idle:
+            watch.faults += invariants.faults_in_reach(self)
         if watch.trial.plan.skip_spikes:  # each rank must have the same, and a resumed run too
             see("spike", {"highest loss": Piece.whole(torch.tensor(min(highest_loss, 2 * loss), dtype=torch.float64))})
         metrics = super().step(also, highest_loss)
