@@ -213,6 +213,10 @@ def _run_rank(
     # The ranks meet through a file and talk over loopback, so nothing listens on the network.
     loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    if device_type == "cpu":
+        # A fork cannot use a GPU's driver that an import has started, and the compiler does if it sees a GPU.
+        # Without the second, torch would answer with the count from before the fork.
+        os.environ.update(CUDA_VISIBLE_DEVICES="", PYTORCH_NVML_BASED_CUDA_CHECK="1")
     # A crash in native code would otherwise leave no trace of where the rank was.
     faulthandler.enable(_STDERR)
 
