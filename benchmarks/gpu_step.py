@@ -120,7 +120,9 @@ class Benchmark:
     def build(self, side, folder):
         gc.collect()
         self.gpus.empty_cache()
-        keys = {"lora.rank": self.case.lora_rank} if side is Truemesh else {}
+        # As the whole models would choose, so that their first layers compile the same graphs.
+        keys = {"lora.rank": self.case.lora_rank, "train.hold_weights": not self.case.lora_rank}
+        keys = keys if side is Truemesh else {}
         # Inductor has no code for the simulated GPU, and the tests trace the blocks for it.
         return side(folder, self.mesh, self.tokens, "eager" if self.simulated else "blocks", **keys)
 

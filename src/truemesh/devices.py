@@ -73,8 +73,11 @@ def reseed(seed: int, device: torch.device) -> None:
 
 
 @contextmanager
-def deterministic() -> Iterator[None]:
-    """Within this, a GPU's kernels add in a fixed order, and an op that cannot do so raises."""
+def deterministic(fills_with_nan: bool = False) -> Iterator[None]:
+    """Within this, a GPU's kernels add in a fixed order, and an op that cannot do so raises.
+
+    If it `fills_with_nan`, that is what memory holds until it is written.
+    """
     # cuBLAS reads it at its first call.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     settings: Any = torch.utils.deterministic
@@ -82,7 +85,7 @@ def deterministic() -> Iterator[None]:
         torch.are_deterministic_algorithms_enabled(),
         torch.is_deterministic_algorithms_warn_only_enabled(),
     )
-    filled, settings.fill_uninitialized_memory = settings.fill_uninitialized_memory, False
+    filled, settings.fill_uninitialized_memory = settings.fill_uninitialized_memory, fills_with_nan
     torch.use_deterministic_algorithms(True)
     try:
         yield

@@ -50,6 +50,7 @@ def untried():
         for each in (attention_choice._has_cudnn, attention_choice._has_flash, grouped._has_fused_kernel):
             each.cache_clear()
         trials.report_slow_path.cache_clear()
+        grouped._zeroes_empty_groups.cache_clear()
         torch_attention._pads_logsumexp.cache_clear()
 
     forget()

@@ -6,7 +6,7 @@ import os
 from truemesh import devices
 from truemesh.launch import local
 
-MOST = 2
+MOST = 4
 
 
 def run_simulated(*arguments):
@@ -16,14 +16,14 @@ def run_simulated(*arguments):
     local._run_rank(*arguments)
 
 
-def run_on_gpus(gpus, rank, *arguments):
+def run_on_gpus(gpus, rank, count, *arguments):
     """NCCL lets ranks share a GPU if it takes each for another host. They then talk over loopback."""
-    if gpus < MOST:
+    if gpus < count:
         os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_IB_DISABLE="1")
     use_gpu = devices.use_gpu
     devices.use_gpu = lambda index: use_gpu(index % gpus)
     skip_tuning()
-    local._run_rank(rank, *arguments)
+    local._run_rank(rank, count, *arguments)
 
 
 def skip_tuning():

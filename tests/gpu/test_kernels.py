@@ -169,6 +169,11 @@ def test_a_logsumexp_that_is_padded_as_on_rocm(gpu, untried, capfd, monkeypatch)
     assert "warning" not in capfd.readouterr().err
 
 
+def test_a_grouped_matmul_that_leaves_empty_groups_unwritten(gpu, untried, monkeypatch):
+    monkeypatch.setattr(runtime.state, "skips_empty_groups", True)
+    grouped_case(gpu)
+
+
 def test_running_out_of_memory_is_not_blamed_on_a_kernel(gpu, untried, monkeypatch):
     def out_of_memory(*arguments):
         raise torch.OutOfMemoryError

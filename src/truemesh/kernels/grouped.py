@@ -15,6 +15,7 @@ from truemesh.kernels.trials import fault_in, report_slow_path
 from truemesh.spmd import register_signature
 
 _ALIGNMENT_BYTES = 16
+_TRIAL_GROUPS = 512
 
 
 @_torch.custom_op("truemesh::grouped_linear", mutates_args=())
@@ -33,9 +34,10 @@ def grouped_linear(x: Tensor, weight: Tensor, sizes: Tensor) -> Tensor:
 def grouped_outer(grad: Tensor, x: Tensor, sizes: Tensor) -> Tensor:
     """The gradient of the weight. An expert with no row gets zeros."""
     if _is_fused(x):
-        out = _torch.grouped_mm(_aligned(grad).T, _aligned(x), _ends(sizes))
-        # Some builds leave an empty group's result unwritten.
-        return out[:, : grad.shape[1], : x.shape[1]].masked_fill((sizes == 0)[:, None, None], 0).contiguous()
+        out = _torch.grouped_mm(_aligned(grad).T, _aligned(x), _ends(sizes))[:, : grad.shape[1], : x.shape[1]]
+        if not _zeroes_empty_groups(x.device, x.dtype):
+            out.masked_fill_((sizes == 0)[:, None, None], 0)
+        return out.contiguous()
     out, counts = x.new_empty(len(sizes), grad.shape[1], x.shape[1]), sizes.tolist()
     for left, right, result in zip(grad.T.split(counts, 1), x.split(counts), out.unbind(), strict=True):
         _multiply(left, right, result)
@@ -126,6 +128,17 @@ def _has_fused_kernel(device: torch.device, dtype: torch.dtype) -> bool:
             f"needs bfloat16 and an H100 or newer, and here it {fault}."
         )
     return not fault
+
+
+@functools.cache
+def _zeroes_empty_groups(device: torch.device, dtype: torch.dtype) -> bool:
+    """Some builds leave them unwritten. Masking takes as long as the matmul, so it is done only there."""
+    # More than a GPU works on at once, so that empty groups also follow full ones in the same registers.
+    sizes = torch.arange(_TRIAL_GROUPS) % 5 % 2 * 8
+    rows = torch.ones(int(sizes.sum()), 128, dtype=dtype, device=device)
+    with devices.deterministic(fills_with_nan=True):
+        out = _torch.grouped_mm(rows.T, rows, _ends(sizes).to(device))
+    return torch.equal(out, sizes.to(device, dtype)[:, None, None].expand_as(out))
 
 
 def _ends(sizes: Tensor) -> Tensor:

@@ -7,8 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from truemesh.batch import Batch
-from truemesh.devices import is_gpu
-from truemesh.kernels.joint import joint_linear
 from truemesh.layers.parameter import Contract, Initialiser, Layer, constant, on_stream, uniform
 from truemesh.layers.picking import spread
 from truemesh.spmd import Mesh, P, R, S, redistribute
@@ -113,25 +111,12 @@ class ColumnLinear(Linear):
     def forward(self, x: Tensor, down: Tensor | None = None) -> Tensor:
         return self._product(x, self.bias, down)
 
-    def _completed(self, x: Tensor, product: Tensor, down: Tensor | None) -> Tensor:
-        """The result, from the product of `x` and the weight."""
-        bias = self.bias
-        return self._adapted(x, product if bias is None else product + bias, down)
-
 
 def project(x: Tensor, *layers: ColumnLinear) -> list[Tensor]:
-    """Each layer's result. Their adapters share a matmul.
-
-    Compiled for a GPU their weights share one too; eager code would pay to join their gradients.
-    """
+    """Each layer's result. Their adapters share a matmul. To join their weights costs more than it saves."""
     if not all(type(layer).forward is ColumnLinear.forward for layer in layers):
         return [layer(x) for layer in layers]
-    downs = shared_downs(x, layers)
-    if not (torch.compiler.is_compiling() and is_gpu(x.device)):
-        return [layer(x, down) for layer, down in zip(layers, downs, strict=True)]
-    weights = [layer.weight for layer in layers]
-    products = joint_linear(x, weights).split([len(weight) for weight in weights], -1)
-    return [layer._completed(x, y, down) for layer, y, down in zip(layers, products, downs, strict=True)]
+    return [layer(x, down) for layer, down in zip(layers, shared_downs(x, layers), strict=True)]
 
 
 def shared_downs(x: Tensor, layers: Sequence[ColumnLinear]) -> list[Tensor | None]:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from truemesh.kernels.precision import sum_dtype
+from truemesh.kernels.rotation import cos_and_sin
 from truemesh.layers.context import own_tokens, whole_rows
 from truemesh.spmd import Mesh
 
@@ -60,8 +61,8 @@ class Rope:
         return self._rotate(q, *self._cos_and_sin(positions, q.dtype))
 
     def _cos_and_sin(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        angles = self._angles(positions).unsqueeze(-2).to(sum_dtype(dtype))
-        return (angles.cos() * self.gain).to(dtype), (angles.sin() * self.gain).to(dtype)
+        cos, sin = cos_and_sin(self._angles(positions).unsqueeze(-2).to(sum_dtype(dtype)))
+        return (cos * self.gain).to(dtype), (sin * self.gain).to(dtype)
 
     def _angles(self, positions: Tensor) -> Tensor:
         positions = positions.unsqueeze(-1) if positions.ndim == 2 else positions[..., self.axes]

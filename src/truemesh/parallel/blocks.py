@@ -16,10 +16,10 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import truemesh.kernels.attention
 import truemesh.kernels.delta_rule
 import truemesh.kernels.grouped
-import truemesh.kernels.joint
 import truemesh.kernels.mamba  # noqa: F401  (these register the ops)
 from truemesh._torch import SUMMING_COLLECTIVES, inductor_pass, mark_varying, selective_checkpoint_options
 from truemesh.batch import Batch
+from truemesh.devices import is_gpu
 from truemesh.layers.head import Head
 from truemesh.layers.linear import Linear
 from truemesh.layers.model import Model, reads_images
@@ -39,13 +39,14 @@ _KEPT = [
     torch.ops.truemesh.attention.default,
     torch.ops.truemesh.delta_rule.default,
     torch.ops.truemesh.grouped_linear.default,
-    torch.ops.truemesh.joint_linear.default,
     torch.ops.truemesh.selective_scan.default,
     torch.ops.truemesh.summed_part.default,
     *SUMMING_COLLECTIVES,
 ]
 # Any recomputation keeps the routers' choices. A GPU may round the scores otherwise the second time.
 _CHOICES = torch.ops.aten.topk.default
+# On a GPU, the sum over a token's experts is faster written out than as a reduction.
+_MOST_CHOICES = 16
 
 
 def wrap_units(model: Model, options: Options, device_type: str, metrics: Metrics) -> None:
@@ -114,6 +115,8 @@ def _compiled(forward: Forward, module: nn.Module, backend: str) -> Forward:
     options: Any = None
     if backend == "inductor":
         options = {"reorder_for_peak_memory": False} if overlaps else {}
+        if any(isinstance(layer, Router) and is_gpu(layer.mesh.device) for layer in module.modules()):
+            options["unroll_reductions_threshold"] = _MOST_CHOICES + 1
         options["post_grad_custom_post_pass"] = inductor_pass(sum_columns_in_two_steps)
     # `fullgraph` turns code that would silently stay eager into an error.
     return torch.compile(forward, backend=backend, fullgraph=True, dynamic=False, options=options)

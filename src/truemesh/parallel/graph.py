@@ -14,6 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 from truemesh import _torch
 from truemesh.batch import Batch
+from truemesh.devices import is_gpu
+from truemesh.kernels.accumulate import add_compiled_
 from truemesh.kernels.four_bit import unpack
 from truemesh.kernels.precision import sum_dtype
 from truemesh.layers.model import Declared, Model
@@ -77,6 +79,7 @@ class Gathered:
         sink = shard.new_zeros((), dtype=dtype if by_hook else None).expand(local if holds else cut.shape)
         self.sink = nn.Parameter(sink, shard.requires_grad)
         self.summed: Tensor | None = None
+        self.add_ = add_compiled_ if options.has_inductor and is_gpu(mesh.device) else Tensor.add_
         if by_hook:
             self.sink.register_post_accumulate_grad_hook(functools.partial(Gathered._add_gradient, weakref.proxy(self)))
         self.frees = (cut.axis.size > 1 or dtype.itemsize > shard.dtype.itemsize) and not holds
@@ -105,7 +108,7 @@ class Gathered:
     def _add_gradient(self, sink: Any) -> None:
         """Casts and adds in one pass over memory."""
         grad, sink.grad = sink.grad, None
-        self.summed = grad.to(self.shard.dtype) if self.summed is None else self.summed.add_(grad)
+        self.summed = grad.to(self.shard.dtype) if self.summed is None else self.add_(self.summed, grad)
 
     def weight(self) -> Tensor:
         if self.whole is not None:

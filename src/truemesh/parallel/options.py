@@ -42,9 +42,13 @@ class Options(NamedTuple):
     reproducible: bool = False
 
     @property
+    def has_inductor(self) -> bool:
+        return self.compile != "none" and self.compiler == "inductor"
+
+    @property
     def builds_kernels(self) -> bool:
         """Whether a CPU may run those that are in C++."""
-        return self.compile != "none" and self.compiler == "inductor" and self.kernels == "auto"
+        return self.has_inductor and self.kernels == "auto"
 
     @property
     def recomputes(self) -> bool:

@@ -128,7 +128,10 @@ def grouped_mm(left, right, ends):
         runtime.wait("the grouped matmul's loop")
     spans = [slice(*pair) for pair in itertools.pairwise([0, *ends.tolist()])]
     if right.ndim == 2:
-        return torch.stack([left[:, span].float() @ right[span].float() for span in spans]).to(left.dtype)
+        out = torch.stack([left[:, span].float() @ right[span].float() for span in spans]).to(left.dtype)
+        if runtime.state.skips_empty_groups:
+            out[[span.start == span.stop for span in spans]] = torch.nan
+        return out
     _require(len(ends) == len(right), "matrix batch sizes have to match")
     out = left.new_full((len(left), right.shape[2]), torch.nan)
     for span, matrix in zip(spans, right, strict=True):

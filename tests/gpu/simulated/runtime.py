@@ -10,7 +10,7 @@ import torch
 from tests.gpu.simulated.memory import usage
 
 # The tests change these.
-state = SimpleNamespace(capability=(9, 0), sync_debug_mode=0, pads_logsumexp=False)
+state = SimpleNamespace(capability=(9, 0), sync_debug_mode=0, pads_logsumexp=False, skips_empty_groups=False)
 # Copies to the host that have been asked for, and that no one has waited for yet.
 under_way = []
 

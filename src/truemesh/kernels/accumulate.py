@@ -1,0 +1,31 @@
+"""Adding a bfloat16 gradient to its float32 sum. On a GPU, torch's own add of two dtypes is not vectorised."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from truemesh import _torch
+
+# The compiler vectorises only what it knows to divide. Below so many elements, the call costs more than it saves.
+_ROW, _FEWEST = 1024, 1 << 21
+
+
+def add_compiled_(total: Tensor, term: Tensor) -> Tensor:
+    """One graph serves all shapes."""
+    if total.numel() < _FEWEST or total.numel() % _ROW or not (total.is_contiguous() and term.is_contiguous()):
+        return total.add_(term)
+    rows = [each.view(-1, _ROW).detach() for each in (total, term)]
+    for each in rows:
+        _torch.mark_varying(each, 0)
+    _compiled()(*rows)
+    return total
+
+
+@functools.cache
+def _compiled() -> Callable[[Tensor, Tensor], None]:
+    def add(total: Tensor, term: Tensor) -> None:
+        total.add_(term)
+
+    return torch.compile(add, fullgraph=True, dynamic=False)
