@@ -133,6 +133,9 @@ def test_every_threshold_of_size_is_scaled():
                     names = (each.id for each in ast.walk(node.targets[0]) if isinstance(each, ast.Name))
                     unscaled |= {f"{package}.{path.stem}.{name}" for name in names}
     assert unscaled - {*thresholds.MOST, *thresholds.OF_BOTH} == {
+        "kernels.accumulate._GPU_FEWEST",
+        "kernels.accumulate._GPU_ROW",
         "layers.head._GPU_CHUNK",
+        "parallel.blocks._GPU_CHOICES",
         "parallel.ordered._GPU_BUCKET",
     }

@@ -9,7 +9,7 @@ from truemesh.kernels import accumulate
 
 @pytest.mark.slow
 def test_one_graph_gives_torchs_own_sums(monkeypatch):
-    monkeypatch.setattr(accumulate, "_FEWEST", 2048)
+    monkeypatch.setattr(accumulate, "_GPU_FEWEST", 2048)
     before = compiled_graph_count()
     for shape in [(4, 1024), (3, 2, 512), (64, 128), (5, 1000), (7,)]:
         total, term = torch.randn(shape), torch.randn(shape).bfloat16()

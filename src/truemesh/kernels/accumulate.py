@@ -9,14 +9,15 @@ from torch import Tensor
 from truemesh import _torch
 
 # The compiler vectorises only what it knows to divide. Below so many elements, the call costs more than it saves.
-_ROW, _FEWEST = 1024, 1 << 21
+_GPU_ROW, _GPU_FEWEST = 1024, 1 << 21
 
 
 def add_compiled_(total: Tensor, term: Tensor) -> Tensor:
     """One graph serves all shapes."""
-    if total.numel() < _FEWEST or total.numel() % _ROW or not (total.is_contiguous() and term.is_contiguous()):
+    is_contiguous = total.is_contiguous() and term.is_contiguous()
+    if total.numel() < _GPU_FEWEST or total.numel() % _GPU_ROW or not is_contiguous:
         return total.add_(term)
-    rows = [each.view(-1, _ROW).detach() for each in (total, term)]
+    rows = [each.view(-1, _GPU_ROW).detach() for each in (total, term)]
     for each in rows:
         _torch.mark_varying(each, 0)
     _compiled()(*rows)

@@ -46,7 +46,7 @@ _KEPT = [
 # Any recomputation keeps the routers' choices. A GPU may round the scores otherwise the second time.
 _CHOICES = torch.ops.aten.topk.default
 # On a GPU, the sum over a token's experts is faster written out than as a reduction.
-_MOST_CHOICES = 16
+_GPU_CHOICES = 16
 
 
 def wrap_units(model: Model, options: Options, device_type: str, metrics: Metrics) -> None:
@@ -116,7 +116,7 @@ def _compiled(forward: Forward, module: nn.Module, backend: str) -> Forward:
     if backend == "inductor":
         options = {"reorder_for_peak_memory": False} if overlaps else {}
         if any(isinstance(layer, Router) and is_gpu(layer.mesh.device) for layer in module.modules()):
-            options["unroll_reductions_threshold"] = _MOST_CHOICES + 1
+            options["unroll_reductions_threshold"] = _GPU_CHOICES + 1
         options["post_grad_custom_post_pass"] = inductor_pass(sum_columns_in_two_steps)
     # `fullgraph` turns code that would silently stay eager into an error.
     return torch.compile(forward, backend=backend, fullgraph=True, dynamic=False, options=options)
