@@ -738,7 +738,8 @@ def test_a_background_save_has_frozen_weights_as_they_were_loaded(monkeypatch, d
 
     instead(monkeypatch, Saver, "begin", begin)
     keys = {"train.dtype": "bfloat16", "model.freeze": ["*embed*"], "checkpoint.background": True}
-    assert "as it was loaded" in verify(recipe_of(deep_model | keys, "")).first_difference
+    difference = verify(recipe_of(deep_model | keys, "")).first_difference
+    assert "after step 1 does not give back all bits of weights/model.embed_tokens.weight" in difference
 
 
 @pytest.mark.slow
