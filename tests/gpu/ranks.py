@@ -27,7 +27,7 @@ def run_on_gpus(gpus, rank, count, *arguments):
 
 
 def skip_tuning():
-    """For each size of head, fla would compile over a hundred forms of its kernels, which takes minutes."""
+    """For each size of head, fla would compile about 90 forms of its kernels, which takes minutes."""
     if importlib.util.find_spec("triton"):
         from triton.runtime.autotuner import Autotuner
 

@@ -4,7 +4,6 @@ import functools
 import importlib
 import inspect
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -133,8 +132,6 @@ def compiler_settings(cache_tag: str = "") -> Iterator[None]:
     """Around calls of compiled code, and of its backward. Graphs that were cached with another tag are not used."""
     from torch._dynamo import config
 
-    # Routers' scores are in float32 on purpose.
-    warnings.filterwarnings("ignore", "TensorFloat32 tensor cores", module="torch._inductor")
     partitioner: Any = importlib.import_module("torch._functorch.config")
     caching: Any = torch.compiler.config
     # Lets the compiler redo a cheap op, such as an activation, whose result only a matmul of the backward reads.

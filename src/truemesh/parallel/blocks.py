@@ -5,6 +5,7 @@ outside the compiled region.
 """
 
 import itertools
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -114,6 +115,8 @@ def _compiled(forward: Forward, module: nn.Module, backend: str) -> Forward:
     overlaps = any(getattr(layer, "overlaps_dispatch", False) for layer in module.modules())
     options: Any = None
     if backend == "inductor":
+        # Routers' scores are in float32 on purpose.
+        warnings.filterwarnings("ignore", "TensorFloat32 tensor cores", module="torch._inductor")
         options = {"reorder_for_peak_memory": False} if overlaps else {}
         if any(isinstance(layer, Router) and is_gpu(layer.mesh.device) for layer in module.modules()):
             options["unroll_reductions_threshold"] = _GPU_CHOICES + 1

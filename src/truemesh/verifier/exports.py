@@ -1,6 +1,5 @@
 """What is read from a run's last checkpoint by one process, and what that should be."""
 
-import copy
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -20,7 +19,7 @@ from truemesh.layers.lora import Lora, adapted_by, is_adapter
 from truemesh.layers.model import Model
 from truemesh.layers.router import ROUTING_BIAS
 from truemesh.models.custom import is_custom
-from truemesh.models.family import with_room_for
+from truemesh.models.family import text_of
 from truemesh.models.registry import family_of
 from truemesh.models.source import ModelSource
 from truemesh.models.untrained import RECORD, record_of
@@ -132,10 +131,8 @@ def inherited_weights(checkpoint: Checkpoint, source: ModelSource) -> dict[str, 
 
 def faults_in_growing(checkpoint: Checkpoint, source: ModelSource, exact: Mapping[str, Piece]) -> list[str]:
     """A run that names the checkpoint and adds a token has the `exact` rows, and then their mean."""
-    config = copy.deepcopy(source.config)
-    text = config.get("text_config", config)
-    text |= with_room_for(text, text["vocab_size"] + 1)
-    for name, piece in inherited_weights(checkpoint, replace(source, config=config)).items():
+    grown = source.with_vocabulary(text_of(source.config)["vocab_size"] + 1)
+    for name, piece in inherited_weights(checkpoint, grown).items():
         old = exact[name].values
         wanted = old if old.shape == piece.shape else torch.cat([old, old.mean(0, keepdim=True)])
         if not torch.allclose(piece.values, wanted, 1e-5, 1e-7):

@@ -55,7 +55,7 @@ def of_miniature(settings: Settings, source: ModelSource, first: Trial, lost_tra
         gaps.append(f"the true mesh ({mesh}){lost}" + (f". {way}" if _fits_this_machine(mesh) else ""))
     if train.device != "cpu":
         gaps.append("the GPU's kernels and collectives")
-    if train.compile != "none" and train.compiler == "inductor":
+    if settings.options.has_inductor:
         gaps.append("the code that inductor makes: the graphs were traced, and run op by op")
     if settings.data.seq_len > (longest := longest_row(settings, first.job.source)):
         gaps.append(f"tokens past the first {longest} of a row")

@@ -38,10 +38,10 @@ class RowWriter:
 
     def _row(self, draw: random.Random, index: int, image: Path, is_long: bool) -> dict[str, Any]:
         room, form, images = self.seq_len, self.form, []
-        if self.shape:  # prompts to sample from have a row each anyway
-            sizes = (room // 2, room // 2) if is_long and self.shape != "prompts" else (1, room // 3)
-            # So that the sampler reads a few prompts in more than one row.
-            ids = self._tokens(draw, *((room // 2 - 1, room // 2) if self.shape == "prompts" and index % 3 else sizes))
+        if self.shape == "prompts":  # most are long, so that the sampler reads a few in more than one row
+            ids = self._tokens(draw, *((room // 2 - 1, room // 2) if index % 3 else (1, room // 3)))
+        elif self.shape:
+            ids = self._tokens(draw, *((room // 2, room // 2) if is_long else (1, room // 3)))
         else:  # one that is cut, one that fills a row, and a few short ones of one length
             usual = draw.randint(2, room * 3 // 4)
             ids = self._tokens(draw, *[{1: room + room // 3, 2: room, 4: 4, 5: 4, 7: 4}.get(index % 12, usual)] * 2)
