@@ -45,11 +45,13 @@ from truemesh.optim.options import OptimOptions
 from truemesh.optim.schedule import LrSchedule
 from truemesh.parallel import blocks
 from truemesh.parallel.graph import Gathered
+from truemesh.parallel.metrics import Metrics
 from truemesh.parallel.repeatable import UnitSeeds
 from truemesh.run import data, evaluation, loop, skipping, stopping
 from truemesh.run.folder import read_lines
 from truemesh.run.recipe import MeshTable
 from truemesh.run.resolving import resolve_any_batch
+from truemesh.run.setup import Setup
 from truemesh.run.tasks import reference
 from truemesh.run.tasks.distill import Distill
 from truemesh.run.tasks.grpo import Grpo
@@ -66,6 +68,30 @@ from truemesh.verifier.narrowing import Narrowing
 from truemesh.verifier.random_weights import as_pretrained
 from truemesh.verifier.true_settings import fault_in_settings
 from truemesh.verifier.verify import verify
+
+
+def routers_get_each_others_counts(monkeypatch):
+    def finish_step(real, *given):
+        metrics, counts = real(*given)
+        return metrics, counts[::-1]
+
+    instead(monkeypatch, Metrics, "finish_step", finish_step)
+
+
+def only_adapters_are_drawn_on_a_pretrained_model(monkeypatch):
+    def build_engine(real, own, *given, **keys):
+        if own.pretrained:
+            locations = {"score.weight": []} | own.pretrained.locations
+            own = replace(own, pretrained=replace(own.pretrained, locations=locations))
+        return real(own, *given, **keys)
+
+    instead(monkeypatch, Setup, "build_engine", build_engine)
+
+
+def a_graph_is_recomputed_with_new_masks(monkeypatch):
+    instead(
+        monkeypatch, blocks, "checkpoint", lambda real, *given, **keys: real(*given, **keys, preserve_rng_state=False)
+    )
 
 
 def positions_wrap_round(monkeypatch):
@@ -574,6 +600,13 @@ FAULTS = [
     (kept_samples_get_the_first_advantages, GRPO | {"grpo.drop_cut": True}, "the loss"),
 ]
 SLOW_FAULTS = [
+    (routers_get_each_others_counts, {"model.name": "deepseek-v3-tiny"}, "step 1 .* the buffer"),
+    (only_adapters_are_drawn_on_a_pretrained_model, {"task": "reward"}, "score.weight is neither read nor drawn"),
+    (
+        a_graph_is_recomputed_with_new_masks,
+        DROPOUT | {"train.reproducible": True, "train.compile": "blocks", "train.recompute": "full"},
+        "recomputation gives dropout other masks",
+    ),
     (
         held_weights_are_cast_once,
         {"train.dtype": "bfloat16", "train.micro_batch": 1, "train.hold_weights": True},
@@ -804,6 +837,11 @@ def faults_of(code, module=blocks):
             "torch.embedding(x.view(2, 2).requires_grad_(), torch.arange(2))",
             "An embedding's gradient is summed in torch.bfloat16",
         ),
+        (
+            "x.requires_grad_()[torch.arange(200) % 4]",
+            "The gradients of a row's many copies are summed in torch.bfloat16",
+        ),
+        ("x.requires_grad_()[torch.arange(8) % 4]", None),
         ("torch.nn.Parameter(x.view(2, 2)) + x.view(2, 2)", "An update is added to a weight in torch.bfloat16"),
         ("1 + x", "A constant is added to a weight in torch.bfloat16"),
         ("torch.layer_norm(x, [4], x)", "A norm's gradient is summed over the tokens in torch.bfloat16"),

@@ -41,8 +41,12 @@ class Dropout:
 
     @contextmanager
     def replaced(self) -> Iterator[None]:
-        with _torch.replacing_functions({name: self._stand_in(name) for name in _DROPOUTS}):
-            yield
+        _NOTING.append(self)
+        try:
+            with _torch.replacing_functions({name: _stand_in(name) for name in _DROPOUTS}):
+                yield
+        finally:
+            _NOTING.pop()
 
     @contextmanager
     def counting(self, model: nn.Module, faults: list[str]) -> Iterator[None]:
@@ -60,30 +64,46 @@ class Dropout:
         if (masks := len(self.draws) - before) < sum(uses):
             faults.append(f"Adapters are used {sum(uses)} times in a step, and dropout draws only {masks} masks")
 
-    def _stand_in(self, name: str) -> Callable[..., Tensor]:
-        is_on_by_default = "alpha" not in name
-        # Each kind has its own, so that dropping whole rows is not taken for dropping features.
-        damping = 1 / (2 + sorted(_DROPOUTS, key=len).index(name))
-
-        def bent(input: Tensor, p: float = 0.5, training: bool = is_on_by_default, inplace: bool = False) -> Tensor:
-            if not (p and training):
-                return input
-            if not torch.compiler.is_compiling():
-                self._note(input)
-            # Like a mask, it may change places with a positive factor, and not with a sum or a matmul.
-            result = torch.nn.functional.leaky_relu(input.clone() if inplace else input, 1 - p) * (1 - p * damping)
-            return input.copy_(result) if inplace else result
-
-        return bent
-
-    def _note(self, input: Tensor) -> None:
+    def note(self, input: Tensor, value: Tensor, has_gradients: bool) -> None:
         if not self.now:
             return
-        during = "forward" if torch.is_grad_enabled() else "rehearsal"
+        during = "forward" if has_gradients else "rehearsal"
         during = during if torch_tracing.running_autograd_node() is None else "recomputation"
-        value = torch.rand((), dtype=torch.float64, device=input.device).item()
-        masked = input.detach().mean().item() if input.dtype == torch.float64 else 0.0
-        self.draws.append(Draw(*self.now, "evaluation" if self.is_evaluating else during, value, masked))
+        masked = input.mean().item() if input.dtype == torch.float64 else 0.0
+        self.draws.append(Draw(*self.now, "evaluation" if self.is_evaluating else during, value.item(), masked))
+
+
+_NOTING: list[Dropout] = []
+
+
+@_torch.custom_op("truemesh::note_draw", mutates_args=())
+def _note_in_graph(input: Tensor, value: Tensor, has_gradients: bool) -> Tensor:
+    """It gives a factor of one, so that a graph keeps it, and recomputes it where it would a mask."""
+    _NOTING[-1].note(input, value, has_gradients)
+    return input.new_ones(())
+
+
+_note_in_graph.register_fake(lambda input, *_: input.new_empty(()))
+
+
+def _stand_in(name: str) -> Callable[..., Tensor]:
+    is_on_by_default = "alpha" not in name
+    # Each kind has its own, so that dropping whole rows is not taken for dropping features.
+    damping = 1 / (2 + sorted(_DROPOUTS, key=len).index(name))
+
+    def bent(input: Tensor, p: float = 0.5, training: bool = is_on_by_default, inplace: bool = False) -> Tensor:
+        if not (p and training):
+            return input
+        draw = input.detach(), torch.rand((), dtype=torch.float64, device=input.device), torch.is_grad_enabled()
+        # Like a mask, it may change places with a positive factor, and not with a sum or a matmul.
+        result = torch.nn.functional.leaky_relu(input.clone() if inplace else input, 1 - p) * (1 - p * damping)
+        if torch.compiler.is_compiling():
+            result = result * _note_in_graph(*draw)
+        else:
+            _NOTING[-1].note(*draw)
+        return input.copy_(result) if inplace else result
+
+    return bent
 
 
 def fault_in(of_ranks: Sequence[Sequence[Draw]]) -> str | None:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from truemesh import engine
-from truemesh.batch import NO_TARGET, Ahead, Batch, Reports
+from truemesh.batch import NO_TARGET, Ahead, Batch
 from truemesh.data.examples import Example
 from truemesh.engine import RankEngine
 from truemesh.kernels.grouped import grouped_linear
@@ -26,6 +26,7 @@ from truemesh.optim import gradients
 from truemesh.optim.adamw import AdamW
 from truemesh.optim.balance import balance
 from truemesh.optim.muon import Muon
+from truemesh.parallel.metrics import Metrics
 from truemesh.run import skipping
 from truemesh.run.folder import Line
 from truemesh.run.tasks.reference import Reference, is_base
@@ -38,13 +39,12 @@ def working_plainly(lora: Lora | None) -> Iterator[None]:
     """A reference's log-probabilities are worked out anew each time, too."""
     states: dict[int, Tensor] = {}
     with (
+        _balancing_plainly(),
         patch.object(Batch, "looking_ahead", _looking_ahead),
         patch.object(MtpLayer, "forward", lambda *given: _predict_ahead(states, *given)),
         patch.object(AdamW, "step", _adamw_step),
         patch.object(Muon, "step", _muon_step),
         patch.object(gradients, "excess", lambda norm, limit: 1 / (limit / (norm + 1e-6)).clamp(max=1)),
-        patch.object(Router, "_report", _report_load),
-        patch.object(engine, "balance", _balance),
         patch.object(sampler, "choose", _choose),
         patch.object(sampler._Sampler, "_can_step", _can_step),
         patch.object(skipping, "Skipping", _Remembering),
@@ -161,23 +161,39 @@ def orthogonal(x: Tensor) -> Tensor:
     return 0.2 * x.shape[-1] ** 0.5 * x.contiguous()
 
 
-def _report_load(router: Router, scores: Tensor, choices: Tensor, is_real: Tensor, reports: Reports) -> None:
+@contextmanager
+def _balancing_plainly() -> Iterator[None]:
+    """Counts are kept under the router that made them, so that no key or order can give them to another."""
+    finish_step, counts = Metrics.finish_step, dict[Router, Tensor]()
+
+    def finished(metrics: Metrics, *totals: Tensor) -> Any:
+        counts.update({router: metrics.totals.get(router, torch.zeros(router.experts)) for router in metrics.routers})
+        return finish_step(metrics, *totals)
+
+    def balanced(_routers: object, _counts: object, rate: float, is_sound: Tensor) -> dict[str, Tensor]:
+        for router, own in counts.items():
+            if is_sound and not router.has_frozen_bias:
+                bias = router.e_score_correction_bias
+                bias += rate * (own.mean() - own).sign().to(bias.dtype)
+        return balance([*counts], [*counts.values()], 0.0, is_sound)
+
+    with (
+        patch.object(Router, "_report", _report_load),
+        patch.object(Metrics, "finish_step", finished),
+        patch.object(engine, "balance", balanced),
+    ):
+        yield
+
+
+def _report_load(router: Router, scores: Tensor, choices: Tensor, is_real: Tensor, reports: Any) -> None:
     for of_row, chosen, is_token in zip(scores, choices, is_real, strict=True):
         counts, tokens = chosen[is_token].flatten().bincount(minlength=router.experts), max(1, int(is_token.sum()))
-        reports.add_sum(router.counts_key, counts)
+        reports.add_sum(router, counts)
         if router.aux_weight:
             shares = of_row[is_token] / (of_row[is_token].sum(1, keepdim=True) + 1e-20)
             term = router.experts * (counts * shares.sum(0)).sum() / tokens**2
             reports.add_sum(AUX_LOSS, term)
             reports.add_loss("rows", router.aux_weight * term)
-
-
-def _balance(routers: Sequence[Router], counts: Sequence[Tensor], rate: float, is_sound: Tensor) -> dict[str, Tensor]:
-    for router, own in zip(routers, counts, strict=True):
-        if is_sound and not router.has_frozen_bias:
-            bias = router.e_score_correction_bias
-            bias += rate * (own.mean() - own).sign().to(bias.dtype)
-    return balance(routers, counts, 0.0, is_sound)
 
 
 def _looking_ahead(batch: Batch, depths: int) -> Batch:

@@ -19,6 +19,7 @@ from truemesh.layers.model import reads_images
 from truemesh.parallel.shard import Piece
 from truemesh.spmd import Mesh
 from truemesh.verifier.comparison import TOLERANCES
+from truemesh.verifier.random_weights import router_weights
 
 _LIMIT = TOLERANCES["float64"].limit
 # So many random float32 values are nearly all different.
@@ -58,6 +59,13 @@ def faults_in_draws(state: State) -> list[str]:
     drawn = torch.cat([torch.zeros(0), *(shard.piece(shard.tensor).values.flatten().cpu() for shard in shards)])
     drawn = drawn[:_MOST_DRAWS]
     return ["The initial weights repeat their random numbers"] * (len(drawn.unique()) < 0.9 * len(drawn))
+
+
+def faults_in_start(engine: RankEngine) -> list[str]:
+    """No made-up weight is zero, but for a router's."""
+    pieces = {name: shard.piece(shard.tensor).values for name, shard in engine.shards.items()}
+    blank = [name for name, values in pieces.items() if values.numel() and not values.any()]
+    return [f"{name} is neither read nor drawn" for name in blank if name not in router_weights(engine.model)][:1]
 
 
 def faults_in_seeding(engine: RankEngine) -> list[str]:

@@ -46,6 +46,8 @@ _ROUNDED = TOLERANCES["bfloat16"]
 _PRODUCTS = {"mm", "addmm", "bmm", "matmul", "linear"}
 _ZEROS = {"zeros", "zeros_like", "new_zeros"}
 _ADDS = {"add", "addmm", "addcmul", "baddbmm", "index_add", "scatter_add"}
+# Their derivatives add one term after another, in the dtype of their input. A token has fewer experts than so many.
+_PICKS, _MOST_COPIES = {"index", "index_select"}, 32
 # A layer adds a few terms to its output, such as a bias and an adapter's. More are a running sum.
 _MOST_TERMS = 3
 # These take products in the run's dtype, and do all other arithmetic in float32.
@@ -148,6 +150,9 @@ class Narrowing(tracing.DispatchMode):
             return "A factor of the optimizer's is worked out"
         if name == "embedding" and args[0].requires_grad and torch.is_grad_enabled():
             return "An embedding's gradient is summed"
+        is_picked = name in _PICKS and args[0].requires_grad and torch.is_grad_enabled()
+        if is_picked and result.numel() > _MOST_COPIES * args[0].numel():
+            return "The gradients of a row's many copies are summed"
         if name in _CASTS and args[name == "copy"].dtype not in _HALF and file.startswith(_NEVER_ROUNDS):
             return "A loss, a metric or the optimizer's state is held"
         # Even if they fit here: the run's are larger, and so are the products that are made of them.

@@ -16,8 +16,10 @@ from torch import Tensor
 
 from truemesh.engine import RankEngine
 from truemesh.layers.model import Model
+from truemesh.layers.mtp import is_mtp
 from truemesh.layers.parameter import normal
 from truemesh.layers.router import ROUTING_BIAS, Router
+from truemesh.layers.score import SCORE_WEIGHT
 from truemesh.models.config import config_file
 from truemesh.models.custom import is_of_family
 from truemesh.models.fallback.weights import conversions_of
@@ -112,6 +114,7 @@ def as_pretrained(
     """Writes rough weights as a Hugging Face folder. Returns the model that reads it, and what that should read.
 
     Frozen weights that are `held_in` a narrow dtype come in it. If it `has_new_token`, the files lack the last one.
+    Those for rounding lack the layers that a run may add: a reward model's score, and multi-token prediction.
     """
     plain = replace(source, lora=None, freeze=())
     engine = RankEngine(plain.build(Mesh()), Mesh(), Options())
@@ -131,7 +134,11 @@ def as_pretrained(
     for values in weights.values() if held_in else ():
         values.copy_(values.to(held_in))
     folder.mkdir()
-    config, stored = copy.deepcopy(source.config), dict(weights)
+    config = copy.deepcopy(dict(source.config))
+    if is_for_rounding and is_of_family(config):
+        weights = {name: values for name, values in weights.items() if not (is_mtp(name) or name == SCORE_WEIGHT)}
+        config |= {"architectures": [family_of(config).architecture]} if source.scores else {}
+    stored = dict(weights)
     if has_new_token and not (held_in or is_fallback(config)):
         text = config.get("text_config", config)
         text |= {key: rows - 1 for key, rows in with_room_for(text, 0).items()}

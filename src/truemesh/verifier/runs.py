@@ -142,8 +142,6 @@ def _run_legs(job: Job, mesh: Mesh, watch: Watch) -> None:
             watchers.watching_the_head(watch.faults) if leg.start else nullcontext(),
         ):
             run_steps(job, engine := _engine(job, mesh, watch), min(leg.stop, probed or leg.stop), shown=False)
-        if job.settings.train.compile != "none":  # only the draws outside its graphs were noted
-            watch.dropout.draws.clear()
         if probed and probed <= leg.stop:
             return
     _read_back(job, engine, watch)

@@ -62,6 +62,8 @@ class WatchedEngine(RankEngine):
         for name in known if self.watch.comparison.is_reference else ():
             weights[name].values.copy_(trial.weights[name])
         self.watch.see(1, "initial weights", weights)
+        if trial.job.source.small:
+            self.watch.faults += invariants.faults_in_start(self)
         if not trial.job.pretrained and self.has_only_known_layers:
             self.watch.faults += invariants.faults_in_draws(self.state)
         for key, piece in self.state.pieces().items() if trial.plan.earlier_updates else ():
