@@ -4,35 +4,42 @@ from dataclasses import replace
 
 import torch
 
+from truemesh.launch.ranks import Rank
 from truemesh.run.folder import RunFolder, read_lines
+from truemesh.run.job import Job
 from truemesh.run.loop import run_steps
 from truemesh.run.recipe import MeshTable
+from truemesh.spmd import Mesh
 from truemesh.verifier import thresholds
 from truemesh.verifier.comparison import numbers_in
 from truemesh.verifier.exports import whole_state
 from truemesh.verifier.random_weights import drawing_rough
-from truemesh.verifier.runs import in_folder
+from truemesh.verifier.runs import Outcome, in_folder
 from truemesh.verifier.trials import Trial
 
 
-def run_unwatched(trial: Trial, is_alone: bool = False) -> None:
-    """On each rank, or on one device. The thresholds bear on the bits, so both have the same."""
-    job = in_folder(trial.job, trial, "reference" if is_alone else "layout")
-    if is_alone:
-        job = replace(job, settings=job.settings.model_copy(update={"mesh": MeshTable()}))
+def run_alone(trial: Trial) -> None:
+    job = in_folder(trial.job, trial, "reference")
+    _run(replace(job, settings=job.settings.model_copy(update={"mesh": MeshTable()})), trial)
+
+
+def run_for_bits(trial: Trial, _: Rank) -> Outcome | None:
+    """On each rank, once one device has run. The first rank has the outcome."""
+    if _run(in_folder(trial.job, trial, "layout"), trial).rank:
+        return None
+    own, alone = (_left_by(trial, folder) for folder in ("layout", "reference"))
+    other = [name for name in own | alone if not (name in own and name in alone and own[name].equal(alone[name]))]
+    faults = [f"train.reproducible is on, and one device has other bits of {name.strip()}." for name in other[:1]]
+    return Outcome(0.0, [], faults, [])
+
+
+def _run(job: Job, trial: Trial) -> Mesh:
+    """The thresholds bear on the bits, so both sides have the same."""
     mesh = job.connect()
     with thresholds.using(trial.shared_thresholds, thresholds.SOME), drawing_rough(False, True):
         run_steps(job, job.build_engine(mesh), trial.steps, shown=False)
     mesh.disconnect()
-
-
-def fault_in_bits(trial: Trial) -> str | None:
-    """Once both have run."""
-    own, alone = (_left_by(trial, folder) for folder in ("layout", "reference"))
-    for name in own | alone:
-        if not (name in own and name in alone and torch.equal(own[name], alone[name])):
-            return f"train.reproducible is on, and one device has other bits of {name.strip()}."
-    return None
+    return mesh
 
 
 def _left_by(trial: Trial, folder: str) -> dict[str, torch.Tensor]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -41,6 +41,10 @@ from truemesh.verifier.true_sizes import truest_scale
 from truemesh.verifier.varied_rows import Step, VariedRows
 from truemesh.verifier.weight_files import has_weights
 
+# A watched trial is compared with a plain run on one device, at each stage of each step. A scripted one has made-up
+# validation losses and legs of its own. For the same bits, one device runs as the layout does.
+Kind = Literal["watched", "scripted", "same bits"]
+
 
 class Leg(NamedTuple):
     """Steps that the layout takes with one engine. One device takes them all with one."""
@@ -69,10 +73,11 @@ class Plan(NamedTuple):
     meets_transformers: bool = False
     # That AdamW has counted when it starts.
     earlier_updates: int = 0
-    # Whether its validation losses are made up. It then has legs of its own, and no run on one device.
-    is_scripted: bool = False
-    # Whether one device runs it as the layout does, and not plainly, and must end with the same bits.
-    compares_bits: bool = False
+    kind: Kind = "watched"
+
+    @property
+    def is_scripted(self) -> bool:
+        return self.kind == "scripted"
 
     @property
     def has_large_numbers(self) -> bool:
@@ -126,9 +131,9 @@ _WHOLE_MODEL = _TRUE_SIZES._replace(legs=[Leg(0, 1), Leg(1, 2)], steps=(_FULL_ST
 _WITH_TRUE = {"heads": "with the true heads", "widths": "with the true widths", "all": "with the whole model"}
 # The second leg must find the first one's losses, and leave out its spike.
 _SPIKES = _ONE_STEP._replace(about="with spikes", legs=[Leg(0, 3), Leg(3, 4)], skip_spikes=-10.0)
-_SCRIPTED = _ONE_STEP._replace(about="with made-up validation losses", is_scripted=True)
+_SCRIPTED = _ONE_STEP._replace(about="with made-up validation losses", kind="scripted")
 _SAME_BITS = Plan(
-    "for the same bits", LOOP.scale._replace(passes=3), [Leg(0, 2)], (_FULL_STEP, Step()), compares_bits=True
+    "for the same bits", LOOP.scale._replace(passes=3), [Leg(0, 2)], (_FULL_STEP, Step()), kind="same bits"
 )
 # Only one device has the time for these two. With spikes, a run goes past the steps that they are told from.
 _MANY_STEPS = _ONE_STEP.scaled(micro_batch=2, steps=30)

@@ -14,7 +14,7 @@ from truemesh.console import note
 from truemesh.errors import InputError, RunError
 from truemesh.launch.local import LocalRanks
 from truemesh.launch.process import tune_process
-from truemesh.launch.ranks import Ranks
+from truemesh.launch.ranks import Rank, Ranks
 from truemesh.models.source import ModelSource
 from truemesh.run.layout import check_machine, check_memory
 from truemesh.run.recipe import MeshTable, Recipe
@@ -28,10 +28,10 @@ from truemesh.verifier.meshes import USUAL_RANKS, small_meshes
 from truemesh.verifier.own_data import fault_in_data, fault_in_tokenising
 from truemesh.verifier.probe import first_parting
 from truemesh.verifier.runs import Outcome, differs_on_one_device, run_layout, run_reference
-from truemesh.verifier.same_bits import fault_in_bits, run_unwatched
+from truemesh.verifier.same_bits import run_alone, run_for_bits
 from truemesh.verifier.shrink import changes, small_source
 from truemesh.verifier.stopping import run_scripted
-from truemesh.verifier.trials import LOOP, Trial, full_trial, small_trials
+from truemesh.verifier.trials import LOOP, Kind, Trial, full_trial, small_trials
 from truemesh.verifier.true_settings import fault_in_settings
 from truemesh.verifier.true_weights import fault_in_reading
 from truemesh.verifier.weight_files import fault_in_slices, is_at_hand, pretrained_models
@@ -41,6 +41,12 @@ _NOT_THE_MESH = (
     "The mesh is not the cause: on one device, too, the recipe differs there from the plain run, which has one pass "
     "and no resume, recomputation or shortcut."
 )
+# What one device does in a trial, if it has a reference, and then each rank.
+_RUNS: dict[Kind, tuple[Callable[[Trial], object], Callable[[Trial, Rank], Outcome | None]]] = {
+    "watched": (run_reference, lambda trial, _: run_layout(trial, None, "layout")),
+    "scripted": (lambda _: None, run_scripted),
+    "same bits": (run_alone, run_for_bits),
+}
 
 
 class Verdict(NamedTuple):
@@ -140,17 +146,16 @@ class _Runner(ExitStack):
         first = f"{trial.steps} steps in float64 on one device, then on the layout ({settings.mesh})"
         note(f"Running {f'again {trial.plan.about}' if trial.plan.about else first}")
         self._start(settings)
+        on_one_device, on_each_rank = _RUNS[trial.plan.kind]
         try:
-            if trial.plan.compares_bits:
-                run_unwatched(trial, is_alone=True)
-            elif trial.has_reference:
-                run_reference(trial)
+            if trial.has_reference:
+                on_one_device(trial)
         except InputError:
             raise
         except Exception as failure:
             return _by_itself(self._failed("One device does not run.", failure))
         try:
-            error, wrong, faults, _ = self._layout(trial)
+            error, wrong, faults, _ = self._outcome(partial(on_each_rank, trial))
         except Exception as failure:
             return _of_layout(self._failed("One device runs, and the layout does not.", failure))
         if (trial.dtype == "float64" or wrong) and self.max_error is not None:
@@ -161,9 +166,9 @@ class _Runner(ExitStack):
             if settings.mesh.ranks == 1 or (self.locate and differs_on_one_device(trial, earliest)):
                 return _by_itself(f"{text}\n{_NOT_THE_MESH}")
             return _of_layout(text)
-        if trial.plan.compares_bits:
-            return _of_layout(fault_in_bits(trial))
-        return _by_itself(faults[0] if faults else self._against_transformers(trial))
+        if faults:
+            return _Difference(faults[0], blames_layout=trial.plan.kind == "same bits")
+        return _by_itself(self._against_transformers(trial))
 
     def _against_transformers(self, trial: Trial) -> str | None:
         if not (trial.plan.meets_transformers and has_counterpart(trial.job.source)) or self.not_compared:
@@ -190,13 +195,8 @@ class _Runner(ExitStack):
         patience = timedelta(seconds=self.seconds) if self.seconds else None
         self.ranks = self.enter_context(LocalRanks(count, device, patience=patience) if count > 1 else Ranks())
 
-    def _layout(self, trial: Trial, probed: int | None = None) -> Outcome:
-        if trial.plan.is_scripted:
-            return self.ranks.first_result(partial(run_scripted, trial))
-        if trial.plan.compares_bits:
-            self.ranks.first_result(lambda _: run_unwatched(trial))
-            return Outcome(0.0, [], [], [])
-        outcome = self.ranks.first_result(lambda _: run_layout(trial, probed, "probed" if probed else "layout"))
+    def _outcome(self, on_each_rank: Callable[[Rank], Outcome | None]) -> Outcome:
+        outcome = self.ranks.first_result(on_each_rank)
         assert outcome
         return outcome
 
@@ -207,7 +207,8 @@ class _Runner(ExitStack):
         can_probe = trial.dtype == "float64" and not (trial.job.has_examples or trial.job.settings.train.reproducible)
         if not (self.locate and can_probe and first.stage in ("loss", "gradient")):
             return text
-        reference, (_, wrong, _, ranks) = run_reference(trial, first.step), self._layout(trial, first.step)
+        reference = run_reference(trial, first.step)
+        _, wrong, _, ranks = self._outcome(lambda _: run_layout(trial, first.step, "probed"))
         settings = trial.job.settings
         if not wrong:
             causes = "train.compile, and without " * (settings.train.compile != "none")
