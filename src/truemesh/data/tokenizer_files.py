@@ -1,6 +1,7 @@
 """The files that a tokenizer is kept in, and a tokenizer of bytes that needs none."""
 
 import json
+import logging
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,10 +29,15 @@ def open_tokenizer(folder: Path) -> Any:
     with importing():
         from transformers import AutoTokenizer
 
+    # It reads config.json too, and would warn that a user's own model is of no type that it knows.
+    of_configs = logging.getLogger("transformers.configuration_utils")
+    was_disabled, of_configs.disabled = of_configs.disabled, True
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises plain Exception
         raise InputError(f"The model's tokenizer does not open: {error}") from None
+    finally:
+        of_configs.disabled = was_disabled
 
 
 def open_tokenizer_files(files: Mapping[str, bytes]) -> Any:

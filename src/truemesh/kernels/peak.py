@@ -19,14 +19,16 @@ def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
         for model, teraflops in _DENSE_BFLOAT16_TERAFLOPS.items():
             if model in name:
                 return teraflops * 1e12
-    return measured_matmul_rate(device, dtype)
+    # A CPU without instructions for bfloat16 is several times faster in a layer's forward than in other products.
+    return measured_matmul_rate(device, dtype, as_in_forward=True)
 
 
-def measured_matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
+def measured_matmul_rate(device: torch.device, dtype: torch.dtype, as_in_forward: bool = False) -> float:
     size = _GPU_SIZE if is_gpu(device) else _CPU_SIZE
     square = torch.ones(size, size, dtype=dtype, device=device)
+    weight = square.T if as_in_forward else square
     with fastest_matmul(device, dtype):
-        return 2 * size**3 / seconds_of(lambda: square @ square)
+        return 2 * size**3 / seconds_of(lambda: square @ weight)
 
 
 def seconds_of(work: Callable[[], torch.Tensor], repeats: int = 1) -> float:
