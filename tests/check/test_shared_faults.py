@@ -25,13 +25,13 @@ from truemesh.checkpoint.state import State
 from truemesh.data import collate, packing, patches, tokenising
 from truemesh.data.mixture import Phase
 from truemesh.engine import RankEngine
-from truemesh.hf import export, tensors
+from truemesh.hf import adapter, adapter_reading, export, tensors
 from truemesh.hf.trained import Trained
 from truemesh.kernels import convolution, cpu_attention, delta_chunks, tiled
 from truemesh.kernels.attention import attend
 from truemesh.kernels.grouped import grouped_linear
 from truemesh.kernels.wide_sums import widen_sums
-from truemesh.layers import cache, head, linear, lora, rope, router, score, vision
+from truemesh.layers import cache, head, linear, lora, picking, rope, router, score, vision
 from truemesh.layers.branched_block import BranchedBlock
 from truemesh.layers.linear import Linear
 from truemesh.layers.mtp import MtpLayer
@@ -47,7 +47,7 @@ from truemesh.parallel import blocks
 from truemesh.parallel.graph import Gathered
 from truemesh.parallel.metrics import Metrics
 from truemesh.parallel.repeatable import UnitSeeds
-from truemesh.run import data, evaluation, loop, skipping, stopping
+from truemesh.run import data, eval_job, evaluation, loop, skipping, stopping
 from truemesh.run.folder import read_lines
 from truemesh.run.recipe import MeshTable
 from truemesh.run.resolving import resolve_any_batch
@@ -92,6 +92,36 @@ def a_graph_is_recomputed_with_new_masks(monkeypatch):
     instead(
         monkeypatch, blocks, "checkpoint", lambda real, *given, **keys: real(*given, **keys, preserve_rng_state=False)
     )
+
+
+def eval_measures_the_start(monkeypatch):
+    instead(monkeypatch, eval_job, "Job", lambda real, *given: replace(real(*given), checkpoint=None))
+
+
+def adapters_leave_the_model_in_eval_mode(monkeypatch):
+    instead(monkeypatch, Linear, "add_adapter", lambda real, layer, *given: real(layer.eval(), *given))
+
+
+def adapters_are_written_and_read_at_half_their_size(monkeypatch):
+    def scaled(tensors, factor):
+        return {key: each * factor if ".lora_A" in key else each for key, each in tensors.items()}
+
+    instead(monkeypatch, adapter, "save", lambda real, tensors, *rest: real(scaled(tensors, 0.5), *rest))
+    instead(monkeypatch, adapter_reading, "_scale", lambda real, *given: 2 * real(*given))
+
+
+def the_export_lacks_the_tokenizer(monkeypatch):
+    def write_files(real, folder, files):
+        real(folder, {name: content for name, content in files.items() if name != "tokenizer.json"})
+
+    instead(monkeypatch, export, "write_files", write_files)
+
+
+def rounded_picks_are_one_too_early(monkeypatch):
+    def pick(real, x, picks):
+        return real(x, picks.roll(1, 1) if x.dtype == torch.bfloat16 else picks)
+
+    instead(monkeypatch, picking, "_pick", pick)
 
 
 def positions_wrap_round(monkeypatch):
@@ -600,6 +630,15 @@ FAULTS = [
     (kept_samples_get_the_first_advantages, GRPO | {"grpo.drop_cut": True}, "the loss"),
 ]
 SLOW_FAULTS = [
+    (eval_measures_the_start, {"data.hold_out": 0.1}, "`eval` gives the run's step as 0"),
+    (adapters_leave_the_model_in_eval_mode, {"lora.rank": 2}, "is in eval mode in training"),
+    (adapters_are_written_and_read_at_half_their_size, {"lora.rank": 2}, "With an exported adapter, .* in peft"),
+    (the_export_lacks_the_tokenizer, {"model.tokenizer": "bytes"}, "does not have the model's tokenizer.json"),
+    (
+        rounded_picks_are_one_too_early,
+        {"train.dtype": "bfloat16"},
+        "In bfloat16: At step 2 the first difference",
+    ),
     (routers_get_each_others_counts, {"model.name": "deepseek-v3-tiny"}, "step 1 .* the buffer"),
     (only_adapters_are_drawn_on_a_pretrained_model, {"task": "reward"}, "score.weight is neither read nor drawn"),
     (

@@ -19,6 +19,7 @@ from truemesh.parallel import blocks, graph, initialise
 from truemesh.run import evaluation
 from truemesh.run.job import Job
 from truemesh.run.recipe_file import read_recipe
+from truemesh.run.tasks.task import Task, Worked
 from truemesh.spmd import I
 from truemesh.verifier import formulas, gaps
 from truemesh.verifier.dropout import Draw, Dropout, fault_in
@@ -254,10 +255,23 @@ def with_a_short_table(mesh, small):
     return Model(units | {"head": Head(mesh, 8, 4, normal(1))}, 8)
 
 
-def test_a_users_short_table_and_own_recomputation_are_sound():
+class InSeveralCalls(Task):
+    def forward_backward(self, step, loaded):
+        for batch in loaded:
+            self.engine.forward_backward([batch], lambda _, logprobs: -logprobs.sum())
+        return Worked(loaded)
+
+
+def test_a_task_may_hand_in_a_step_over_several_calls(deep_model):
+    keys = deep_model | {"task": f"{__name__}:InSeveralCalls", "train.micro_batch": 1}
+    assert verify(read_recipe(None, keys)).first_difference is None
+
+
+def test_a_users_short_table_and_own_recomputation_are_sound(capfd):
     verdict = verify(read_recipe(None, {"model.name": f"{__name__}:with_a_short_table", "data.seq_len": 512}))
     assert verdict.first_difference is None
     assert "tokens past the first 23 of a row" in verdict.not_covered
+    assert "draws random numbers" not in capfd.readouterr().err
 
 
 def test_weights_that_a_step_does_not_move_are_not_taken_for_rounded(deep_model):

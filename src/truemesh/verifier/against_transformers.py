@@ -32,6 +32,7 @@ from truemesh.models.fallback.float64 import in_float64
 from truemesh.models.family import Family, text_of
 from truemesh.models.registry import family_of
 from truemesh.models.source import ModelSource
+from truemesh.models.untrained import RECORD
 from truemesh.parallel.shard import Piece
 from truemesh.run.finding import merged
 from truemesh.run.job import Job
@@ -45,6 +46,7 @@ from truemesh.verifier.trials import Trial
 _DIFFERS = "One device does not match transformers"
 _SHORT, _MOST_WITH_IMAGES = 3, 4
 _MAMBA_CHUNK = 16
+_REWRITTEN = ("config.json", RECORD)
 
 
 class _OtherShape(Exception):
@@ -90,6 +92,9 @@ def fault_against_transformers(trial: Trial) -> str | None:
     ours.see(1, "gradient", {name: _gradient_of(engine, name) for name in reversed(gradients)})
     if ours.has_parted():
         return f"{_DIFFERS}. The first difference is in {ours.wrong[0]}."
+    for name, content in job.source.files.items():
+        if name not in _REWRITTEN and not ((folder / name).exists() and (folder / name).read_bytes() == content):
+            return f"The export does not have the model's {name}."
     key = _changed_key(job.source.files["config.json"], (folder / "config.json").read_bytes())
     return key and f"The export's config.json does not have the model's {key}."
 

@@ -86,6 +86,10 @@ def _note_in_graph(input: Tensor, value: Tensor, has_gradients: bool) -> Tensor:
 _note_in_graph.register_fake(lambda input, *_: input.new_empty(()))
 
 
+def _draw(input: Tensor) -> tuple[Tensor, Tensor, bool]:
+    return input.detach(), torch.rand((), dtype=torch.float64, device=input.device), torch.is_grad_enabled()
+
+
 def _stand_in(name: str) -> Callable[..., Tensor]:
     is_on_by_default = "alpha" not in name
     # Each kind has its own, so that dropping whole rows is not taken for dropping features.
@@ -94,13 +98,12 @@ def _stand_in(name: str) -> Callable[..., Tensor]:
     def bent(input: Tensor, p: float = 0.5, training: bool = is_on_by_default, inplace: bool = False) -> Tensor:
         if not (p and training):
             return input
-        draw = input.detach(), torch.rand((), dtype=torch.float64, device=input.device), torch.is_grad_enabled()
         # Like a mask, it may change places with a positive factor, and not with a sum or a matmul.
         result = torch.nn.functional.leaky_relu(input.clone() if inplace else input, 1 - p) * (1 - p * damping)
         if torch.compiler.is_compiling():
-            result = result * _note_in_graph(*draw)
-        else:
-            _NOTING[-1].note(*draw)
+            result = result * _note_in_graph(*_draw(input))
+        elif _NOTING[-1].now:
+            _NOTING[-1].note(*_draw(input))
         return input.copy_(result) if inplace else result
 
     return bent

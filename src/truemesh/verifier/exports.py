@@ -146,6 +146,10 @@ def adapted_weights(checkpoint: Checkpoint, source: ModelSource, folder: Path) -
     with console.capture():
         export(WholeWeights.saved(checkpoint), folder, None, shard_bytes=1 << 30, adapter=True)
         adapted = WholeWeights.of_adapter(folder, source.name)
+    # Such as a head that is no longer tied.
+    pieces |= {
+        name: Piece.whole(torch.zeros(each.shape)) for name, each in adapted.entries.items() if name not in pieces
+    }
     adapted.fill((name, piece) for name, piece in pieces.items() if name in adapted.entries)
     return pieces
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
@@ -15,8 +16,9 @@ from truemesh.data.collate import collate
 from truemesh.data.documents import Document
 from truemesh.data.rows import Rows
 from truemesh.engine import RankEngine
-from truemesh.layers.model import reads_images
+from truemesh.layers.model import Model, reads_images
 from truemesh.parallel.shard import Piece
+from truemesh.run.job import Job
 from truemesh.spmd import Mesh
 from truemesh.verifier.comparison import TOLERANCES
 from truemesh.verifier.random_weights import router_weights
@@ -66,6 +68,18 @@ def faults_in_start(engine: RankEngine) -> list[str]:
     pieces = {name: shard.piece(shard.tensor).values for name, shard in engine.shards.items()}
     blank = [name for name, values in pieces.items() if values.numel() and not values.any()]
     return [f"{name} is neither read nor drawn" for name in blank if name not in router_weights(engine.model)][:1]
+
+
+def faults_in_modes(model: Model, job: Job) -> list[str]:
+    """Before a step. Other tasks turn dropout off."""
+    off = [name for name, module in model.named_modules() if not module.training]
+    if not off or job.settings.task not in ("lm", "distill"):
+        return []
+    bare = replace(job.source, lora=None, freeze=()).build(Mesh())
+    meant = tuple(f"{name}." for name, module in bare.named_modules() if not module.training)
+    return [f"{name or 'The model'} is in eval mode in training" for name in off if not f"{name}.".startswith(meant)][
+        :1
+    ]
 
 
 def faults_in_seeding(engine: RankEngine) -> list[str]:

@@ -1,6 +1,7 @@
 """The weights that `verify` makes up. Zero biases and unit norms would hide bugs, such as a bias added twice."""
 
 import copy
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -26,7 +27,7 @@ from truemesh.models.fallback.weights import conversions_of
 from truemesh.models.family import is_fallback, with_room_for
 from truemesh.models.registry import family_of
 from truemesh.models.source import ModelSource
-from truemesh.models.weight_files import is_by_token
+from truemesh.models.weight_files import WEIGHTS_INDEX, is_by_token
 from truemesh.parallel.initialise import draw, initialise
 from truemesh.parallel.options import Options
 from truemesh.parallel.shard import Piece, Shard
@@ -171,7 +172,11 @@ def _write(weights: dict[str, Tensor], source: ModelSource, folder: Path, rounds
             dtype = torch.bfloat16 if is_rounded else values.dtype
             stored = files[layer].setdefault(part.key, torch.zeros(part.shape, dtype=dtype))
             part.oriented(stored[part.where]).copy_(values[part.at])
+    file_of: dict[str, str] = {}
     for index, tensors in enumerate(files.values(), start=1):
         tensors = conversions_of(source.config).to_files(tensors) if is_fallback(source.config) else tensors
         contiguous = {key: tensor.contiguous() for key, tensor in tensors.items()}
-        save_file(contiguous, folder / f"model-{index:05}-of-{len(files):05}.safetensors", {"format": "pt"})
+        file = f"model-{index:05}-of-{len(files):05}.safetensors"
+        save_file(contiguous, folder / file, {"format": "pt"})
+        file_of |= dict.fromkeys(tensors, file)
+    (folder / WEIGHTS_INDEX).write_text(json.dumps({"metadata": {}, "weight_map": file_of}))

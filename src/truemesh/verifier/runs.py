@@ -57,8 +57,14 @@ def run_reference(trial: Trial, probed: int | None = None) -> Recording:
     job = in_folder(plain_job(trial.job, keeps_rows, trial.compares_load), trial, f"reference{probed or ''}")
     watch = Watch(trial, Comparison(trial.folder, True, 0, TOLERANCES[trial.dtype]), probed)
     whole = thresholds.NONE if job.source.small else {}
-    with _as_both_runs_are(watch), thresholds.using(whole), working_plainly(job.source.lora), plain_tasks(job):
-        engine, last = _engine(job, job.connect(), watch), probed or (trial.steps if trial.dtype == "float64" else 1)
+    with (
+        as_both_runs_are(trial),
+        watch.dropout.replaced(),
+        thresholds.using(whole),
+        working_plainly(job.source.lora),
+        plain_tasks(job),
+    ):
+        engine, last = _engine(job, job.connect(), watch), probed or trial.compared_steps
         run_steps(replace(job, validation=None), engine, last, shown=False)
         if probed or not trial.plan.goes_to_the_end:
             return watch.recording
@@ -91,7 +97,7 @@ def run_layout(trial: Trial, probed: int | None, folder: str) -> Outcome | None:
     # Watching slows every op down, so only each stage's last rank does, which has the largest offsets.
     watches_dtypes = trial.plan.watches_dtypes and all(axis.rank == axis.size - 1 for axis in (mesh.dp_cp, mesh.tp))
     draws_once = len(trial.plan.legs) == 1 and not job.validation
-    with _as_both_runs_are(watch):
+    with as_both_runs_are(trial), watch.dropout.replaced():
         try:
             with (
                 Narrowing(watch.faults) if watches_dtypes else nullcontext(),
@@ -113,12 +119,11 @@ def run_layout(trial: Trial, probed: int | None, folder: str) -> Outcome | None:
 
 
 @contextmanager
-def _as_both_runs_are(watch: Watch) -> Iterator[None]:
+def as_both_runs_are(trial: Trial) -> Iterator[None]:
     with (
-        thresholds.using(watch.trial.shared_thresholds),
-        drawing_rough(watch.trial.has_outliers, watch.trial.dtype != "float64"),
-        ending_groups_early() if watch.trial.job.source.small else nullcontext(),
-        watch.dropout.replaced(),
+        thresholds.using(trial.shared_thresholds),
+        drawing_rough(trial.has_outliers, trial.dtype != "float64"),
+        ending_groups_early() if trial.job.source.small else nullcontext(),
     ):
         yield
 

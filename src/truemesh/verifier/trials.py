@@ -142,7 +142,10 @@ _LONG_SAMPLES = _ONE_STEP._replace(legs=[Leg(0, 2)]).scaled(vocabulary=300, wind
 _MOST_SAMPLES, _MOST_SAMPLE_TOKENS = 9, 300
 # Past the whole numbers that bfloat16 has.
 _ROUNDED = Plan(
-    "", Scale(2, 520, 400, 300, 1, 2), [Leg(0, 2, thresholds.OF_LONGER_ROWS)], (_FULL_STEP, Step(targets="none"))
+    "",
+    Scale(2, 520, 400, 300, 1, 2),
+    [Leg(0, 3, thresholds.OF_LONGER_ROWS)],
+    (_FULL_STEP, Step(rows="ragged", length="short", targets="few"), Step(targets="none")),
 )
 
 
@@ -161,6 +164,8 @@ class Trial:
     teachers_weights: Mapping[str, Tensor] = field(default_factory=dict)
     # Whether the real run has the kernels in C++, which a miniature, with no inductor, would not choose.
     builds_kernels: bool = False
+    # If not, a rounding may change what a layer chooses, so it is only compared which parameters get a gradient.
+    is_smooth: bool = True
 
     @property
     def dtype(self) -> str:
@@ -169,6 +174,11 @@ class Trial:
     @property
     def steps(self) -> int:
         return self.plan.legs[-1].stop
+
+    @property
+    def compared_steps(self) -> int:
+        """In a dtype that rounds, the last has no target."""
+        return self.steps if self.dtype == "float64" else self.steps - 1 if self.is_smooth else 1
 
     def last_checkpoint(self, side: str = "layout") -> Checkpoint:
         """Once that has run."""
@@ -230,10 +240,11 @@ def small_trials(settings: Settings, source: ModelSource, meshes: list[MeshTable
         yield trial(_SPIKES)
     if stops_or_saves_on_all_ranks := settings.train.patience or settings.checkpoint.keep_best:
         yield trial(_SCRIPTED)
-    # Samples, and the choices in a layer that truemesh does not know, may turn on a rounding.
-    is_smooth = not first.job.has_examples and first.job.source.build(Mesh()).has_only_known_layers()
     if (dtype := settings.train.dtype) != "float64":
-        yield replace(trial(_ROUNDED._replace(about=f"in {dtype}", dtype=dtype)), has_reference=is_smooth)
+        rounded = trial(_ROUNDED._replace(about=f"in {dtype}", dtype=dtype))
+        is_known = rounded.job.source.build(Mesh()).has_only_known_layers()
+        # Samples may turn on a rounding.
+        yield replace(rounded, has_reference=not first.job.has_examples, is_smooth=is_known)
     if settings.train.reproducible and meshes[0].ranks > 1:
         yield trial(_SAME_BITS._replace(dtype=dtype).scaled(layers=layers))
     for mesh in meshes[1:]:
@@ -329,7 +340,8 @@ def longest_row(settings: Settings, small: ModelSource) -> int:
 
 def _job(settings: Settings, source: ModelSource, plan: Plan, validates: bool) -> Job:
     model, steps = source.build(Mesh()), plan.legs[-1].stop
-    settings = settings.changed("train", dtype=plan.dtype, steps=steps, epochs=None, validate_every=2)
+    every = 2 if plan.dtype == "float64" else steps
+    settings = settings.changed("train", dtype=plan.dtype, steps=steps, epochs=None, validate_every=every)
     settings = settings.changed("train", skip_spikes=plan.skip_spikes, stop_after_skips=steps + 1)
     settings = settings.changed("optim", warmup=min(settings.optim.warmup, max(2, steps // 3), steps - 1))
     if plan.dtype == "bfloat16":  # Adam's first step is a gradient's sign, which a rounding may flip

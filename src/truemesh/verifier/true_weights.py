@@ -29,6 +29,7 @@ from truemesh.spmd import Mesh
 from truemesh.verifier import against_transformers
 from truemesh.verifier.comparison import TOLERANCES
 from truemesh.verifier.gaps import NotCovered
+from truemesh.verifier.trials import Trial
 
 # In float64, so many take about 3 GiB and a few seconds.
 _MOST_PARAMETERS = 150_000_000
@@ -47,6 +48,27 @@ def fault_in_reading(source: ModelSource) -> str | None:
     return (
         f"The files of {source.name} are not read as transformers reads them. "
         f"A text has the loss {ours:.10g} here, and {theirs:.10g} there."
+    )
+
+
+def fault_in_exported_adapter(trial: Trial) -> str | None:
+    """Once the layout has run. truemesh may read an adapter just as wrongly as it writes it. Raises NotCovered."""
+    if not (
+        (folder := trial.folder / "layout" / "adapter").exists()
+        and against_transformers.has_counterpart(trial.job.source)
+    ):
+        return None
+    try:
+        with console.capture():
+            adapted = find_source(ModelTable(name=str(folder)))
+        ours, theirs = _losses(adapted)
+    except (InputError, NotCovered) as error:
+        raise NotCovered(f"an exported adapter in peft: {first_line(error).rstrip('.')}") from None
+    is_same = math.isclose(ours, theirs, rel_tol=TOLERANCES["float64"].limit)
+    return (
+        None
+        if is_same
+        else f"With an exported adapter, a text has the loss {ours:.10g} here, and {theirs:.10g} in peft."
     )
 
 

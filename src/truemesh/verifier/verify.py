@@ -23,6 +23,7 @@ from truemesh.run.settings import Settings
 from truemesh.verifier import gaps
 from truemesh.verifier.against_transformers import fault_against_transformers, has_counterpart
 from truemesh.verifier.comparison import STAGES, Finding
+from truemesh.verifier.evaluating import fault_in_evaluation
 from truemesh.verifier.exports import fault_in_untrained
 from truemesh.verifier.meshes import USUAL_RANKS, small_meshes
 from truemesh.verifier.own_data import fault_in_data, fault_in_tokenising
@@ -33,7 +34,7 @@ from truemesh.verifier.shrink import changes, small_source
 from truemesh.verifier.stopping import run_scripted
 from truemesh.verifier.trials import LOOP, Kind, Trial, full_trial, small_trials
 from truemesh.verifier.true_settings import fault_in_settings
-from truemesh.verifier.true_weights import fault_in_reading
+from truemesh.verifier.true_weights import fault_in_exported_adapter, fault_in_reading
 from truemesh.verifier.weight_files import fault_in_slices, is_at_hand, pretrained_models
 
 _SHRUNK_SECONDS = 120
@@ -103,6 +104,7 @@ def verify(
         difference = difference or _by_itself(fault_in_tokenising(first.job, Path(name, "in parts")))
         left = [runner.not_compared]
         checks: list[Callable[[], str | None]] = [partial(fault_in_reading, each) for each in with_files]
+        checks += [partial(fault_in_evaluation, first), partial(fault_in_exported_adapter, first)]
         if any(each is source for each in with_files):
             checks.append(lambda: fault_in_untrained(first.last_checkpoint(), source, Path(name, "untrained")))
         if "train" in recipe.data.model_fields_set:

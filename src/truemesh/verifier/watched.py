@@ -43,9 +43,15 @@ class Watch:
     after_update: Callable[[], None] = lambda: None
 
     def see(self, step: int, stage: str, pieces: Mapping[str, Piece], like: str = "") -> None:
-        # After a rounded update, tokens may choose other experts.
-        if self.trial.has_reference and (self.trial.dtype == "float64" or step == 1):
+        if not self.compares(step):
+            return
+        if self.trial.is_smooth or stage in ("initial weights", "rows"):
             self.comparison.see(step, stage, pieces, like)
+        elif stage == "gradient":
+            self.comparison.see(step, stage, dict.fromkeys(pieces, Piece.whole(torch.ones(()))))
+
+    def compares(self, step: int) -> bool:
+        return self.trial.has_reference and step <= self.trial.compared_steps
 
 
 class WatchedEngine(RankEngine):
@@ -53,7 +59,8 @@ class WatchedEngine(RankEngine):
         super().__init__(*rest)
         self.watch, self.is_rounded = watch, self.options.dtype != torch.float64
         self.whole_step: Sequence[Batch] | None = None
-        self.has_images = False
+        # Of the step so far. A task may hand them in over several calls.
+        self.batches: list[Batch] = []
 
     def begin(self) -> None:
         """Once it has its first weights, and before a task reads them."""
@@ -69,20 +76,17 @@ class WatchedEngine(RankEngine):
         for key, piece in self.state.pieces().items() if trial.plan.earlier_updates else ():
             if key.startswith("updates/"):
                 piece.values.fill_(trial.plan.earlier_updates)
-        for name in router_weights(self.model) if trial.dtype != "float64" else ():
-            if name in self.shards:
-                self.shards[name].tensor.zero_()
+        self._level_the_routers()
 
     def forward_backward(self, batches: Sequence[Batch], loss: Loss | None = None) -> Totals:
         watch, number = self.watch, self.steps_done + 1
-        self.has_images = any(batch.images and bool((batch.images.slots >= 0).any()) for batch in batches)
-        if number == watch.probed:
+        self.batches += batches
+        if number == watch.probed and not self.pending:
             watch.recording.watch(self.model)
-        if not watch.trial.job.has_examples:  # which are packed to suit the mesh
-            watch.see(number, "rows", documents(batches, self.mesh))
         if watch.comparison.is_reference:
             with warning_of_random_numbers(self.model) if number == 1 else nullcontext():
                 return super().forward_backward(batches, loss)
+        watch.faults += invariants.faults_in_modes(self.model, watch.trial.job)
         watch.dropout.now = watch.leg, number
         try:
             # Hooks do not run inside a compiled block.
@@ -99,7 +103,11 @@ class WatchedEngine(RankEngine):
 
     def step(self, also: Mapping[str, Tensor] | None = None, highest_loss: float = torch.inf) -> dict[str, Tensor]:
         watch, see = self.watch, partial(self.watch.see, number := self.steps_done + 1)
-        if watch.comparison.is_reference and not self.has_images:
+        batches, self.batches = self.batches, []
+        if not watch.trial.job.has_examples:  # which are packed to suit the mesh
+            see("rows", documents(batches, self.mesh))
+        has_images = any(batch.images and bool((batch.images.slots >= 0).any()) for batch in batches)
+        if watch.comparison.is_reference and not has_images:
             self._leave_out_the_tower()
         # Last parameter first, as the backward meets them.
         shards = reversed(self.shards.items())
@@ -133,13 +141,17 @@ class WatchedEngine(RankEngine):
             watch.faults.append(f"Step {number} leaves a gradient of {kept[0]} behind")
         if number in {leg.start for leg in watch.trial.plan.legs} and watch.comparison.is_reference:
             watch.see(number + 1, "state after resuming", self.state.pieces())
-        if self.is_rounded and settings.checkpoint.background and number < watch.trial.steps:
-            watch.to_be_saved[number] = invariants.copy_of(self.state)
         watch.after_update()
         if not watch.comparison.is_reference and watch.comparison.has_parted():
             raise SharedRunError("The runs have parted.")
-        if not (watch.comparison.is_reference or self.is_rounded):
-            watch.comparison.take_over(number, "updated weights", self._weights())
+        if watch.compares(number) and watch.trial.is_smooth and not watch.comparison.is_reference:
+            trained = {
+                name: each for name, each in self._weights().items() if self.shards[name].parameter.requires_grad
+            }
+            watch.comparison.take_over(number, "updated weights", trained)
+        self._level_the_routers()
+        if self.is_rounded and settings.checkpoint.background and number < watch.trial.steps:
+            watch.to_be_saved[number] = invariants.copy_of(self.state)
         return metrics
 
     def evaluate(self, batches: Any) -> Scores:
@@ -149,6 +161,12 @@ class WatchedEngine(RankEngine):
             return super().evaluate(batches)
         finally:
             dropout.now, dropout.is_evaluating = None, False
+
+    def _level_the_routers(self) -> None:
+        """So that no rounding changes a choice of experts."""
+        for name in router_weights(self.model) if self.watch.trial.dtype != "float64" else ():
+            if name in self.shards:
+                self.shards[name].tensor.zero_()
 
     def _leave_out_the_tower(self) -> None:
         """It has run on a blank image, and sits the step out as if it had not."""
