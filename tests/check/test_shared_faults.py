@@ -25,7 +25,7 @@ from truemesh.checkpoint.state import State
 from truemesh.data import collate, packing, patches, tokenising
 from truemesh.data.mixture import Phase
 from truemesh.engine import RankEngine
-from truemesh.hf import adapter, adapter_reading, export, tensors
+from truemesh.hf import adapter, adapter_reading, export, pretrained, tensors
 from truemesh.hf.trained import Trained
 from truemesh.kernels import convolution, cpu_attention, delta_chunks, tiled
 from truemesh.kernels.attention import attend
@@ -122,6 +122,30 @@ def rounded_picks_are_one_too_early(monkeypatch):
         return real(x, picks.roll(1, 1) if x.dtype == torch.bfloat16 else picks)
 
     instead(monkeypatch, picking, "_pick", pick)
+
+
+def an_empty_step_counts_as_a_loss(monkeypatch):
+    def count(real, own, line):
+        own.losses.extend([0.0] * (not line["tokens"]))
+        return real(own, line)
+
+    instead(monkeypatch, skipping.Skipping, "count", count)
+
+
+def weights_are_rounded_twice(monkeypatch):
+    def fill(real, piece, parts):
+        values = real(piece, parts)
+        return values.div_(3).mul_(3) if values.dtype == torch.bfloat16 else values
+
+    instead(monkeypatch, pretrained, "_fill", fill)
+
+
+def a_rehearsal_has_seeds_of_its_own(monkeypatch):
+    def rehearse(real, own, batches):
+        with patch.object(own, "seed", own.seed + 1):
+            return real(own, batches)
+
+    instead(monkeypatch, RankEngine, "rehearse", rehearse)
 
 
 def positions_wrap_round(monkeypatch):
@@ -630,6 +654,13 @@ FAULTS = [
     (kept_samples_get_the_first_advantages, GRPO | {"grpo.drop_cut": True}, "the loss"),
 ]
 SLOW_FAULTS = [
+    (an_empty_step_counts_as_a_loss, {"train.skip_spikes": 6, "train.steps": 30}, "With 30 steps: .* spike"),
+    (weights_are_rounded_twice, {}, "loses more in bfloat16 than one rounding"),
+    (
+        a_rehearsal_has_seeds_of_its_own,
+        DROPOUT | {"task": "tests.check.test_verify:Rehearsing"},
+        "other masks in a rehearsal",
+    ),
     (eval_measures_the_start, {"data.hold_out": 0.1}, "`eval` gives the run's step as 0"),
     (adapters_leave_the_model_in_eval_mode, {"lora.rank": 2}, "is in eval mode in training"),
     (adapters_are_written_and_read_at_half_their_size, {"lora.rank": 2}, "With an exported adapter, .* in peft"),

@@ -262,9 +262,30 @@ class InSeveralCalls(Task):
         return Worked(loaded)
 
 
-def test_a_task_may_hand_in_a_step_over_several_calls(deep_model):
-    keys = deep_model | {"task": f"{__name__}:InSeveralCalls", "train.micro_batch": 1}
-    assert verify(read_recipe(None, keys)).first_difference is None
+class Rehearsing(Task):
+    def forward_backward(self, step, loaded):
+        seen = self.engine.rehearse([batch._replace(wants_logprobs=True) for batch in loaded])
+        self.engine.forward_backward(loaded, lambda index, logprobs: (seen[index] * logprobs).sum())
+        return Worked(loaded)
+
+
+@pytest.mark.parametrize("task", ["InSeveralCalls", "Rehearsing"])
+def test_a_task_may_make_its_step_of_several_calls(task):
+    keys = {"model.name": f"{__name__}:with_a_short_table", "task": f"{__name__}:{task}", "data.seq_len": 32}
+    assert verify(recipe_of(keys, "train.batch=2,train.micro_batch=1")).first_difference is None
+
+
+def test_a_users_teacher_gives_the_miniature_its_vocabulary_and_drops_nothing(monkeypatch, deep_model):
+    recipe = read_recipe(None, deep_model | {"task": "distill", "distill.teacher": f"{__name__}:own_teacher"})
+    assert verify(recipe).first_difference is None
+    monkeypatch.setattr(RankEngine, "_evaluating", lambda _: torch.no_grad())
+    assert "Dropout is on in validation or in a teacher" in verify(recipe).first_difference
+
+
+def own_teacher(mesh, small):
+    size = 17 if small else 40
+    units = {"embed": Embedding(mesh, size, 4, normal(1)), "positions": Positions(mesh, 64)}
+    return Model(units | {"head": Head(mesh, size, 4, normal(1))}, size)
 
 
 def test_a_users_short_table_and_own_recomputation_are_sound(capfd):

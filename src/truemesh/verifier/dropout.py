@@ -64,6 +64,23 @@ class Dropout:
         if (masks := len(self.draws) - before) < sum(uses):
             faults.append(f"Adapters are used {sum(uses)} times in a step, and dropout draws only {masks} masks")
 
+    @contextmanager
+    def apart(self, now: tuple[int, int]) -> Iterator[list[Draw]]:
+        """Gives the draws that are made meanwhile, which are not among the others."""
+        others, self.draws, self.now = self.draws, [], now
+        try:
+            yield self.draws
+        finally:
+            self.draws, self.now = others, None
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        before, self.now, self.is_evaluating = self.now, (0, 0), True
+        try:
+            yield
+        finally:
+            self.now, self.is_evaluating = before, False
+
     def note(self, input: Tensor, value: Tensor, has_gradients: bool) -> None:
         if not self.now:
             return
@@ -109,12 +126,18 @@ def _stand_in(name: str) -> Callable[..., Tensor]:
     return bent
 
 
+def faults_in_rehearsal(rehearsed: Sequence[Draw], then: Sequence[Draw]) -> list[str]:
+    """Where a task's loss may be made of a rehearsal's results."""
+    is_same = {draw.value for draw in rehearsed} == {draw.value for draw in then if draw.during != "recomputation"}
+    return [] if is_same else ["Dropout has other masks in a rehearsal than in the forward that it stands for"]
+
+
 def fault_in(of_ranks: Sequence[Sequence[Draw]]) -> str | None:
     """Each mask must be new, but that a recomputation and a step that is run again must have the same."""
     first_use: dict[float, tuple[int, int]] = {}
     for rank, draws in enumerate(of_ranks):
         if any(draw.during == "evaluation" for draw in draws):
-            return f"Dropout is on in validation, on rank {rank}. Give it training=self.training."
+            return f"Dropout is on in validation or in a teacher, on rank {rank}. Give it training=self.training."
         forward = defaultdict[int, dict[int, list[float]]](lambda: defaultdict(list))
         inputs = defaultdict[tuple[int, int, float], list[float]](list)
         for leg, step, during, value, masked in draws:

@@ -102,6 +102,7 @@ def run_layout(trial: Trial, probed: int | None, folder: str) -> Outcome | None:
             with (
                 Narrowing(watch.faults) if watches_dtypes else nullcontext(),
                 watchers.watching_the_teacher(watch.faults, trial.teachers_weights),
+                watchers.watching_evaluations(watch.dropout),
                 watchers.watching_the_seeds(watch.faults),
                 (watchers.watching_the_sampler if draws_once else watchers.watching_validations)(watch.faults),
             ):

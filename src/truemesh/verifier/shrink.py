@@ -1,5 +1,6 @@
 """The small recipe that `verify` runs in place of the real one."""
 
+import copy
 import itertools
 import json
 from dataclasses import replace
@@ -14,7 +15,7 @@ from truemesh.layers.parameter import share
 from truemesh.models import custom
 from truemesh.models.config import config_file, defining_keys
 from truemesh.models.fallback.trial import trial_of
-from truemesh.models.family import has_tower, is_fallback, text_of
+from truemesh.models.family import has_tower, is_fallback, text_of, with_room_for
 from truemesh.models.fit import Fit, TrueSizes, closest, traits
 from truemesh.models.miniature import miniature
 from truemesh.models.source import ModelSource
@@ -102,6 +103,8 @@ def shrink(
     small, task = Recipe.model_validate(settings.model_dump()), task_class(settings)(settings)
     task.prepare(source, [])
     reading, other_model = task.reading(source), task.other_model()
+    if other_model and custom.is_custom(other_model.config) and custom.is_of_family(source.config):
+        source, scale = _for_own_teacher(source, other_model, scale)
     model = small_source(settings, source, mesh, scale)
     assert model
     train, data, optim, vocab_size = small.train, small.data, small.optim, text_of(model.config)["vocab_size"]
@@ -127,6 +130,14 @@ def shrink(
     writer = RowWriter(vocab_size, data.seq_len, model.image_format(None), reading and reading.shape, has_images)
     _write_data(small, writer, folder, scale.steps)
     return Settings.model_validate(small.model_dump()), model
+
+
+def _for_own_teacher(source: ModelSource, teacher: ModelSource, scale: Scale) -> tuple[ModelSource, Scale]:
+    """Its function decides how many tokens both miniatures have."""
+    size, config = replace(teacher, small=True).build(Mesh()).vocab_size, copy.deepcopy(source.config)
+    text = config.get("text_config", config)
+    text |= dict.fromkeys(with_room_for(text, 0), size)
+    return replace(source, config=config), scale._replace(vocabulary=size)
 
 
 def _shrink_sampling(keys: GrpoTable, scale: Scale) -> None:

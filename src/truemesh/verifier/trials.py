@@ -136,7 +136,7 @@ _SAME_BITS = Plan(
     "for the same bits", LOOP.scale._replace(passes=3), [Leg(0, 2)], (_FULL_STEP, Step()), kind="same bits"
 )
 # Only one device has the time for these two. With spikes, a run goes past the steps that they are told from.
-_MANY_STEPS = _ONE_STEP.scaled(micro_batch=2, steps=30)
+_MANY_STEPS = _ONE_STEP._replace(steps=(Step(), Step(targets="none"))).scaled(micro_batch=2, steps=30)
 _MOST_STEPS_WITH_SPIKES, _MOST_STEPS = 130, 40
 _LONG_SAMPLES = _ONE_STEP._replace(legs=[Leg(0, 2)]).scaled(vocabulary=300, window=200, micro_batch=2)
 _MOST_SAMPLES, _MOST_SAMPLE_TOKENS = 9, 300

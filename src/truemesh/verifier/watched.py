@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from truemesh.batch import Batch
-from truemesh.engine import RankEngine, Scores, Totals
+from truemesh.engine import RankEngine, Totals
 from truemesh.errors import SharedRunError
 from truemesh.layers.model import reads_images
 from truemesh.layers.reporting import LOAD_METRICS
@@ -19,7 +19,7 @@ from truemesh.optim import gradients
 from truemesh.parallel.shard import Piece
 from truemesh.verifier import invariants, precision
 from truemesh.verifier.comparison import Comparison, documents
-from truemesh.verifier.dropout import Dropout, warning_of_random_numbers
+from truemesh.verifier.dropout import Draw, Dropout, faults_in_rehearsal, warning_of_random_numbers
 from truemesh.verifier.probe import Recording
 from truemesh.verifier.random_weights import router_weights
 from truemesh.verifier.trials import Trial
@@ -61,6 +61,8 @@ class WatchedEngine(RankEngine):
         self.whole_step: Sequence[Batch] | None = None
         # Of the step so far. A task may hand them in over several calls.
         self.batches: list[Batch] = []
+        # Of a task's last rehearsal: each micro-batch's tokens, and dropout's draws.
+        self.rehearsed: tuple[list[Tensor], list[Draw]] | None = None
 
     def begin(self) -> None:
         """Once it has its first weights, and before a task reads them."""
@@ -87,19 +89,30 @@ class WatchedEngine(RankEngine):
             with warning_of_random_numbers(self.model) if number == 1 else nullcontext():
                 return super().forward_backward(batches, loss)
         watch.faults += invariants.faults_in_modes(self.model, watch.trial.job)
-        watch.dropout.now = watch.leg, number
+        watch.dropout.now, before = (watch.leg, number), len(watch.dropout.draws)
         try:
             # Hooks do not run inside a compiled block.
             with watch.dropout.counting(self.model, watch.faults) if self.options.compile == "none" else nullcontext():
                 totals = super().forward_backward(batches, loss)
         finally:
             watch.dropout.now = None
+        if loss and self.rehearsed and [*map(id, self.rehearsed[0])] == [id(batch.tokens) for batch in batches]:
+            watch.faults += faults_in_rehearsal(self.rehearsed[1], watch.dropout.draws[before:])
+        self.rehearsed = None
         if number == 1 and self.options.dtype == torch.bfloat16 and len(self.pending) == 1:
             part_of = partial(self._part_of, batches, loss is not None)
             # A task's own loss cannot be called on a part of its step, so a sum stands in for it.
             with part_of(batches) if loss else nullcontext():
                 watch.faults += precision.faults_in_sums(self, batches, part_of)
         return totals
+
+    def rehearse(self, batches: Sequence[Batch]) -> list[Tensor]:
+        watch = self.watch
+        if watch.comparison.is_reference or watch.dropout.now:
+            return super().rehearse(batches)
+        with watch.dropout.apart((watch.leg, self.steps_done + 1)) as draws:
+            self.rehearsed = [batch.tokens for batch in batches], draws
+            return super().rehearse(batches)
 
     def step(self, also: Mapping[str, Tensor] | None = None, highest_loss: float = torch.inf) -> dict[str, Tensor]:
         watch, see = self.watch, partial(self.watch.see, number := self.steps_done + 1)
@@ -153,14 +166,6 @@ class WatchedEngine(RankEngine):
         if self.is_rounded and settings.checkpoint.background and number < watch.trial.steps:
             watch.to_be_saved[number] = invariants.copy_of(self.state)
         return metrics
-
-    def evaluate(self, batches: Any) -> Scores:
-        dropout = self.watch.dropout
-        dropout.now, dropout.is_evaluating = (self.watch.leg, self.steps_done), True
-        try:
-            return super().evaluate(batches)
-        finally:
-            dropout.now, dropout.is_evaluating = None, False
 
     def _level_the_routers(self) -> None:
         """So that no rounding changes a choice of experts."""

@@ -16,6 +16,7 @@ from truemesh.run.tasks.rollouts import Rollouts
 from truemesh.sampling import sampler
 from truemesh.sampling.drafts import Draft
 from truemesh.spmd import I, S, redistribute
+from truemesh.verifier.dropout import Dropout
 
 
 def _add_once(faults: list[str], fault: str) -> None:
@@ -38,6 +39,16 @@ def watching_the_teacher(faults: list[str], weights: Mapping[str, Tensor]) -> It
                     return
 
     with patch.object(Distill, "start", start):
+        yield
+
+
+@contextmanager
+def watching_evaluations(dropout: Dropout) -> Iterator[None]:
+    """Of every engine: a teacher's and a reference's too."""
+    watched: dict[str, Any] = {
+        name: dropout.evaluating()(getattr(RankEngine, name)) for name in ("evaluate", "logprobs")
+    }
+    with patch.multiple(RankEngine, **watched):
         yield
 
 

@@ -26,6 +26,7 @@ _MOST_ELEMENTS = 1 << 22
 # A slab may take the making of its whole matrix.
 _MOST_FOR_SLABS = 1 << 26
 _SAMPLES = 32
+_ONE_ROUNDING = 2**-8
 
 
 def is_at_hand(source: ModelSource) -> bool:
@@ -75,6 +76,9 @@ def fault_in_slices(source: ModelSource) -> str | None:
             read({name: inner})
             if not torch.allclose(inner.values, corner.values[inner.box], rtol=1e-5, atol=1e-8, equal_nan=True):
                 return f"In the files of {source.name}, the slice of {name} from {offset} is not read as the whole is."
+        pretrained.load_weights({name: (narrow := corner._replace(values=corner.values.bfloat16().zero_()))})
+        if not torch.allclose(narrow.values.float(), corner.values, _ONE_ROUNDING, atol=1e-30, equal_nan=True):
+            return f"From the files of {source.name}, {name} loses more in bfloat16 than one rounding does."
     return None
 
 
