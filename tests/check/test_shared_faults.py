@@ -27,7 +27,7 @@ from truemesh.data.mixture import Phase
 from truemesh.engine import RankEngine
 from truemesh.hf import adapter, adapter_reading, export, pretrained, tensors
 from truemesh.hf.trained import Trained
-from truemesh.kernels import convolution, cpu_attention, delta_chunks, tiled
+from truemesh.kernels import convolution, cpu_attention, delta_chunks, tiled, vocabulary
 from truemesh.kernels.attention import attend
 from truemesh.kernels.grouped import grouped_linear
 from truemesh.kernels.wide_sums import widen_sums
@@ -51,6 +51,7 @@ from truemesh.run import data, eval_job, evaluation, loop, skipping, stopping
 from truemesh.run.folder import read_lines
 from truemesh.run.recipe import MeshTable
 from truemesh.run.resolving import resolve_any_batch
+from truemesh.run.saves import Saves
 from truemesh.run.setup import Setup
 from truemesh.run.tasks import reference
 from truemesh.run.tasks.distill import Distill
@@ -146,6 +147,28 @@ def a_rehearsal_has_seeds_of_its_own(monkeypatch):
             return real(own, batches)
 
     instead(monkeypatch, RankEngine, "rehearse", rehearse)
+
+
+def only_training_has_the_routing_bias(monkeypatch):
+    def choose(real, own, scores):
+        return real(own, scores if own.training else scores - own.e_score_correction_bias)
+
+    instead(monkeypatch, Router, "_choose", choose)
+
+
+def a_busy_writer_skips_a_save(monkeypatch):
+    def save(real, own, background=False):
+        if not (background and own.saver.is_writing):
+            real(own, background)
+
+    instead(monkeypatch, Saves, "save", save)
+
+
+def the_first_token_is_padding_in_bfloat16(monkeypatch):
+    def backward(real, grad, tokens, ids):
+        return real(grad * (tokens != 0)[..., None] if grad.dtype == torch.bfloat16 else grad, tokens, ids)
+
+    instead(monkeypatch, vocabulary, "lookup_backward", backward)
 
 
 def positions_wrap_round(monkeypatch):
@@ -654,6 +677,13 @@ FAULTS = [
     (kept_samples_get_the_first_advantages, GRPO | {"grpo.drop_cut": True}, "the loss"),
 ]
 SLOW_FAULTS = [
+    (
+        only_training_has_the_routing_bias,
+        {"model.name": "qwen3-moe-tiny", "moe.bias_rate": 0.01, "data.hold_out": 0.1},
+        "the logged lines .validation",
+    ),
+    (a_busy_writer_skips_a_save, BACKGROUND, "no sound checkpoint of step 3"),
+    (the_first_token_is_padding_in_bfloat16, {"train.dtype": "bfloat16"}, "In bfloat16: .* gradient .*embed_tokens"),
     (an_empty_step_counts_as_a_loss, {"train.skip_spikes": 6, "train.steps": 30}, "With 30 steps: .* spike"),
     (weights_are_rounded_twice, {}, "loses more in bfloat16 than one rounding"),
     (
@@ -912,6 +942,10 @@ def faults_of(code, module=blocks):
             "The gradients of a row's many copies are summed in torch.bfloat16",
         ),
         ("x.requires_grad_()[torch.arange(8) % 4]", None),
+        (
+            "x.float().clamp(min=torch.finfo(x.dtype).eps)",
+            "bfloat16's epsilon, which is no small number, guards a value",
+        ),
         ("torch.nn.Parameter(x.view(2, 2)) + x.view(2, 2)", "An update is added to a weight in torch.bfloat16"),
         ("1 + x", "A constant is added to a weight in torch.bfloat16"),
         ("torch.layer_norm(x, [4], x)", "A norm's gradient is summed over the tokens in torch.bfloat16"),

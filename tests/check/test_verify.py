@@ -221,6 +221,7 @@ def test_ranks_must_not_share_their_masks():
     assert fault_in([own, other]) is None
     assert "on rank 1, dropout has a mask that it already had at step 1, on rank 0" in fault_in([own, own])
     assert "other masks after a resume" in fault_in([[*own, Draw(1, 1, "forward", 0.5)]])
+    assert fault_in([[*own, *other, Draw(1, 1, "forward", 0.25)]]) is None
 
 
 class Scaled(Layer):

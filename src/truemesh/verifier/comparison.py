@@ -37,6 +37,8 @@ STAGES = (
     "start of a later run",
     "exported adapter",
 )
+# No rounding leaves so many values all at zero.
+_SHORTEST_ROW = 8
 
 
 class Tolerance(NamedTuple):
@@ -146,7 +148,10 @@ def _difference(piece: Piece, file: Any, name: str, tolerance: Tolerance) -> flo
     expected = file.get_slice(name)[piece.box] if values.ndim else file.get_tensor(name)
     if values.shape != expected.shape or list(piece.shape) != file.get_slice(name).get_shape():
         return math.inf
-    size = tolerance.size_of(values.detach().cpu().double() - expected)
+    size = tolerance.size_of(difference := values.detach().cpu().double() - expected)
+    if tolerance.is_of_mean and values.ndim > 1 and values.shape[-1] >= _SHORTEST_ROW:
+        # A row that is lost whole would drown in the mean.
+        size = max(size, tolerance.size_of(difference[~values.cpu().any(-1)]) / tolerance.limit)
     return math.inf if math.isnan(size) else size
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -103,6 +103,11 @@ def _note_in_graph(input: Tensor, value: Tensor, has_gradients: bool) -> Tensor:
 _note_in_graph.register_fake(lambda input, *_: input.new_empty(()))
 
 
+def turned_off() -> AbstractContextManager[None]:
+    """In a model that stays in training mode."""
+    return _torch.replacing_functions(dict.fromkeys(_DROPOUTS, lambda input, *_, **__: input))
+
+
 def _draw(input: Tensor) -> tuple[Tensor, Tensor, bool]:
     return input.detach(), torch.rand((), dtype=torch.float64, device=input.device), torch.is_grad_enabled()
 
@@ -149,7 +154,8 @@ def fault_in(of_ranks: Sequence[Sequence[Draw]]) -> str | None:
                 return f"At step {step}, on rank {rank}, recomputation gives dropout other masks than the forward had."
         for step, by_leg in forward.items():
             values, *again = by_leg.values()
-            if any(Counter(each) != Counter(values) for each in again):
+            # Each leg has thresholds of its own, and may pack the step into fewer micro-batches.
+            if any(Counter(each) - Counter(values) and Counter(values) - Counter(each) for each in again):
                 return f"At step {step}, on rank {rank}, dropout has other masks after a resume than it had before."
             for value in values:
                 if value in first_use:

@@ -33,6 +33,7 @@ _HALF = (torch.float16, torch.bfloat16)
 _NARROW = (torch.int8, torch.uint8, torch.int16, *_HALF)
 _CASTS = {"_to_copy", "copy"}
 _ARITHMETIC = {"add", "sub", "mul", "div"}
+_GUARDS, _EPSILON = {"add", "clamp", "clamp_min"}, torch.finfo(torch.bfloat16).eps
 _COUNTS = {"sum", "cumsum", "arange"}
 # They turn a small error into a large one, sum many terms, or choose between close values.
 _DELICATE = {
@@ -94,6 +95,8 @@ class Narrowing(tracing.DispatchMode):
         if self.has_found or type(result) is not Tensor or op.is_view or result.is_meta:
             return result
         name = op.overloadpacket.__name__.rstrip("_")
+        if name in _GUARDS and any(type(each) is float and each == _EPSILON for each in args):
+            self._report("bfloat16's epsilon, which is no small number, guards a value", warns=False)
         if name == "_to_copy" or op.namespace in tracing.COLLECTIVE_NAMESPACES:
             self._follow_rounding(args[0], result, is_summed="reduce" in name)
         if result.dtype not in _NARROW:

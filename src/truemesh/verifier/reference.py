@@ -56,7 +56,6 @@ def losses_as_trained(job: Job, engine: RankEngine) -> list[float]:
         return []
     task, batch, undo = job.new_task(), job.settings.train.batch, engine.snapshot()
     task.start(job, engine, lambda: None)
-    engine.model.eval()
 
     def mean_loss(rows: Rows) -> float:
         losses, weights = [], []

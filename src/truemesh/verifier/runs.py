@@ -3,7 +3,6 @@
 import shutil
 import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, wait
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -37,7 +36,7 @@ from truemesh.verifier.varied_rows import ending_groups_early
 from truemesh.verifier.watched import Watch, WatchedEngine
 
 _READ_ELSEWHERE = "checkpoint, read on another mesh"
-# For a writer whose step never comes.
+# For a writer that nothing waits for.
 _LONGEST_HOLD_SECONDS = 60
 # So many give a rare source its turn.
 _ROWS_AHEAD = 100
@@ -70,7 +69,8 @@ def run_reference(trial: Trial, probed: int | None = None) -> Recording:
             return watch.recording
         if job.validation:  # row by row, so that no batch is padded
             run_steps(replace(job, settings=job.settings.changed("train", micro_batch=1)), engine, last, shown=False)
-        by_training = losses_as_trained(job, engine)
+        with dropout.turned_off():
+            by_training = losses_as_trained(job, engine)
     _see_lines(job, watch, by_training)
     watch.see(last, "final state", job.saved_part(engine.state).pieces() | _packed(job, engine))
     watch.see(last, "export", exports.merged_weights(engine, job.source.lora))
@@ -144,7 +144,7 @@ def _run_legs(job: Job, mesh: Mesh, watch: Watch) -> None:
         with (
             thresholds.using(leg.thresholds, of_packing if leg.thresholds else {}, of_picks),
             cpp.allowed() if is_for_cpp else nullcontext(),
-            _holding_back_the_writer(watch),
+            _holding_back_the_writer(),
             watchers.watching_the_head(watch.faults) if leg.start else nullcontext(),
         ):
             run_steps(job, engine := _engine(job, mesh, watch), min(leg.stop, probed or leg.stop), shown=False)
@@ -189,32 +189,28 @@ def _newest(run: RunFolder, step: int, mesh: Mesh, resumes: bool = False) -> Che
 
 
 @contextmanager
-def _holding_back_the_writer(watch: Watch) -> Iterator[None]:
-    """A background save is written after the next update, as that of a large model is.
+def _holding_back_the_writer() -> Iterator[None]:
+    """A background save is written only once the run waits for it, after later updates, as that of a large model is.
 
     Nothing else runs meanwhile, or what a faulty save holds would be a matter of chance.
     """
-    write, begin, may_write = Saver._write, Saver.begin, threading.Event()
-    written: Future[Any] | None = None
+    write, begin, finish, may_write = Saver._write, Saver.begin, Saver.finish, threading.Event()
 
     def begun(saver: Saver, step: int, state: Any, background: bool) -> None:
-        nonlocal written
         saver.finish()
         may_write.clear() if background else may_write.set()
         begin(saver, step, state, background)
-        written = saver._written
 
     def held_back(*arguments: Any) -> Any:
         may_write.wait(_LONGEST_HOLD_SECONDS)
         return write(*arguments)
 
-    def let_it_write() -> None:
-        may_write.set()
-        if written:
-            wait([written])
+    def finished(saver: Saver) -> None:
+        if saver.is_writing:
+            may_write.set()
+        finish(saver)
 
-    watch.after_update = let_it_write
-    with patch.object(Saver, "begin", begun), patch.object(Saver, "_write", held_back):
+    with patch.multiple(Saver, begin=begun, _write=held_back, finish=finished):
         try:
             yield
         finally:

@@ -71,7 +71,9 @@ class VariedRows(Rows):
         text, draw = like.tokens[like.tokens != form.token] if form else like.tokens, np.random.default_rng(seed)
         text = text.astype(np.int64) if len(text) else np.zeros(1, np.int64)
         targets = np.where(draw.random(length) < 0.6, draw.choice(text, length), NO_TARGET)
-        return Document(draw.choice(text, length), targets)
+        tokens = draw.choice(text, length)
+        tokens[-2:-1] = 0  # which is easily taken for none
+        return Document(tokens, targets)
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """The real engine, watched at each stage of a step."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -40,7 +40,6 @@ class Watch:
     faults: list[str] = field(default_factory=list)
     # The state after each step whose checkpoint is written in the background, in a dtype that rounds.
     to_be_saved: dict[int, dict[str, Tensor]] = field(default_factory=dict)
-    after_update: Callable[[], None] = lambda: None
 
     def see(self, step: int, stage: str, pieces: Mapping[str, Piece], like: str = "") -> None:
         if not self.compares(step):
@@ -154,7 +153,6 @@ class WatchedEngine(RankEngine):
             watch.faults.append(f"Step {number} leaves a gradient of {kept[0]} behind")
         if number in {leg.start for leg in watch.trial.plan.legs} and watch.comparison.is_reference:
             watch.see(number + 1, "state after resuming", self.state.pieces())
-        watch.after_update()
         if not watch.comparison.is_reference and watch.comparison.has_parted():
             raise SharedRunError("The runs have parted.")
         if watch.compares(number) and watch.trial.is_smooth and not watch.comparison.is_reference:
