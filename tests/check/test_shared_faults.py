@@ -27,7 +27,7 @@ from truemesh.data.mixture import Phase
 from truemesh.engine import RankEngine
 from truemesh.hf import adapter, adapter_reading, export, pretrained, tensors
 from truemesh.hf.trained import Trained
-from truemesh.kernels import convolution, cpu_attention, delta_chunks, tiled, vocabulary
+from truemesh.kernels import convolution, cpu_attention, delta_chunks, four_bit, tiled, vocabulary
 from truemesh.kernels.attention import attend
 from truemesh.kernels.grouped import grouped_linear
 from truemesh.kernels.wide_sums import widen_sums
@@ -169,6 +169,20 @@ def the_first_token_is_padding_in_bfloat16(monkeypatch):
         return real(grad * (tokens != 0)[..., None] if grad.dtype == torch.bfloat16 else grad, tokens, ids)
 
     instead(monkeypatch, vocabulary, "lookup_backward", backward)
+
+
+def the_sampler_is_off_in_bfloat16(monkeypatch):
+    def attend_cached(real, queries, *rest):
+        return real(queries, *rest) * (-1 if queries.dtype == torch.bfloat16 else 1)
+
+    instead(monkeypatch, cache, "attend_cached", attend_cached)
+
+
+def a_draws_numbers_run_together(monkeypatch):
+    def next_uniform(real, draft, seed):
+        return real(Draft(0, int(f"1{draft.prompt}{draft.number}"), draft.ids), seed)
+
+    instead(monkeypatch, sampler, "next_uniform", next_uniform)
 
 
 def positions_wrap_round(monkeypatch):
@@ -678,6 +692,11 @@ FAULTS = [
 ]
 SLOW_FAULTS = [
     (
+        the_sampler_is_off_in_bfloat16,
+        GRPO | {"train.dtype": "bfloat16"},
+        "In bfloat16: The sampler's log-probabilities",
+    ),
+    (
         only_training_has_the_routing_bias,
         {"model.name": "qwen3-moe-tiny", "moe.bias_rate": 0.01, "data.hold_out": 0.1},
         "the logged lines .validation",
@@ -825,11 +844,12 @@ def test_it_finds(monkeypatch, deep_model, plant, keys, message):
     [
         (muon_leaves_a_small_momentum_small, "optim.kind=muon,train.dtype=bfloat16", "Muon's update is not"),
         (muon_leaves_a_small_momentum_small, "optim.kind=muon,train.dtype=float64", "Muon's update is not"),
+        (a_draws_numbers_run_together, "grpo.group=16,train.batch=16", "the same random number"),
         (turns_are_rounded_down, "dp_shard=3,train.reproducible=true,train.batch=4,train.micro_batch=1", "for 3 of"),
     ],
 )
 def test_the_true_settings_are_held_to_rules(monkeypatch, plant, layout, message):
-    resolved = resolve_any_batch(recipe_of({"model.name": "llama-tiny"}, layout))
+    resolved = resolve_any_batch(recipe_of({"model.name": "llama-tiny"} | (GRPO if "grpo" in layout else {}), layout))
     assert fault_in_settings(*resolved) is None
     plant(monkeypatch)
     assert message in fault_in_settings(*resolved)
@@ -1000,6 +1020,10 @@ def test_a_layer_must_not_round_what_it_sums_over_ranks_and_widens_again():
 @pytest.mark.parametrize(("module", "whose"), [(router, "router"), (score, "reward model")])
 def test_scores_are_in_float32(module, whose):
     assert faults_of("x[None] @ x[:, None]", module) == [f"A {whose}'s scores are worked out in torch.bfloat16"]
+
+
+def test_a_packed_weight_is_rounded_once():
+    assert faults_of("x * x", four_bit) == ["A packed weight is scaled in torch.bfloat16"]
 
 
 def test_muon_may_round_its_matrices_and_not_its_factors():

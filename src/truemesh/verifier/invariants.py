@@ -137,12 +137,12 @@ def _cut_inside_an_image(document: Document) -> Document:
     return Document(document.tokens[cut:], document.targets[cut:], images)
 
 
-def faults_in_samples(metrics: Mapping[str, Tensor], task: str, is_rounded: bool) -> list[str]:
+def faults_in_samples(metrics: Mapping[str, Tensor], task: str, limit: float) -> list[str]:
     """Of a step on samples of the present weights."""
     if task == "grpo" and float(metrics.get("clipped", 0)):
         return ["Tokens are clipped in the first update on their samples"]
-    gap = 0.0 if is_rounded else float(metrics.get("sampler_gap", 0))
-    return [f"The sampler's log-probabilities are {gap:.1e} from those of training"] * (gap > _LIMIT)
+    gap = float(metrics.get("sampler_gap", 0))
+    return [f"The sampler's log-probabilities are {gap:.1e} from those of training"] * (gap > limit)
 
 
 def faults_in_frozen(saved: Mapping[str, Piece], loaded: Mapping[str, Tensor]) -> list[str]:

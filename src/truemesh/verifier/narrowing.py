@@ -143,6 +143,8 @@ class Narrowing(tracing.DispatchMode):
         is_arithmetic = name == "sum" or (torch.Tag.pointwise in op.tags and name not in _HARMLESS)
         if name in _DELICATE or (is_arithmetic and file in _WORKS_WIDE):
             return f"{name.lstrip('_')} is worked out"
+        if name == "mul" and file == "kernels/four_bit.py":
+            return "A packed weight is scaled"
         if name in _PRODUCTS and file == "layers/router.py":
             return "A router's scores are worked out"
         if name in _PRODUCTS and file == "layers/score.py":

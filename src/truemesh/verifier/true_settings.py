@@ -1,5 +1,6 @@
 """What the recipe makes of each of the run's steps and of each parameter. A trial has only a few of either."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,12 +19,16 @@ from truemesh.models.custom import is_of_family
 from truemesh.models.source import ModelSource
 from truemesh.parallel.options import Options
 from truemesh.run.settings import Settings
+from truemesh.sampling import sampler
+from truemesh.sampling.drafts import Draft
 from truemesh.spmd import Mesh
 from truemesh.verifier.comparison import TOLERANCES
 from truemesh.verifier.formulas import orthogonal
 
 _LIMIT = TOLERANCES["float64"].limit
 _RATES = 10_000
+# Of prompts, of their samples and of their tokens.
+_MOST_DRAWS = 40
 
 
 def fault_in_settings(settings: Settings, source: ModelSource, model: Model) -> str | None:
@@ -33,6 +38,8 @@ def fault_in_settings(settings: Settings, source: ModelSource, model: Model) -> 
         faults.append(f"The ranks' micro-batches have room for {rows} of a step's {train.batch} rows.")
     if settings.optim.kind == "muon":
         faults += _faults_in_muon(settings)
+    if settings.task == "grpo":
+        faults += _faults_in_draws(settings)
     if is_of_family(source.config):  # other code names its modules as it likes
         faults += _faults_in_parameters(settings, source, model)
     return faults[0] if faults else None
@@ -48,6 +55,14 @@ def _faults_in_schedule(settings: Settings) -> Iterator[str]:
         share = min(1, step / peak) - fallen * (1 - optim.final_lr_ratio)
         if abs(schedule.scale(step) - share) > _LIMIT:
             yield f"Step {step} has {schedule.scale(step):.6g} of the learning rate, and should have {share:.6g}."
+
+
+def _faults_in_draws(settings: Settings) -> Iterator[str]:
+    sizes = settings.train.batch, settings.grpo.group, settings.grpo.max_tokens
+    places = itertools.product(*(range(min(size, _MOST_DRAWS)) for size in sizes))
+    drawn = [sampler.next_uniform(Draft(prompt, number, [0] * tokens), 1) for prompt, number, tokens in places]
+    if len({*drawn}) < len(drawn):
+        yield "In a step of the true size, the sampler draws two tokens with the same random number."
 
 
 def _faults_in_muon(settings: Settings) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """The real engine, watched at each stage of a step."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -140,7 +141,9 @@ class WatchedEngine(RankEngine):
         if watch.trial.dtype != "float64":
             see("moments", self._moments())
         if (number - 1) % (settings := watch.trial.job.settings).grpo.updates == 0:
-            watch.faults += invariants.faults_in_samples(metrics, settings.task, self.is_rounded)
+            limit = watch.comparison.tolerance.limit if watch.trial.is_smooth else math.inf
+            limit /= min(1, settings.grpo.temperature) if self.is_rounded else 1  # which magnifies a logit's rounding
+            watch.faults += invariants.faults_in_samples(metrics, settings.task, limit)
         if before is not None:
             watch.faults += [
                 f"Step {number} is not to be applied, and changes {key}"
