@@ -682,7 +682,6 @@ FAULTS = [
     (a_later_run_lacks_the_adapters, {"lora.rank": 2}, "the start of a later run"),
     (positions_wrap_round, {"data.seq_len": 80}, "With rows of about 80 .* not match transformers.* the loss"),
     (the_keys_gradient_is_too_small, {}, r"not match transformers.* the gradient \(model.layers.2.self_attn.k_proj"),
-    (wide_heads_are_scaled_twice, {"model.name": "qwen3-0.6b"}, "With the true heads: .* not match transformers"),
     (the_export_has_another_config, {}, "not match transformers.* the loss"),
     (every_epoch_has_one_order, {}, "Two epochs have their rows in the same order"),
     (the_references_sums_are_kept_rounded, {"task": "dpo"}, "step 1 .* the loss"),
@@ -691,6 +690,7 @@ FAULTS = [
     (kept_samples_get_the_first_advantages, GRPO | {"grpo.drop_cut": True}, "the loss"),
 ]
 SLOW_FAULTS = [
+    (wide_heads_are_scaled_twice, {"model.name": "qwen3-0.6b"}, "With the true heads: .* not match transformers"),
     (
         the_sampler_is_off_in_bfloat16,
         GRPO | {"train.dtype": "bfloat16"},
@@ -902,9 +902,8 @@ def test_a_sound_run_stops_and_keeps_what_it_should(deep_model):
     assert verdict.first_difference is None
 
 
-@pytest.mark.parametrize(
-    "keys", [{"train.seed": 3}, pytest.param({"lora.rank": 64, "lora.rslora": True}, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("keys", [{"train.seed": 3}, {"lora.rank": 64, "lora.rslora": True}])
 def test_a_model_that_blows_roundings_up_is_not_refused(keys):
     usual = {"model.name": "gemma4-tiny", "lora.rank": 2, "train.dtype": "bfloat16", "data.seq_len": 64}
     assert verify(recipe_of(usual | keys, "")).first_difference is None

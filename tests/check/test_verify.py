@@ -177,6 +177,7 @@ def test_all_of_that_passes_without_a_fault(deep_model):
     assert (verdict.first_difference, verdict.not_covered) == (None, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys",
     [
@@ -190,10 +191,7 @@ def test_all_of_that_passes_without_a_fault(deep_model):
             "task": "distill",
             "distill.teacher": "llama-tiny",
         },
-        pytest.param(
-            {"model.name": "qwen3-vl-tiny", "task": "distill", "distill.teacher": "qwen3-vl-tiny"},
-            marks=pytest.mark.slow,
-        ),
+        {"model.name": "qwen3-vl-tiny", "task": "distill", "distill.teacher": "qwen3-vl-tiny"},
     ],
     ids=["new tokens", "rounded base", "reward model", "taught tokens", "teacher with a tower"],
 )
@@ -201,6 +199,7 @@ def test_what_a_miniature_must_keep_in_step_is_sound(deep_model, keys):
     assert verify(recipe_of(deep_model | keys, "")).first_difference is None
 
 
+@pytest.mark.slow
 def test_samples_that_end_at_long_ropes_context_are_trained_as_they_were_drawn(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS["phi3"]))
     keys = {"model.name": str(tmp_path), "model.pretrained": False, "task": "grpo", "grpo.rewards": ["a:b"]}
@@ -276,6 +275,7 @@ def test_a_task_may_make_its_step_of_several_calls(task):
     assert verify(recipe_of(keys, "train.batch=2,train.micro_batch=1")).first_difference is None
 
 
+@pytest.mark.slow
 def test_a_users_teacher_gives_the_miniature_its_vocabulary_and_drops_nothing(monkeypatch, deep_model):
     recipe = read_recipe(None, deep_model | {"task": "distill", "distill.teacher": f"{__name__}:own_teacher"})
     assert verify(recipe).first_difference is None
@@ -296,6 +296,7 @@ def test_a_users_short_table_and_own_recomputation_are_sound(capfd):
     assert "draws random numbers" not in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_weights_that_a_step_does_not_move_are_not_taken_for_rounded(deep_model):
     keys = deep_model | {"optim.groups": [{"match": "*layers.0*", "lr": 0.0}]}
     assert verify(read_recipe(None, keys)).first_difference is None
