@@ -77,9 +77,8 @@ def faults_in_modes(model: Model, job: Job) -> list[str]:
         return []
     bare = replace(job.source, lora=None, freeze=()).build(Mesh())
     meant = tuple(f"{name}." for name, module in bare.named_modules() if not module.training)
-    return [f"{name or 'The model'} is in eval mode in training" for name in off if not f"{name}.".startswith(meant)][
-        :1
-    ]
+    wrong = [name for name in off if not f"{name}.".startswith(meant)]
+    return [f"{name or 'The model'} is in eval mode in training" for name in wrong[:1]]
 
 
 def faults_in_seeding(engine: RankEngine) -> list[str]:

@@ -4,6 +4,8 @@ import importlib.util
 import itertools
 import math
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -34,16 +36,14 @@ from truemesh.verifier.trials import Trial
 # In float64, so many take about 3 GiB and a few seconds.
 _MOST_PARAMETERS = 150_000_000
 _TOKENS = 24
+_LIMIT = TOLERANCES["float64"].limit
 
 
 def fault_in_reading(source: ModelSource) -> str | None:
     """By the loss of one short text. Raises NotCovered."""
-    try:
+    with _or_not_covered(f"whether the files of {source.name} are read as transformers reads them"):
         ours, theirs = _losses(source)
-    except (InputError, NotCovered) as error:
-        cause = first_line(error).rstrip(".")
-        raise NotCovered(f"whether the files of {source.name} are read as transformers reads them: {cause}") from None
-    if math.isclose(ours, theirs, rel_tol=TOLERANCES["float64"].limit):
+    if math.isclose(ours, theirs, rel_tol=_LIMIT):
         return None
     return (
         f"The files of {source.name} are not read as transformers reads them. "
@@ -53,23 +53,22 @@ def fault_in_reading(source: ModelSource) -> str | None:
 
 def fault_in_exported_adapter(trial: Trial) -> str | None:
     """Once the layout has run. truemesh may read an adapter just as wrongly as it writes it. Raises NotCovered."""
-    if not (
-        (folder := trial.folder / "layout" / "adapter").exists()
-        and against_transformers.has_counterpart(trial.job.source)
-    ):
+    folder = trial.folder / "layout" / "adapter"
+    if not (folder.exists() and against_transformers.has_counterpart(trial.job.source)):
         return None
+    with _or_not_covered("an exported adapter in peft"), console.capture():
+        ours, theirs = _losses(find_source(ModelTable(name=str(folder))))
+    if math.isclose(ours, theirs, rel_tol=_LIMIT):
+        return None
+    return f"With an exported adapter, a text has the loss {ours:.10g} here, and {theirs:.10g} in peft."
+
+
+@contextmanager
+def _or_not_covered(what: str) -> Iterator[None]:
     try:
-        with console.capture():
-            adapted = find_source(ModelTable(name=str(folder)))
-        ours, theirs = _losses(adapted)
+        yield
     except (InputError, NotCovered) as error:
-        raise NotCovered(f"an exported adapter in peft: {first_line(error).rstrip('.')}") from None
-    is_same = math.isclose(ours, theirs, rel_tol=TOLERANCES["float64"].limit)
-    return (
-        None
-        if is_same
-        else f"With an exported adapter, a text has the loss {ours:.10g} here, and {theirs:.10g} in peft."
-    )
+        raise NotCovered(f"{what}: {first_line(error).rstrip('.')}") from None
 
 
 def _losses(source: ModelSource) -> tuple[float, float]:
