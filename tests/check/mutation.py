@@ -263,7 +263,10 @@ def fate_of(mutant, recipes, clean):
 
 
 def agree(own, clean):
-    return own.keys() == clean.keys() and all(math.isclose(own[key], clean[key], rel_tol=1e-8) for key in own)
+    """The sampler's gap from training is nothing but the rounding of float64, so its ratio says nothing."""
+    return own.keys() == clean.keys() and all(
+        math.isclose(own[key], clean[key], rel_tol=1e-8, abs_tol=1e-14 * key.endswith("sampler_gap")) for key in own
+    )
 
 
 def main():
