@@ -410,6 +410,9 @@ class Recipe(Table):
         """A copy, with these keys of one table."""
         return self.model_copy(update={table: getattr(self, table).model_copy(update=keys)})
 
+    def on_one_device(self) -> Self:
+        return self.model_copy(update={"mesh": MeshTable()})
+
 
 def recipe_keys() -> dict[str, Any]:
     """Each dotted key, with its pydantic field."""

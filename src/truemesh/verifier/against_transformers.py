@@ -36,7 +36,6 @@ from truemesh.models.untrained import RECORD
 from truemesh.parallel.shard import Piece
 from truemesh.run.finding import merged
 from truemesh.run.job import Job
-from truemesh.run.recipe import MeshTable
 from truemesh.spmd import Mesh
 from truemesh.verifier import exports
 from truemesh.verifier.comparison import TOLERANCES, Comparison
@@ -201,7 +200,7 @@ def _image_inputs(document: Document, form: ImageFormat | None) -> dict[str, Any
 
 def _plain_engine(job: Job, checkpoint: Checkpoint) -> RankEngine:
     """Without what transformers lacks: dropout in adapters, other losses, and in some families a routing bias."""
-    family, settings = family_of(job.source.config), job.settings.model_copy(update={"mesh": MeshTable()})
+    family, settings = family_of(job.source.config), job.settings.on_one_device()
     settings = settings.changed("train", compile="none", recompute="none", reproducible=False)
     source = replace(job.source, mtp_weight=0.0, builder=replace(family, build=in_float64()(family.build)))
     engine = replace(job, settings=settings, checkpoint=checkpoint, source=source).build_engine(Mesh(), trains=False)

@@ -10,7 +10,6 @@ from truemesh.launch.ranks import Rank
 from truemesh.run import eval_job
 from truemesh.run.evaluation import evaluate
 from truemesh.run.folder import read_lines
-from truemesh.run.recipe import MeshTable
 from truemesh.spmd import Mesh
 from truemesh.verifier.comparison import TOLERANCES, numbers_in
 from truemesh.verifier.runs import as_both_runs_are, in_folder
@@ -23,7 +22,7 @@ def fault_in_evaluation(trial: Trial) -> str | None:
     """Once the layout has run. On one device it gives the figures of the run's last validation."""
     if not (job := in_folder(trial.job, trial, "layout")).validation:
         return None
-    settings = job.settings.model_copy(update={"mesh": MeshTable()}).changed("train", compile="none")
+    settings = job.settings.on_one_device().changed("train", compile="none")
     resolved = settings, job.source, job.source.build(Mesh())
     with (
         # No name leads to a miniature.

@@ -9,7 +9,7 @@ from truemesh.data.collate import collate
 from truemesh.data.rows import Rows
 from truemesh.engine import RankEngine
 from truemesh.run.job import Job
-from truemesh.run.recipe import CheckpointTable, MeshTable
+from truemesh.run.recipe import CheckpointTable
 from truemesh.spmd import Mesh
 
 # For a whole group of samples, each with its own prompt.
@@ -30,7 +30,7 @@ class _Unpacked(Job):
 
 def plain_job(job: Job, keeps_rows: bool, compares_load: bool) -> Job:
     """In float64 and in one pass, with no recomputation, compilation or shortcut."""
-    settings = job.settings.model_copy(update={"mesh": MeshTable(), "checkpoint": CheckpointTable(every=0)})
+    settings = job.settings.on_one_device().model_copy(update={"checkpoint": CheckpointTable(every=0)})
     plain: dict[str, Any] = {"dtype": "float64", "recompute": "none", "compile": "none", "reproducible": False}
     settings = settings.changed("train", micro_batch=settings.train.batch, **plain)
     job = replace(job, settings=settings, takes_shortcuts=False, is_validated=False)

@@ -21,7 +21,6 @@ from truemesh.run.folder import RunFolder, read_lines
 from truemesh.run.job import Job
 from truemesh.run.loop import run_steps
 from truemesh.run.mixture import continued
-from truemesh.run.recipe import MeshTable
 from truemesh.spmd import Mesh
 from truemesh.verifier import dropout, exports, invariants, thresholds, watchers
 from truemesh.verifier.comparison import TOLERANCES, Comparison, Finding, numbers_in
@@ -79,7 +78,7 @@ def run_reference(trial: Trial, probed: int | None = None) -> Recording:
 
 def differs_on_one_device(trial: Trial, first: Finding) -> bool:
     """Whether the layout's first difference stays when only the mesh is taken away."""
-    settings = trial.job.settings.model_copy(update={"mesh": MeshTable()})
+    settings = trial.job.settings.on_one_device()
     try:
         outcome = run_layout(replace(trial, job=replace(trial.job, settings=settings)), None, "alone")
     except Exception:  # which tells nothing of the difference, and must not hide it

@@ -8,7 +8,6 @@ from truemesh.launch.ranks import Rank
 from truemesh.run.folder import RunFolder, read_lines
 from truemesh.run.job import Job
 from truemesh.run.loop import run_steps
-from truemesh.run.recipe import MeshTable
 from truemesh.spmd import Mesh
 from truemesh.verifier import thresholds
 from truemesh.verifier.comparison import numbers_in
@@ -20,7 +19,7 @@ from truemesh.verifier.trials import Trial
 
 def run_alone(trial: Trial) -> None:
     job = in_folder(trial.job, trial, "reference")
-    _run(replace(job, settings=job.settings.model_copy(update={"mesh": MeshTable()})), trial)
+    _run(replace(job, settings=job.settings.on_one_device()), trial)
 
 
 def run_for_bits(trial: Trial, _: Rank) -> Outcome | None:
