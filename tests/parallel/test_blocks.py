@@ -66,6 +66,23 @@ def _calls_of_a_compiled_moe():
     return " ".join(re.findall(r"\.(all_to_all_single|wait_tensor|mm)(?:\.default)?\(", code))
 
 
+class _EndingInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return (2 * x).add_(1)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad
+
+
+def test_a_compiled_function_that_ends_in_place_has_a_gradient():
+    """On torch 2.11, left to itself, it has none."""
+    x = torch.ones(2, requires_grad=True)
+    blocks._compiled(lambda x: _EndingInPlace.apply(x), torch.nn.Module(), "aot_eager")(x).sum().backward()
+    assert x.grad.tolist() == [2, 2]
+
+
 @pytest.mark.slow
 def test_inductor_runs_the_shared_experts_while_the_rows_travel():
     assert "all_to_all_single mm" in launch(_calls_of_a_compiled_moe, 2, "cpu", timedelta(minutes=3))

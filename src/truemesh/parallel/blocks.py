@@ -19,6 +19,7 @@ import truemesh.kernels.delta_rule
 import truemesh.kernels.grouped
 import truemesh.kernels.mamba  # noqa: F401  (these register the ops)
 from truemesh._torch import SUMMING_COLLECTIVES, inductor_pass, mark_varying, selective_checkpoint_options
+from truemesh._torch.aliased_results import keep_gradients_of_aliased_results
 from truemesh.batch import Batch
 from truemesh.devices import is_gpu
 from truemesh.layers.head import Head
@@ -111,6 +112,7 @@ def compiled_whole(forward: Forward, model: Model, backend: str) -> Forward:
 
 
 def _compiled(forward: Forward, module: nn.Module, backend: str) -> Forward:
+    keep_gradients_of_aliased_results()
     # Left to reorder, inductor waits for the experts' rows before it runs the shared experts that should hide that.
     overlaps = any(getattr(layer, "overlaps_dispatch", False) for layer in module.modules())
     options: Any = None
