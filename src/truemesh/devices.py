@@ -11,7 +11,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from sysconfig import get_path
@@ -169,6 +169,26 @@ def refusing_to_wait() -> Iterator[None]:
         _gpus().set_sync_debug_mode(before)
 
 
+def recorded(work: Callable[[], None]) -> Callable[[], None]:
+    """The GPU's part of `work` as a CUDA graph, without running it. Each replay uses the very same memory."""
+    graph = _gpus().CUDAGraph()
+    # Other threads go on pinning batches and watching collectives.
+    with _gpus().graph(graph, capture_error_mode="thread_local"):
+        work()
+    return graph.replay
+
+
+@contextmanager
+def tensor_cores_for(like: Tensor) -> Iterator[None]:
+    """Within this, if `like` is in bfloat16 on a GPU, float32 matmuls round their operands to TF32, which is finer."""
+    matmul = torch.backends.cuda.matmul
+    with ExitStack() as stack:
+        if is_gpu(like.device) and like.dtype == torch.bfloat16:
+            stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+            matmul.fp32_precision = "tf32"
+        yield
+
+
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """Without waiting for the device, which takes pinned memory."""
     return (tensor.pin_memory() if is_gpu(device) and tensor.is_cpu else tensor).to(device, non_blocking=True)
@@ -178,7 +198,12 @@ def copy_to_host(tensors: Iterable[Tensor], device: torch.device) -> tuple[list[
     """Copies of the values as they are now, without waiting. Any thread may read them once it has made the call."""
     # For a copy that does not block, torch takes pinned memory.
     copies = [tensor.to("cpu", copy=True, non_blocking=True) for tensor in tensors]
-    return copies, _gpus().current_stream().record_event().synchronize if is_gpu(device) else lambda: None
+    return copies, event_here().synchronize if is_gpu(device) else lambda: None
+
+
+def event_here() -> Any:
+    """For a stream to wait for."""
+    return _gpus().current_stream().record_event()
 
 
 def mark_time(device: torch.device) -> Any:

@@ -109,7 +109,7 @@ def test_trained_tokens_lie_on_both_sides_of_a_slices_edge(tmp_path):
 
 # Their values are a GPU's or inductor's, the format's or the model's own, or sizes of no tensor.
 _NO_THRESHOLDS = {
-    "kernels": "peak cudnn delta_fla cpu_scan four_bit grouped places trials",
+    "kernels": "peak cudnn plain_attention delta_fla cpu_scan four_bit grouped places trials",
     "layers": "mamba attention vision stacked",
     "parallel": "partition column_sums exact repeatable",
     "optim": "newton_schulz muon repeatable",
@@ -138,4 +138,5 @@ def test_every_threshold_of_size_is_scaled():
         "layers.head._GPU_CHUNK",
         "parallel.blocks._GPU_CHOICES",
         "parallel.ordered._GPU_BUCKET",
+        "sampling.setting._GPU_STRETCH",
     }

@@ -47,7 +47,7 @@ def untried():
 
     def forget():
         delta_fla._FAULTS.clear()
-        for each in (attention_choice._has_cudnn, attention_choice._has_flash, grouped._has_fused_kernel):
+        for each in (attention_choice._has_cudnn, attention_choice._has_flash, grouped.has_fused_kernel):
             each.cache_clear()
         trials.report_slow_path.cache_clear()
         grouped._zeroes_empty_groups.cache_clear()

@@ -36,7 +36,7 @@ VARIANTS = {
     **{family: {"flash"} for family in ("qwen2", "mistral", "phi3", "olmo3", "granite", "smollm3", "gemma3")},
     "qwen3-vl": {"flash"},
     "qwen3-vl-moe": {"flash", "grouped_mm"},
-    "nemotron-h": {"flash", "grouped_mm"},
+    "nemotron-h": {"flash", "fla", "grouped_mm"},
     "gemma4": {"flash"},
     "gemma4-moe": {"flash", "grouped_mm"},
     "mixtral": {"flash", "grouped_mm"},

@@ -22,4 +22,4 @@ def test_heads_too_wide_for_the_flash_kernel(gpu, tmp_path, record_property):
     keys = runs.keys_of("gemma4", tmp_path)
     config = Path(keys["model.name"], "config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | {"global_head_dim": 512}))
-    assert runs.compare_with_float32(keys, tmp_path, record_property) == {"tiled"}
+    assert runs.compare_with_float32(keys, tmp_path, record_property) == {"plain_attention"}

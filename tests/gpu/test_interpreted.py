@@ -38,7 +38,7 @@ def _largest_error(branches):
     import torch.nn.functional as F
     from triton.runtime.autotuner import Autotuner
 
-    from truemesh.kernels import delta_fla
+    from truemesh.kernels import delta_fla, mamba
     from truemesh.kernels.delta_rule import delta_rule
     from truemesh.kernels.gradients import by_autograd
     from truemesh.kernels.places import DOCUMENT_STRIDE
@@ -66,6 +66,9 @@ def _largest_error(branches):
         [forward(*inputs, places), *by_autograd(forward, grad, inputs, places)]
         for forward in (delta_fla.forward, lambda *each: delta_rule(*each, "reference"))
     )
+    scanned = [v.unsqueeze(2), -decay.unsqueeze(2) / 10, 10 * k, 10 * q]
+    for results, scan in ((got, mamba._in_fla), (right, lambda *each: mamba.selective_scan(*each, "reference"))):
+        results += by_autograd(scan, grad.unsqueeze(2), scanned, places)
     return torch.stack([(a - b).norm() / b.norm() for a, b in zip(got, right, strict=True)]).max().item()
 
 

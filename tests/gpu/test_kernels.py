@@ -15,6 +15,7 @@ from truemesh.kernels import delta_fla
 from truemesh.kernels.attention import attend
 from truemesh.kernels.delta_rule import delta_rule
 from truemesh.kernels.grouped import grouped_linear
+from truemesh.kernels.mamba import selective_scan
 
 # With a document of one token, and one that is longer than a kernel's tile.
 PLACES = places_of([[300, 1, 83], [17, 367]])
@@ -105,6 +106,20 @@ def delta_rule_case(gpu, dtype=torch.bfloat16, places=PLACES):
 def test_delta_rule(gpu, untried, capfd, record_property, places):
     record_property("error", delta_rule_case(gpu, places=places))
     assert "warning" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("places", [PLACES, BRANCHES], ids=["documents", "branches"])
+def test_mambas_scan_in_fla(gpu, untried, capfd, record_property, places):
+    def function(x, decay, B, C, device):
+        return selective_scan(
+            x, decay.float(), B, C, places.to(device), "reference" if device.type == "cpu" else "auto"
+        )
+
+    torch.manual_seed(0)
+    x, decay = torch.randn(*places.shape, 2, 3, 32), -torch.rand(*places.shape, 2, 3) / 10
+    inputs = x, decay, *(10 * torch.randn(2, *places.shape, 2, 32))
+    record_property("error", assert_matches_plain_code(function, inputs, gpu, 4 * ROUNDING))
+    assert list(delta_fla._FAULTS.values()) == [""] and "warning" not in capfd.readouterr().err
 
 
 def test_an_fla_that_drops_a_state_is_not_given_branches(gpu, untried, capfd, monkeypatch):

@@ -1,5 +1,8 @@
 """Sampling in bfloat16 on a GPU, beside the training forward there and float32 on a CPU."""
 
+import json
+from functools import partial
+
 import pytest
 import torch
 
@@ -7,7 +10,10 @@ from tests.api.engines import engine_on
 from tests.fixtures import mesh_keys
 from tests.gpu.runs import FAMILIES, ROUNDING, VARIANTS, _make_comparable
 from tests.sampling.samples import PROMPTS, as_rows, documents_of, logprobs_of, on_ranks
-from truemesh.sampling import Sampling, sample
+from truemesh import devices
+from truemesh.layers import cache
+from truemesh.models.registry import PRESETS
+from truemesh.sampling import Sampling, sample, setting
 
 CASES = [
     *((family, "") for family in ("gpt-oss", "deepseek-v3", "qwen3.5", "nemotron-h")),
@@ -39,3 +45,37 @@ def test_log_probabilities(is_simulated, record_property, family, layout):
     record_property("from training", f"{(got - in_training).abs().max():.1e}")
     for other in (in_training, right):
         assert (got - other).norm() < ROUNDING * right.norm()
+
+
+def _with_and_without_graphs(worker):
+    """Long enough for a second stretch, with fewer sequences, whose keys have outgrown their first room."""
+    run = partial(sample, worker.engine, documents_of(PROMPTS), 2, Sampling(14, 0.9, 1.0, 0, ends=range(12)))
+    recordings, record = [], devices.recorded
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cache, "_FIRST_ROOM", 4)
+        patch.setattr(setting, "_GPU_STRETCH", 4)
+        patch.setattr(devices, "recorded", lambda work: recordings.append(work) or record(work))
+        replayed = run()
+        patch.setattr(setting, "_GPU_STRETCH", 1)
+        return replayed, run(), len(recordings)
+
+
+REPLAYED = [("gemma4", ""), ("qwen3.5-text", "dp_shard=2")]
+REPLAYED_SLOW = [(family, "") for family, kernels in (FAMILIES | VARIANTS).items() if "grouped_mm" not in kernels]
+REPLAYED_SLOW += [("llama", "cp=2,train.weights=graph"), ("llama", "lora.rank=2,lora.base=nf4")]
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [*REPLAYED, *(pytest.param(*case, marks=pytest.mark.slow) for case in REPLAYED_SLOW if case not in REPLAYED)],
+)
+def test_replayed_steps_give_the_same_samples(tmp_path, family, layout):
+    config = json.loads(json.dumps(PRESETS[f"{family}-tiny"]).replace('"sliding_window": 64', '"sliding_window": 6'))
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    keys = {"train.device": "cuda", "train.dtype": "float64", "train.compile": "none", "model.tokenizer": "bytes"}
+    with engine_on(str(tmp_path), **keys | mesh_keys(layout)) as engine:
+        replayed, plain, recordings = on_ranks(engine, _with_and_without_graphs)[0]
+    assert recordings >= 3
+    assert len({len(each.ids) for group in plain for each in group}) > 2
+    assert [each.ids for group in replayed for each in group] == [each.ids for group in plain for each in group]
+    torch.testing.assert_close(logprobs_of(replayed), logprobs_of(plain), rtol=0, atol=1e-9)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from truemesh._torch import attention as torch_attention
 from truemesh.batch import Batch
-from truemesh.kernels import tiled, tiles
+from truemesh.kernels import plain_attention, tiled, tiles
 from truemesh.kernels.attention import attend, attention
 from truemesh.kernels.places import DOCUMENT_STRIDE
 from truemesh.kernels.tiles import Mask, plan_tiles, plan_varlen
@@ -39,6 +39,7 @@ def compare(places, first_query, window, tolerance, **kind):
 def use_small_tiles(patch):
     for name, size in {"_BLOCK": 5, "_FEW_KEYS": 7, "_SMALL_BLOCK": 2}.items():
         patch.setattr(tiles, name, size)
+    patch.setattr(plain_attention, "_BLOCK", 5)
     patch.setattr(tiled, "plan_tiles", plan_tiles.__wrapped__)
 
 
@@ -92,7 +93,7 @@ def test_without_causality_a_query_sees_all_of_its_document(rows, first_query, f
 
 def test_nothing_between_documents_is_computed():
     places = places_of([[50, 1950], [1000, 1000]])
-    plan = plan_tiles(Mask.of(places, places), flash=True)
+    plan = plan_tiles(Mask.of(places, places))
     shapes = [(tile.queries.length, tile.keys.length, tile.count) for tile in plan]
     assert shapes == [(50, 50, 1), (1950, 1950, 1), (1000, 1000, 2)]
 
@@ -100,7 +101,7 @@ def test_nothing_between_documents_is_computed():
 @pytest.mark.parametrize(("length", "window", "scores"), [(512, None, 0.57 * 512**2), (10_000, 64, 128 * 10_000)])
 def test_masked_blocks_are_skipped(length, window, scores):
     places = places_of([[length]])
-    plan = plan_tiles(Mask.of(places, places, window), flash=True)
+    plan = plan_tiles(Mask.of(places, places, window))
     assert sum(tile.queries.length * tile.keys.length for tile in plan) < scores
 
 

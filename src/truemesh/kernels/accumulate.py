@@ -9,7 +9,7 @@ from torch import Tensor
 from truemesh import _torch
 
 # The compiler vectorises only what it knows to divide. Below so many elements, the call costs more than it saves.
-_GPU_ROW, _GPU_FEWEST = 1024, 1 << 21
+_GPU_ROW, _GPU_FEWEST = 1024, 1 << 22
 
 
 def add_compiled_(total: Tensor, term: Tensor) -> Tensor:

@@ -8,8 +8,9 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from truemesh._torch import attention as torch_attention
 from truemesh.devices import is_gpu, nvidia_generation
-from truemesh.kernels import cpu_attention, cudnn, flash, tiled
+from truemesh.kernels import cpu_attention, cudnn, flash, plain_attention, tiled
 from truemesh.kernels.places import DOCUMENT_STRIDE
 from truemesh.kernels.tiles import Mask
 from truemesh.kernels.trials import fault_in, report_slow_path
@@ -18,16 +19,17 @@ from truemesh.kernels.trials import fault_in, report_slow_path
 def kernel_for(q: Tensor, k: Tensor, mask: Mask) -> ModuleType:
     """A module with a `forward` and a `backward`. Operands are [tokens of all rows, heads, width]."""
     if not is_gpu(q.device):
-        return cpu_attention if cpu_attention.suits(q, k, mask) else tiled
+        if cpu_attention.suits(q, k, mask):
+            return cpu_attention
+        return tiled if torch_attention.HAS_CPU_FLASH else plain_attention
     if cudnn.suits(mask) and _has_cudnn(q.device, q.dtype, (q.shape[1], *k.shape[1:])):
         return cudnn
-    return flash if _has_flash(q.device, q.dtype, q.shape[-1]) else tiled
+    return flash if _has_flash(q.device, q.dtype, q.shape[-1]) else plain_attention
 
 
 @functools.cache
 def _has_cudnn(device: torch.device, dtype: torch.dtype, sizes: tuple[int, int, int]) -> bool:
-    # Before Hopper it has no lead over the flash kernel.
-    if (nvidia_generation(device) or 0) < 9 or dtype != torch.bfloat16 or sizes[-1] > cudnn.WIDEST_HEAD:
+    if dtype != torch.bfloat16 or sizes[-1] > cudnn.widest_head(nvidia_generation(device) or 0):
         return False
     places = torch.arange(256).repeat(2, 1)
     if fault := fault_in(lambda: _beside_plain_code(cudnn, [Mask.of(places, places)], device, dtype, sizes)):
@@ -54,6 +56,7 @@ def _beside_plain_code(
         grad, q = torch.randn(2, math.prod(mask.queries.shape), heads, width, generator=draw).to(device, dtype)
         k, v = torch.randn(2, math.prod(mask.keys.shape), kv_heads, width, generator=draw).to(device, dtype)
         options = mask, width**-0.5
-        right = tiled.forward(q, k, v, *options)
+        right = plain_attention.forward(q, k, v, *options)
         yield from zip(kernel.forward(q, k, v, *options), right, strict=True)
-        yield from zip(*(each.backward(grad, q, k, v, *right, *options) for each in (kernel, tiled)), strict=True)
+        grads = (each.backward(grad, q, k, v, *right, *options) for each in (kernel, plain_attention))
+        yield from zip(*grads, strict=True)

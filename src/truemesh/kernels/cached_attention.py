@@ -31,8 +31,13 @@ class Sharing(NamedTuple):
     bias: Tensor
 
 
-def attend_cached(q: Tensor, prompt: Keys, own: Keys, sharing: Sharing, scale: float, sinks: Tensor | None) -> Tensor:
-    """`q` and the result are [sequences, heads, width]. `prompt` may have only the last tokens, or none."""
+def attend_cached(
+    q: Tensor, prompt: Keys, own: Keys, sharing: Sharing, scale: float, sinks: Tensor | None, unseen: Tensor | None
+) -> Tensor:
+    """`q` and the result are [sequences, heads, width]. `prompt` may have only the last tokens, or none.
+
+    `unseen` marks the keys that are to be left out, among the own ones followed by the prompt's.
+    """
     q, length = (q * scale).unflatten(1, (own.k.shape[1], -1)), prompt.k.shape[2]
     wide = sum_dtype(q.dtype)
     scores = [q @ own.k.mT]
@@ -40,7 +45,10 @@ def attend_cached(q: Tensor, prompt: Keys, own: Keys, sharing: Sharing, scale: f
         scores.append(_by_sequence((_by_prompt(q, sharing) @ prompt.k.mT).add_(sharing.bias[..., -length:]), sharing))
     if sinks is not None:
         scores.append(sinks.view(*q.shape[1:3], 1).expand(len(q), -1, -1, -1))
-    weights = torch.cat(scores, -1).softmax(-1, dtype=wide).to(q.dtype).split([each.shape[-1] for each in scores], -1)
+    joined = torch.cat(scores, -1)
+    if unseen is not None:
+        joined[..., : len(unseen)].masked_fill_(unseen, -torch.inf)
+    weights = joined.softmax(-1, dtype=wide).to(q.dtype).split([each.shape[-1] for each in scores], -1)
     out = weights[0] @ own.v
     if length:
         out += _by_sequence(_by_prompt(weights[1], sharing) @ prompt.v, sharing)

@@ -10,8 +10,13 @@ from truemesh._torch import attention as torch_attention
 from truemesh.kernels.branches import documents
 from truemesh.kernels.tiles import Mask
 
-# Wider heads and other lengths depend on the version of cuDNN.
-WIDEST_HEAD, _TILE = 128, 128
+# Other lengths depend on the version of cuDNN.
+_TILE = 128
+
+
+def widest_head(generation: int) -> int:
+    """Before Hopper it has no lead over the flash kernel. After it, wider heads depend on the version of cuDNN."""
+    return 0 if generation < 9 else 256 if generation == 9 else 128
 
 
 def suits(mask: Mask) -> bool:

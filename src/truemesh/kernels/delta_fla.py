@@ -46,13 +46,13 @@ def forward(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, places
     return torch.cat(outs, 1).index_select(1, order).view(v.shape)
 
 
-def takes(k: Tensor, v: Tensor, places: Tensor) -> bool:
+def takes(k: Tensor, v: Tensor, places: Tensor, work: str = "The delta rule") -> bool:
     branched = has_branches(on_host(places))
     key = v.device, v.dtype, k.shape[2:], v.shape[2:], branched
     if key not in _FAULTS:
         _FAULTS[key] = _why_not(k, v, branched)
     if _FAULTS[key]:
-        report_slow_path(f"The delta rule runs in plain PyTorch, which is much slower: {_FAULTS[key]}.")
+        report_slow_path(f"{work} runs in plain PyTorch, which is much slower: {_FAULTS[key]}.")
     return not _FAULTS[key]
 
 

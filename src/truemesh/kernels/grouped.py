@@ -109,11 +109,11 @@ def _starts_aligned(t: Tensor) -> bool:
 
 def _is_fused(x: Tensor) -> bool:
     """One kernel for all experts. On a CPU torch's is the same matmul for each run, with stricter needs."""
-    return devices.is_gpu(x.device) and len(x) > 0 and _has_fused_kernel(x.device, x.dtype)
+    return devices.is_gpu(x.device) and len(x) > 0 and has_fused_kernel(x.device, x.dtype)
 
 
 @functools.cache
-def _has_fused_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+def has_fused_kernel(device: torch.device, dtype: torch.dtype) -> bool:
     """Where it has none, as on an A100, torch's op reads the sizes back and loops over the experts."""
     x, weight = torch.randn(2, 32, 16, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     weight, ends = weight.view(2, 16, 16), torch.tensor([8, 32], dtype=torch.int32, device=device)

@@ -6,6 +6,7 @@
 A branch (see `branches`) starts from its trunk's state. Only the inputs are kept for the backward.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,11 +14,13 @@ from torch import Tensor
 
 from truemesh import _torch
 from truemesh.devices import is_gpu
-from truemesh.kernels import cpu_scan, mamba_chunks
+from truemesh.kernels import cpu_scan, delta_fla, mamba_chunks
 from truemesh.kernels.gradients import by_autograd
 from truemesh.kernels.stepping import token_by_token
-from truemesh.kernels.trials import report_slow_path
 from truemesh.spmd import register_signature
+
+# A power of two, which rounds nothing. Its square is far below any precision, and well within bfloat16's range.
+_KEY_SCALE = 2.0**-30
 
 
 @_torch.custom_op("truemesh::selective_scan", mutates_args=())
@@ -26,13 +29,9 @@ def selective_scan(x: Tensor, decay: Tensor, B: Tensor, C: Tensor, places: Tenso
 
     `B` and `C` are [rows, tokens, groups, state size]. `kernels` is a value of the recipe's `train.kernels`.
     """
-    if kernels == "auto" and is_gpu(x.device):
-        report_slow_path(
-            "Mamba-2's scan runs as plain matmuls, which is slower than a fused kernel: truemesh has none."
-        )
     if kernels == "auto" and cpu_scan.suits(*(operands := _as_delta_rule(x, decay, B, C, places))):
         return cpu_scan.forward(*operands).view(x.shape)
-    forward = _recurrent if kernels == "reference" else mamba_chunks.forward
+    forward = _differentiable(x, B, places, kernels) or mamba_chunks.forward
     return forward(x, decay, B, C, places).to(x.dtype).contiguous()
 
 
@@ -41,8 +40,8 @@ def selective_scan_backward(
     grad: Tensor, x: Tensor, decay: Tensor, B: Tensor, C: Tensor, places: Tensor, kernels: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     inputs = [x, decay, B, C]
-    if kernels == "reference":
-        grads = by_autograd(_recurrent, grad, inputs, places)
+    if forward := _differentiable(x, B, places, kernels):
+        grads = by_autograd(forward, grad, inputs, places)
     elif kernels == "auto" and cpu_scan.suits(*(operands := _as_delta_rule(x, decay, B, C, places))):
         dC, dB, dx, ddecay = cpu_scan.backward(grad.flatten(2, 3), *operands)
         grads = [dx.view(x.shape), ddecay.view(decay.shape), dB, dC]
@@ -75,6 +74,23 @@ selective_scan.register_autograd(_backward, setup_context=_save)
 register_signature(
     selective_scan, "b T g h P, b T g h, b T g N, b T g N, b T -> b T g h P", backward=selective_scan_backward
 )
+
+
+def _differentiable(x: Tensor, B: Tensor, places: Tensor, kernels: str) -> Callable[..., Tensor] | None:
+    """The implementation to use, if it is one whose backward comes from autograd."""
+    if kernels == "reference":
+        return _recurrent
+    wanted = kernels == "auto" and is_gpu(x.device)
+    return _in_fla if wanted and delta_fla.takes(B, x.flatten(2, 3), places, "Mamba-2's scan") else None
+
+
+def _in_fla(x: Tensor, decay: Tensor, B: Tensor, C: Tensor, places: Tensor) -> Tensor:
+    """What the delta rule erases goes with the square of its keys. So with tiny keys it only writes, as this scan does.
+
+    fla's kernel for the scan itself refuses an H100 before Triton 3.7.1, and makes the host wait.
+    """
+    q, k, v, decay, *_ = _as_delta_rule(x, decay, B * _KEY_SCALE, C / _KEY_SCALE, places)
+    return delta_fla.forward(q, k, v, decay, v.new_ones(decay.shape), places).view(x.shape)
 
 
 def _as_delta_rule(x: Tensor, decay: Tensor, B: Tensor, C: Tensor, places: Tensor) -> tuple[Any, ...]:

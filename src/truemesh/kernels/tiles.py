@@ -17,7 +17,7 @@ from truemesh.devices import send
 from truemesh.kernels.branches import has_branches, ranges, written_out
 from truemesh.kernels.places import DOCUMENT_STRIDE, HostPlaces, gathered_on_host, kept, on_host
 
-# Bounds the queries of a tile that needs a mask or a score matrix, so that neither grows with the square of a row.
+# Bounds the queries of a tile that needs a mask, so that this does not grow with the square of a row.
 _BLOCK = 256
 # The CPU's flash kernel skips nothing within 512 keys. With fewer keys than this, small tiles that do are faster.
 _FEW_KEYS = 768
@@ -75,8 +75,8 @@ class Tile:
 
 
 @kept
-def plan_tiles(mask: Mask, flash: bool) -> tuple[Tile, ...]:
-    """Cover every query once. `flash` is for a kernel that does attention without a score matrix."""
+def plan_tiles(mask: Mask) -> tuple[Tile, ...]:
+    """Cover every query once."""
     runs: list[tuple[Tile, int]] = []
     for start, length, own, first, end in _runs(mask).T.tolist():
         keys = Span(first, (own + length if mask.causal else end) - first, end - first)
@@ -85,7 +85,7 @@ def plan_tiles(mask: Mask, flash: bool) -> tuple[Tile, ...]:
             runs[-1] = replace(runs[-1][0], count=runs[-1][0].count + 1), runs[-1][1]
         else:
             runs.append((tile, own))
-    return tuple(part for tile, own in runs for part in _parts(tile, own, mask, flash))
+    return tuple(part for tile, own in runs for part in _parts(tile, own, mask))
 
 
 def _continues(previous: Tile, tile: Tile) -> bool:
@@ -93,11 +93,11 @@ def _continues(previous: Tile, tile: Tile) -> bool:
     return previous.queries.length == tile.queries.length and following == tile.keys
 
 
-def _parts(tile: Tile, own: int, mask: Mask, flash: bool) -> Iterator[Tile]:
+def _parts(tile: Tile, own: int, mask: Mask) -> Iterator[Tile]:
     """`own` is the first query's key."""
     queries, keys, window = tile.queries, tile.keys, mask.window
-    small = flash and mask.causal and min(keys.length, window or keys.length) < _FEW_KEYS
-    if flash and not small and (not mask.causal or tile.is_plain_causal(window)):
+    small = mask.causal and min(keys.length, window or keys.length) < _FEW_KEYS
+    if not small and (not mask.causal or tile.is_plain_causal(window)):
         yield tile
         return
     size = _SMALL_BLOCK if small else _BLOCK

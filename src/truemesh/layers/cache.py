@@ -99,12 +99,20 @@ class Decode:
     """Takes over what `prefill` has kept. `prompt_of` is each sequence's prompt, in rising order.
 
     The row's first tokens are those of the sequences, and any others are padding. None takes more than `most_steps`.
+
+    Each `stretch` of so many steps has the same kernels on the same memory, so that it can be replayed. A step reads
+    all the keys that any of its stretch sees, and a count on the device says which of them to leave out.
     """
 
-    def __init__(self, prefill: Prefill, prompt_of: Sequence[int], most_steps: int, dtype: torch.dtype) -> None:
+    def __init__(
+        self, prefill: Prefill, prompt_of: Sequence[int], most_steps: int, dtype: torch.dtype, stretch: int
+    ) -> None:
         self.owners, self.device, self.most_steps = prefill.owners, prefill.mesh.device, most_steps
         self.of_prompts, self.states, self.own = prefill.keys, prefill.states, dict[nn.Module, Keys]()
-        self.steps = 0
+        self.steps, self.stretch = 0, stretch
+        # Where the step's own key goes.
+        self.slot = self._sent([-1])
+        self._unseen: dict[int | None, Tensor] = {}
         is_before_start = np.arange(prefill.lengths.max(), 0, -1) > prefill.lengths[:, None, None, None]
         bias = torch.from_numpy(np.where(is_before_start, -np.inf, 0)).to(dtype)
         self.sharing = Sharing(1, None, send(bias, self.device))
@@ -114,6 +122,17 @@ class Decode:
 
     def next_step(self) -> None:
         self.steps += 1
+        self.slot += 1
+        self._unseen.clear()
+
+    @property
+    def ends_a_stretch(self) -> bool:
+        """Sequences may be dropped only here."""
+        return self.steps % self.stretch == 0
+
+    @property
+    def has_new_shapes(self) -> bool:
+        return (self.steps - 1) % self.stretch == 0
 
     def is_last_mixer(self, unit: nn.Module) -> bool:
         """It makes no difference here, where every token is its sequence's last."""
@@ -143,36 +162,51 @@ class Decode:
         sinks: Tensor | None = None,
         scale: float | None = None,
     ) -> Tensor:
-        if (owner := self.owners.get(layer, layer)) is layer:
-            self._append(layer, *self._unpadded(k, v))
-        own, prompt = self.own[owner].between(0, self.steps), self.of_prompts[owner]
-        if window:
-            own = own.between(max(0, self.steps - window))
-            prompt = prompt.between(max(0, prompt.k.shape[2] + self.steps - window))
-        (queries,) = self._unpadded(q)
-        return _padded(attend_cached(queries, prompt, own, self.sharing, scale or q.shape[-1] ** -0.5, sinks), q)
+        owner, before = self.owners.get(layer, layer), self.steps - 1 - (self.steps - 1) % self.stretch
+        prompt = self.of_prompts[owner]
+        # Counted from the first own key.
+        start = max(-prompt.k.shape[2], before + 1 - window) if window else -prompt.k.shape[2]
+        stop = min(before + self.stretch, self.most_steps)
+        if owner is layer:
+            self._append(layer, stop, *self._unpadded(k, v))
+        own, prompt = self.own[owner].between(max(0, start), stop), prompt.between(prompt.k.shape[2] + start)
+        (queries,), scale = self._unpadded(q), scale or q.shape[-1] ** -0.5
+        unseen = self._unseen_keys(start, stop, window) if self.stretch > 1 else None
+        return _padded(attend_cached(queries, prompt, own, self.sharing, scale, sinks, unseen), q)
 
     def convolve(self, layer: nn.Module, x: Tensor, weight: Tensor, places: Tensor) -> Tensor:
         inputs = torch.cat([self.states[layer], self._unpadded(x)[0].unsqueeze(1)], 1)
-        self.states[layer] = inputs[:, 1:]
+        self._move_on(layer, inputs[:, 1:])
         return _padded((inputs * weight.T.to(sum_dtype(x.dtype))).sum(1).to(x.dtype), x)
 
     def delta_rule(self, layer: nn.Module, *arguments: Any) -> Tensor:
-        y, self.states[layer] = delta_rule.step(self.states[layer], *self._unpadded(*arguments[:-2]))
+        y, state = delta_rule.step(self.states[layer], *self._unpadded(*arguments[:-2]))
+        self._move_on(layer, state)
         return _padded(y, arguments[0])
 
     def selective_scan(self, layer: nn.Module, *arguments: Any) -> Tensor:
-        y, self.states[layer] = mamba.step(self.states[layer], *self._unpadded(*arguments[:-2]))
+        y, state = mamba.step(self.states[layer], *self._unpadded(*arguments[:-2]))
+        self._move_on(layer, state)
         return _padded(y, arguments[0])
 
-    def _append(self, layer: nn.Module, *new: Tensor) -> None:
+    def _move_on(self, layer: nn.Module, state: Tensor) -> None:
+        self.states[layer] = self.states[layer].copy_(state) if self.stretch > 1 else state
+
+    def _unseen_keys(self, start: int, stop: int, window: int | None) -> Tensor:
+        """Made once a step for all layers with this window."""
+        if window not in self._unseen:
+            back = self.slot - torch.arange(start, stop, device=self.device).roll(min(0, start))
+            self._unseen[window] = (back < 0) | (back >= window) if window else back < 0
+        return self._unseen[window]
+
+    def _append(self, layer: nn.Module, needed: int, *new: Tensor) -> None:
         if layer not in self.own:
-            room = min(_FIRST_ROOM, self.most_steps)
-            self.own[layer] = Keys(*(x.new_empty(*x.shape[:2], room, x.shape[2]) for x in new))
-        elif (room := self.own[layer].k.shape[2]) < self.steps:
-            self.own[layer] = Keys(*(F.pad(x, (0, 0, 0, min(room, self.most_steps - room))) for x in self.own[layer]))
+            self.own[layer] = Keys(*(x.unsqueeze(2)[:, :, :0] for x in new))
+        if (room := self.own[layer].k.shape[2]) < needed:
+            extra = min(max(_FIRST_ROOM, 2 * room, needed), self.most_steps) - room
+            self.own[layer] = Keys(*(F.pad(x, (0, 0, 0, extra)) for x in self.own[layer]))
         for whole, part in zip(self.own[layer], new, strict=True):
-            whole[:, :, self.steps - 1] = part
+            whole.index_copy_(2, self.slot, part.unsqueeze(2))
 
     def _unpadded(self, *rows: Tensor) -> list[Tensor]:
         return [row[0, : len(self.prompt_of)] for row in rows]

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from truemesh.batch import Batch
+from truemesh.devices import event_here
 from truemesh.kernels.precision import sum_dtype
 from truemesh.layers.model import Model
 from truemesh.parallel.graph import GraphWeights
@@ -83,6 +84,11 @@ class Weights:
         finally:
             for module in freeing:
                 module.set_reshard_after_forward(True, recurse=False)
+
+    def prepare_to_record(self) -> None:
+        """Within `kept_whole`. FSDP2's streams would wait for the one that records, and so join the graph for good."""
+        if hasattr(model := self.model, "set_post_optim_event"):
+            cast(Any, model).set_post_optim_event(event_here())
 
     def announce_micro_batch(self, is_last: bool) -> None:
         """Lets FSDP2 keep its sum over dp_replicate for the last."""

@@ -25,6 +25,7 @@ from truemesh.layers.head import Head
 from truemesh.parallel.ranks import summed
 from truemesh.sampling.choice import choose, next_uniform
 from truemesh.sampling.drafts import Draft, Group, Sample, Sampling
+from truemesh.sampling.replay import ReplayedSteps
 from truemesh.sampling.setting import Setting, cp_as_data, transposed_weights
 from truemesh.sampling.waves import Rows, waves
 from truemesh.spmd import Mesh
@@ -95,16 +96,21 @@ class _Sampler:
         running = self._share(running)
         if prefill and running[self.mesh.dp.rank]:
             prompt_of = [index for index, group in enumerate(own) for _ in group.drafts]
-            cache = Decode(prefill, prompt_of, self.sampling.max_tokens - 1, self.engine.options.dtype)
+            cache = Decode(
+                prefill, prompt_of, self.sampling.max_tokens - 1, self.engine.options.dtype, self.setting.stretch
+            )
+        replayed = ReplayedSteps(self.engine, self.forward, cache) if cache and cache.stretch > 1 else None
         while any(running):
-            cached = self._step(cache, cached, running[self.mesh.dp.rank])
+            cached = self._step(cache, replayed, cached, running[self.mesh.dp.rank])
             running = self._share(running)
 
-    def _step(self, cache: Decode | None, cached: list[Draft], running: list[Draft]) -> list[Draft]:
+    def _step(
+        self, cache: Decode | None, replayed: ReplayedSteps | None, cached: list[Draft], running: list[Draft]
+    ) -> list[Draft]:
         """One more token for each of `running`. Returns the drafts that the cache has from now on."""
         row_of = {draft: row for row, draft in enumerate(cached)}
         if cache and running:
-            if len(running) <= (1 - _FINISHED_SHARE) * len(cached):
+            if cache.ends_a_stretch and len(running) <= (1 - _FINISHED_SHARE) * len(cached):
                 cache.keep([row_of[draft] for draft in running])
                 cached, row_of = running, {draft: row for row, draft in enumerate(running)}
             cache.next_step()
@@ -113,12 +119,14 @@ class _Sampler:
         tokens, positions = ([0] * (-(-length // tp) * tp) for _ in range(2))
         for draft in running:
             tokens[row_of[draft]], positions[row_of[draft]] = draft.ids[-1], self._position(draft)
-        if running:
-            sent, at = send(torch.tensor([[tokens], [positions]], device="cpu"), self.mesh.device)
-            batch = Batch(sent, sent, at, at, cache=cache)
+        given = send(torch.tensor([[tokens], [positions]], device="cpu"), self.mesh.device)
+        rows, groups = [row_of[draft] for draft in running], [[draft] for draft in running]
+        if not running:
+            self._draw(collate([[]], 2, self.mesh, None), rows, groups)
+        elif replayed:
+            self._choose(*replayed.hidden_states(given), rows, groups)
         else:
-            batch = collate([[]], 2, self.mesh, None)
-        self._draw(batch, [row_of[draft] for draft in running], [[draft] for draft in running])
+            self._draw(Batch(given[0], given[0], given[1], given[1], cache=cache), rows, groups)
         return cached
 
     def _draw(self, batch: Batch, at: list[int], groups: list[list[Draft]]) -> None:
@@ -129,7 +137,7 @@ class _Sampler:
             calls.append(head)
             x = whole_rows(x, self.mesh.cp)[0]
             if groups:
-                self._choose(head, x.index_select(0, send(torch.tensor(at), x.device)), groups)
+                self._choose(head, x, at, groups)
             return x.new_zeros(())
 
         def after_head(head: Head, arguments: Any, _: Tensor) -> None:
@@ -144,7 +152,8 @@ class _Sampler:
         if is_last_stage and not calls:
             raise InputError("The model's last unit never calls its Head, so there are no logits to choose from.")
 
-    def _choose(self, head: Any, x: Tensor, groups: list[list[Draft]]) -> None:
+    def _choose(self, head: Any, x: Tensor, at: list[int], groups: list[list[Draft]]) -> None:
+        x = x.index_select(0, send(torch.tensor(at), x.device))
         seats, rows = max(map(len, groups)), max(1, _MOST_LOGITS // head.vocab_size)
         uniforms = [[next_uniform(draft, self.sampling.seed) for draft in group] for group in groups]
         padded = send(

@@ -11,6 +11,7 @@ from torch import nn
 from truemesh import devices
 from truemesh.engine import RankEngine
 from truemesh.errors import InputError
+from truemesh.kernels.grouped import has_fused_kernel
 from truemesh.kernels.precision import sum_dtype
 from truemesh.kernels.trials import report_slow_path
 from truemesh.layers.head import Head
@@ -25,16 +26,20 @@ from truemesh.spmd import Axis, Mesh
 FOR_WEIGHTS, FOR_CACHE = 1 / 4, 1 / 8
 # Sequences, and tokens of each.
 _WORTH_A_COPY = 24
+# A stretch costs two steps at the host's pace, and reads up to so many keys in vain. `verify` raises the CPU's.
+_CPU_STRETCH, _GPU_STRETCH = 1, 64
 
 
 class Setting(NamedTuple):
-    """The same on every rank."""
+    """The same on every rank, but for `stretch`."""
 
     has_cache: bool
     holds_weights: bool
     room: Room
     # LongRoPE turns all the keys anew in a text that grows past this length. 0 without it.
     short_context: int
+    # The steps of decoding that one CUDA graph serves. 1 without graphs.
+    stretch: int
 
     @classmethod
     def of(cls, engine: RankEngine) -> "Setting":
@@ -69,7 +74,23 @@ class Setting(NamedTuple):
                 f"they take {weights / 2**30:.1f} GiB on a rank, over {FOR_WEIGHTS:.0%} of its memory. "
                 "More of tp, pp or ep makes them fit."
             )
-        return cls(has_cache, holds, Room(-less_memory * FOR_CACHE, of_token, of_sequence), context)
+        stretch = _stretch(engine) if has_cache and holds and engine.options.kernels == "auto" else 1
+        return cls(has_cache, holds, Room(-less_memory * FOR_CACHE, of_token, of_sequence), context, stretch)
+
+
+def _stretch(engine: RankEngine) -> int:
+    mesh = engine.mesh
+    is_alone = mesh.tp.size * mesh.pp.size * mesh.ep.size == 1
+    if not devices.is_gpu(mesh.device):
+        return _CPU_STRETCH if is_alone else 1
+    if not is_alone:
+        cause = "with tp, pp or ep, the ranks exchange activations within a step"
+    elif engine.model.routers and not has_fused_kernel(mesh.device, engine.options.dtype):
+        cause = "without the grouped matmul, the host reads how many rows each expert has"
+    else:
+        return _GPU_STRETCH
+    report_slow_path(f"Sampling launches each kernel by itself, and not from a CUDA graph: {cause}.")
+    return 1
 
 
 @contextmanager

@@ -41,6 +41,7 @@ _OF_TENSORS = {
     "checkpoint.saving.SLAB_ELEMENTS": Scaled(1 << 10, 1 << 10),
     "run.evaluation._MICRO_BATCHES_BETWEEN_POLLS": Scaled(2, 1),
     "sampling.sampler._MOST_LOGITS": Scaled(1 << 9, 1),
+    "sampling.setting._CPU_STRETCH": Scaled(3, 2),
     "sampling.setting._WORTH_A_COPY": Scaled(8, 1),
     "sampling.waves.MOST_SEQUENCES": Scaled(16, 8),
 }

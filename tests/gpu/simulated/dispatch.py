@@ -129,6 +129,7 @@ def _to_copy(source, *, dtype=None, device=None, non_blocking=False, memory_form
 def _copy(target, source, non_blocking=False):
     into, values = (host_view(each) if is_simulated(each) else each for each in (target, source))
     if is_simulated(target) != is_simulated(source):
+        runtime.refuse_to_record("a copy from or to the host")
         if not (non_blocking and is_pinned(source if is_simulated(target) else target)):
             runtime.wait("a copy that blocks, or whose memory on the host is not pinned")
         elif is_simulated(source):

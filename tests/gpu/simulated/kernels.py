@@ -91,7 +91,8 @@ def flash_backward(grad, q, k, v, out, lse, *arguments, scale, **window):
 def _as_documents(*operands):
     """From [rows, heads, tokens, ...]. Also gives the rows' bounds, as the flash kernel takes them."""
     rows, _, tokens, width = operands[0].shape
-    _require(runtime.state.capability >= (8, 0) and width <= 128, "No execution plans support the graph.")
+    widest = 256 if runtime.state.capability[0] == 9 else 128
+    _require(runtime.state.capability >= (8, 0) and width <= widest, "No execution plans support the graph.")
     bounds = torch.arange(rows + 1, dtype=torch.int32) * tokens
     return [t.transpose(1, 2).flatten(0, 1) for t in operands], (bounds, bounds, tokens, tokens)
 

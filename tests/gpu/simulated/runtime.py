@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import torch
 
+from tests.gpu.simulated.graphs import CUDAGraph, graph, refuse_to_record  # noqa: F401
 from tests.gpu.simulated.memory import usage
 
 # The tests change these.
@@ -17,6 +18,7 @@ under_way = []
 
 def wait(cause):
     """The host waits for the device. As on a real one, the debug mode can make that a warning or an error."""
+    refuse_to_record(cause)
     if state.sync_debug_mode == 2:
         raise RuntimeError(f"called a synchronizing CUDA operation: {cause}")
     if state.sync_debug_mode == 1:
@@ -55,8 +57,11 @@ class Event:
 
 
 class Stream:
-    __init__ = wait_stream = wait_event = _constant(None)
+    __init__ = wait_event = _constant(None)
     record_event = _constant(Event())
+
+    def wait_stream(self, other):
+        refuse_to_record("a stream that joins and never leaves")
 
 
 is_available = is_initialized = is_bf16_supported = _constant(True)
