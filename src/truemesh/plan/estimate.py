@@ -24,6 +24,7 @@ from truemesh.plan.profile import GRADIENTS, PARTS, Profile
 from truemesh.plan.recomputation import choose_modes
 from truemesh.plan.traces import Traces
 from truemesh.plan.workload import Shape, Workload
+from truemesh.run.micro_batch import default_micro_batch
 from truemesh.run.recipe import MeshTable
 from truemesh.run.resolving import holds_by_default
 from truemesh.run.settings import Settings
@@ -145,6 +146,9 @@ class Estimator:
     def whole_state(self) -> float:
         """The same, on one device."""
         return self.least_memory(Layout(self.settings.mesh, 1, "none"))
+
+    def default_micro_batch(self, settings: Settings) -> int:
+        return default_micro_batch(settings, self.model, self.hardware.memory_gib * 2**30)
 
     def would_hold(self, layout: Layout) -> bool:
         return holds_by_default(layout.applied_to(self.settings), self.model, self.hardware.memory_gib * 2**30)

@@ -12,7 +12,7 @@ from truemesh.plan.meshes import SCHEDULES, Meshes, Split
 from truemesh.plan.question import Question
 from truemesh.run.recipe import MeshTable
 from truemesh.run.reproducible import COMPILED_MODES, is_pinned_by_compiler, why_no_mesh
-from truemesh.run.resolving import can_hold, default_micro_batch
+from truemesh.run.resolving import can_hold
 
 # In traced ops: under a minute on a laptop. Up to so many devices, twice that usually reaches every mesh.
 BUDGET, _FEW_DEVICES = 60_000, 8
@@ -162,7 +162,7 @@ class Search:
 
     def _as_in_recipe(self, mesh: MeshTable) -> Layout | None:
         given, settings = self.question.recipe.train, self.estimator.settings.model_copy(update={"mesh": mesh})
-        size = given.micro_batch or default_micro_batch(settings, settings.data.seq_len)
+        size = given.micro_batch or self.estimator.default_micro_batch(settings)
         if settings.train.reproducible:
             size = settings.train.micro_batch
             if why_no_mesh(settings, mesh, self.estimator.model):

@@ -16,7 +16,6 @@ from truemesh.data.builtin import PYTHON_DOCS
 from truemesh.parallel.stage_ranks import ranks_of_stages
 
 TASKS = ("lm", "dpo", "kto", "reward", "distill", "grpo")
-_DEFAULT_PASS_TOKENS = 4096
 Name = Annotated[str, Field(min_length=1)]
 _OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
 Patterns = Annotated[list[Name], _OneOrMore]
@@ -150,7 +149,8 @@ class TrainTable(Table):
     batch: int = _key(8, "Rows in an optimizer step, over all ranks and with gradient accumulation.", ge=1)
     micro_batch: int | None = _key(
         None,
-        "Rows in one forward pass of one data rank. Default: up to 4096 tokens a rank, and fewer in a pipeline.",
+        "Rows in one forward pass of one data rank. Default: up to 4096 tokens a rank, and fewer in a pipeline. "
+        "Small blocks get up to 16384 on a GPU that has the room.",
         ge=1,
     )
     dtype: Literal["bfloat16", "float32", "float64"] | None = _key(
@@ -185,7 +185,8 @@ class TrainTable(Table):
     kernels: Literal["auto", "torch", "reference"] = _key(
         "auto",
         "For the delta rule and Mamba-2: the fastest that is installed, PyTorch's in chunks, or one token at a time. "
-        "Compiled for a CPU, auto builds truemesh's own kernels for these and for attention.",
+        "Compiled for a CPU, auto builds truemesh's own kernels for these and for attention. "
+        "Only auto samples in CUDA graphs.",
     )
     validate_every: int | None = _key(
         None, "Steps between validations, or 0 for only those at the run's two ends. Default: checkpoint.every.", ge=0
@@ -306,10 +307,10 @@ class MeshTable(Table):
         sizes = [n for n in range(1, min(rows, at_most) + 1) if rows % n == 0 and self.takes(rows // n)]
         return max(sizes, default=None)
 
-    def default_micro_batch(self, batch: int, seq_len: int) -> int:
-        """The largest, but that a pipeline needs many micro-batches to keep its stages busy."""
+    def default_micro_batch(self, batch: int, seq_len: int, tokens: int) -> int:
+        """Within so many tokens a rank. A pipeline needs many micro-batches to keep its stages busy."""
         enough = 4 * self.pp if self.pp > 1 else 1
-        at_most = min(_DEFAULT_PASS_TOKENS * self.cp // seq_len, batch // self.data_ranks // enough)
+        at_most = min(tokens * self.cp // seq_len, batch // self.data_ranks // enough)
         return self.micro_batch_for(batch, at_most) or 1
 
     def __str__(self) -> str:

@@ -25,9 +25,10 @@ from truemesh.run.finding import find_source
 from truemesh.run.folder import RunFolder
 from truemesh.run.layout import batch_for, check_ep, check_mesh, check_pipeline
 from truemesh.run.lora import resolve_lora
+from truemesh.run.micro_batch import default_micro_batch
 from truemesh.run.pinning import with_sources_of
 from truemesh.run.recipe import MoeTable, Recipe, TrainTable
-from truemesh.run.reproducible import check_covered, fixed_micro_batch, must_hold, select_keys
+from truemesh.run.reproducible import check_covered, must_hold, select_keys
 from truemesh.run.settings import Settings
 from truemesh.run.tasks.finding import check_tables, task_class
 from truemesh.spmd import Mesh
@@ -50,9 +51,11 @@ def resolve(recipe: Recipe, resumes: bool = True, reads_data: bool = False) -> t
     model = source.build(Mesh())
     _check_patterns(recipe, model)
     settings = _with_defaults(recipe, source.config, model)
+    memory = devices.allowed_memory(settings.train.device, settings.mesh.ranks, settings.train.memory_gib)
+    if recipe.train.micro_batch is None or recipe.train.reproducible:
+        settings = settings.changed("train", micro_batch=default_micro_batch(settings, model, memory))
     check_pipeline(settings, model)
     if recipe.train.hold_weights is None:
-        memory = devices.allowed_memory(settings.train.device, settings.mesh.ranks, settings.train.memory_gib)
         settings = settings.changed("train", hold_weights=holds_by_default(settings, model, memory))
     if settings.train.reproducible:
         check_covered(settings, model)
@@ -80,14 +83,6 @@ def device_type(recipe: Recipe) -> str:
 
 def default_warmup(steps: int) -> int:
     return min(100, steps // 10)
-
-
-def default_micro_batch(recipe: Recipe, seq_len: int) -> int:
-    if recipe.train.reproducible:  # examples share rows already
-        return 1 if hasattr(task_class(recipe), "shape") else fixed_micro_batch(recipe.train.batch, seq_len)
-    if recipe.train.device == "cpu" and hasattr(task_class(recipe), "shape"):  # see row_room
-        return 1
-    return recipe.mesh.default_micro_batch(recipe.train.batch, seq_len)
 
 
 def can_hold(settings: Settings) -> bool:
@@ -138,8 +133,8 @@ def _with_defaults(recipe: Recipe, config: Config, model: Model) -> Settings:
         select_keys(recipe)
     # Other code need not compile.
     train.compile = train.compile or ("blocks" if is_of_family(config) and _compiles_by_default(train) else "none")
-    train.micro_batch = train.micro_batch or default_micro_batch(recipe, data.seq_len)
-    train.hold_weights = bool(train.hold_weights)
+    # `resolve` chooses these two, from all the rest.
+    train.micro_batch, train.hold_weights = train.micro_batch or 1, bool(train.hold_weights)
     if recipe.optim.warmup is None:
         recipe.optim.warmup = default_warmup(train.steps)
     if train.validate_every is None:
