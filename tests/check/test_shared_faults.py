@@ -3,15 +3,18 @@
 import copy
 import json
 import re
+import sys
 from collections import Counter, deque
 from contextlib import nullcontext
 from dataclasses import replace
+from types import ModuleType
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers.integrations import hub_kernels
 
 from tests import fixtures
 from tests.check.test_verify import instead, recipe_of
@@ -337,6 +340,10 @@ def a_shared_state_has_one_answers_gradient(monkeypatch):
         )
 
     instead(monkeypatch, torch.Tensor, "index_add_", add)
+
+
+def a_replayed_step_sees_the_keys_of_later_ones(monkeypatch):
+    instead(monkeypatch, cache.Decode, "_unseen_keys", lambda real, *given: torch.zeros_like(real(*given)))
 
 
 def the_prompts_that_stay_get_the_first_masks(monkeypatch):
@@ -793,6 +800,7 @@ SLOW_FAULTS = [
     (new_tokens_start_from_the_slabs_means, {"model.tokenizer": "bytes", "model.new_tokens": ["<a>"]}, "initial"),
     (the_last_of_equal_logits_wins, {"data.hold_out": 0.1}, "another token for the likeliest"),
     (the_prompts_that_stay_get_the_first_masks, GRPO | {"train.batch": 6}, "^At step 2 .* the loss"),
+    (a_replayed_step_sees_the_keys_of_later_ones, GRPO, "^At step 1 "),
     (the_samplers_log_probabilities_are_off, GRPO, "^The sampler's log-probabilities"),
     (the_decay_is_a_share_of_the_later_steps, {"optim.schedule": "wsd"}, "Step 801 has 1 of the learning rate"),
     (the_likeliest_token_is_never_odd, {"data.hold_out": 0.1}, "another token for the likeliest"),
@@ -923,6 +931,19 @@ def test_a_model_that_transformers_cannot_run_is_named_as_not_covered(monkeypatc
     verdict = verify(recipe_of(deep_model, ""))
     assert verdict.first_difference is None
     assert verdict.not_covered == ["a comparison with transformers, which fails with ImportError: It needs a GPU"]
+
+
+def test_transformers_is_kept_from_the_gpu_kernels_that_are_installed(monkeypatch):
+    kernels, model = ModuleType("gpu_kernels"), torch.nn.Identity()
+    kernels.scan = lambda: "on a GPU"
+    monkeypatch.setitem(sys.modules, "gpu_kernels", kernels)
+    code = sys.modules[type(model).__module__]
+    monkeypatch.setattr(hub_kernels, "use_kernel_forward_from_hub", lambda name: lambda function: function)
+    scan = hub_kernels.use_kernel_func_from_hub_with_fallback("scan", "gpu_kernels")(lambda: "in torch")
+    monkeypatch.setattr(code, "scan", scan, raising=False)
+    with against_transformers.without_gpu_kernels(model):
+        assert code.scan() == "in torch"
+    assert code.scan() == "on a GPU"
 
 
 def faults_of(code, module=blocks):

@@ -302,6 +302,16 @@ def test_weights_that_a_step_does_not_move_are_not_taken_for_rounded(deep_model)
     assert verify(read_recipe(None, keys)).first_difference is None
 
 
+def test_a_package_that_pip_put_elsewhere_is_not_taken_for_the_users_code(tmp_path, monkeypatch):
+    for folder in ("packages/einops-0.8.dist-info", "project"):
+        (tmp_path / folder).mkdir(parents=True)
+    monkeypatch.setattr("sys.path", [str(tmp_path / "packages"), str(tmp_path / "project")])
+    with gaps._tracing() as branches:
+        for file in ("packages/einops.py", "project/model.py"):
+            exec(compile("pass", tmp_path / file, "exec"))
+    assert {file for file, *_ in branches if file.startswith(str(tmp_path))} == {str(tmp_path / "project/model.py")}
+
+
 def test_it_says_what_it_did_not_cover(truemesh, monkeypatch):
     monkeypatch.setattr(gaps, "_fits_this_machine", lambda mesh: True)
     keys = {"model.name": f"{__name__}:wider_than_its_miniature", "mesh.dp_shard": 16, "data.seq_len": 32}

@@ -1,13 +1,16 @@
 """A trial's export, run by transformers. That shares no code with us, so it shows what one device has wrong too."""
 
+import inspect
 import itertools
 import json
 import shutil
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -164,7 +167,8 @@ def _run_in_transformers(folder: Path, documents: list[Document], form: ImageFor
     for _, group in itertools.groupby(documents, lambda each: id(each) if each.images else len(each.tokens)):
         alike = [*group]
         tokens, targets = torch.tensor(np.array([(each.tokens, each.targets) for each in alike], np.int64)).unbind(1)
-        logits = model(tokens, use_cache=False, **_image_inputs(alike[0], form)).logits.flatten(0, 1)
+        with without_gpu_kernels(model):
+            logits = model(tokens, use_cache=False, **_image_inputs(alike[0], form)).logits.flatten(0, 1)
         losses.append(F.cross_entropy(logits, targets.flatten(), ignore_index=NO_TARGET, reduction="sum") / count)
         losses[-1].backward()
     for parameter in model.parameters():
@@ -173,6 +177,20 @@ def _run_in_transformers(folder: Path, documents: list[Document], form: ImageFor
     model.save_pretrained(folder / "gradients")
     shutil.copy(folder / "config.json", folder / "gradients")
     return torch.stack(losses).sum().detach(), lacking
+
+
+@contextmanager
+def without_gpu_kernels(model: Any) -> Iterator[None]:
+    """Where fla or mamba-ssm is installed, some versions of transformers (5.17) call it for tensors on a CPU too.
+
+    With the package `kernels` as well, the plain functions are out of reach, and `verify` says that it failed.
+    """
+    with ExitStack() as stack:
+        for module in {sys.modules[type(layer).__module__] for layer in model.modules()}:
+            for name, function in inspect.getmembers(module, inspect.isfunction):
+                if function.__code__.co_filename.endswith("hub_kernels.py") and hasattr(function, "__wrapped__"):
+                    stack.enter_context(patch.object(module, name, function.__wrapped__))
+        yield
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """What the real run does and `verify` did not."""
 
+import os
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
@@ -30,7 +31,6 @@ from truemesh.verifier.weight_files import is_at_hand, pretrained_models
 _OURS = Path(__file__).parents[1]
 # What types the step is no part of it.
 _NOT_RUN = tuple(str(_OURS / name) for name in ("check", "spmd/checker", "verifier", "run/recipe.py"))
-_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), *torch.__path__, "<")
 _SHOWN_LINES = 8
 # A file, and a line of it with the line that ran before.
 Branch = tuple[str, int, int]
@@ -104,6 +104,12 @@ def _code_left_out(settings: Settings, source: ModelSource, first: Trial) -> lis
     return [f"code that only the true size reaches: {', '.join(lines[:_SHOWN_LINES])}{more}"] if lines else []
 
 
+def _libraries() -> tuple[str, ...]:
+    """Wherever pip has put them: a cluster's packages often lie in several folders."""
+    installed = [f"{folder}{os.sep}" for folder in map(Path, sys.path) if any(folder.glob("*.dist-info"))]
+    return *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), *torch.__path__, *installed, "<"
+
+
 def _branches(work: Callable[[], object], scaled: thresholds.Thresholds) -> set[Branch]:
     with thresholds.using(scaled), console.capture(), _tracing() as found:
         work()
@@ -115,11 +121,12 @@ def _tracing() -> Iterator[set[Branch]]:
     """Of truemesh and of the user's own code, in this thread."""
     found: set[Branch] = set()
     is_watched: dict[str, bool] = {}
+    libraries = _libraries()
 
     def on_call(frame: FrameType, *_: Any) -> Any:
         if (file := frame.f_code.co_filename) not in is_watched:
             is_ours = file.startswith(str(_OURS))
-            is_watched[file] = not file.startswith(_NOT_RUN) if is_ours else not file.startswith(_LIBRARIES)
+            is_watched[file] = not file.startswith(_NOT_RUN) if is_ours else not file.startswith(libraries)
         # A trace takes out the blocks that repeat.
         if not is_watched[file] or frame.f_code is Model.remove_unit.__code__:
             return None

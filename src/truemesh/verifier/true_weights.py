@@ -130,7 +130,7 @@ def _loss_in_transformers(source: ModelSource, base: ModelSource, document: Docu
                 model, lacking = against_transformers.load(folder, has_images=bool(source.image_format(None)))
             if base is not source:
                 model = _with_adapter(model, source.folder, text_of(source.config)["vocab_size"])
-            with in_float64():
+            with in_float64(), against_transformers.without_gpu_kernels(model):
                 logits = model(input_ids=torch.from_numpy(document.tokens)[None], use_cache=False).logits[0]
     except Exception as error:  # it may be too old for the model, or want kernels that need a GPU
         raise NotCovered(f"it fails with {type(error).__name__}: {first_line(error)}") from None
