@@ -31,6 +31,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from tests.plan.measuring import estimate
 from truemesh import devices
+from truemesh.errors import first_line
 from truemesh.kernels.peak import matmul_peak
 from truemesh.kernels.places import DOCUMENT_STRIDE
 from truemesh.plan.hardware import known_hardware
@@ -70,7 +71,7 @@ PARTS = {
 
 class Timing(NamedTuple):
     # Of the first step.
-    loss: float
+    loss: float | None
     seconds: list[float]
     peak_bytes: int
 
@@ -117,14 +118,15 @@ class Benchmark:
         self.tokens = torch.randint(self.config["vocab_size"], shape, generator=torch.manual_seed(0))
         self.sides = [Truemesh] if case.lora_rank else [Truemesh, Transformers]
 
-    def build(self, side, folder):
+    def build(self, side, folder, plainly=False):
         gc.collect()
         self.gpus.empty_cache()
         # As the whole models would choose, so that their first layers compile the same graphs.
         keys = {"lora.rank": self.case.lora_rank, "train.hold_weights": not self.case.lora_rank}
         keys = keys if side is Truemesh else {}
+        tokens = self.tokens.view(-1, 1, self.tokens.shape[-1]) if plainly else self.tokens
         # Inductor has no code for the simulated GPU, and the tests trace the blocks for it.
-        return side(folder, self.mesh, self.tokens, "eager" if self.simulated else "blocks", **keys)
+        return side(folder, self.mesh, tokens, "eager" if self.simulated or plainly else "blocks", **keys)
 
     def prepare(self):
         """All that needs no GPU to itself. A few layers compile the code that all will run."""
@@ -143,6 +145,15 @@ class Benchmark:
         gc.collect()
         self.gpus.empty_cache()
 
+    def time_transformers(self):
+        """Its label and its timing. It may not compile for a model, or have no room for truemesh's passes."""
+        try:
+            return "transformers", timed_steps(self.build(Transformers, self.folder), self.gpus)
+        except Exception as error:
+            cause = f"{type(error).__name__}: {first_line(error)}"
+        label = f"transformers, not compiled and with one row a pass, after {cause}"
+        return label, timed_steps(self.build(Transformers, self.folder, plainly=True), self.gpus)
+
     def measure(self):
         ours = self.build(Truemesh, self.folder)
         peak = matmul_peak(self.mesh.device, torch.bfloat16)
@@ -151,7 +162,8 @@ class Benchmark:
             seconds = statistics.median(timing.seconds)
             spread = (max(timing.seconds) - min(timing.seconds)) / seconds
             cells = f"{self.tokens.numel() / seconds:,.0f} | {spread:.1%} | {flops / seconds / peak:.1%}"
-            print(f"| {label} | {cells} | {timing.peak_bytes / 2**30:.1f} | {timing.loss:.4f} |", flush=True)
+            loss = "" if timing.loss is None else f"{timing.loss:.4f}"
+            print(f"| {label} | {cells} | {timing.peak_bytes / 2**30:.1f} | {loss} |", flush=True)
 
         passes, rows, length = self.tokens.shape
         model = self.case.tiny if self.simulated else self.case.model
@@ -160,10 +172,12 @@ class Benchmark:
         row("truemesh", own := timed_steps(ours, self.gpus), flops := ours.flops())
         kernels, keys = profile_of(ours, self.simulated), ours.keys
         ours.use_places(packed_places(self.tokens.shape))
-        row("truemesh, packed documents", timed_steps(ours, self.gpus), ours.flops())
+        # Its loss compares with nothing, since the steps before have trained on these tokens.
+        row("truemesh, packed documents", timed_steps(ours, self.gpus)._replace(loss=None), ours.flops())
         del ours
         if Transformers in self.sides:
-            row("transformers", theirs := timed_steps(self.build(Transformers, self.folder), self.gpus), flops)
+            label, theirs = self.time_transformers()
+            row(label, theirs, flops)
             ratio = statistics.median(theirs.seconds) / statistics.median(own.seconds)
             print(f"\ntruemesh is {ratio:.2f} times as fast.")
             assert abs(own.loss - theirs.loss) < 2**-8 * theirs.loss, "the two sides have different losses"
