@@ -31,7 +31,7 @@ class Opened(NamedTuple):
 
 
 def open_model(recipe: Recipe, found: Sequence[DamagedCheckpoint] = ()) -> Opened:
-    settings, source, model = resolve_any_batch(recipe)
+    settings, source, model = resolve_any_batch(recipe, any_rows=True)
     settings = settings.model_copy(update={"out": str(user_path(settings.out).absolute())})  # the caller may chdir
     check_machine(settings)
     check_memory(settings, model, "engine")

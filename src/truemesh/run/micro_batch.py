@@ -10,25 +10,28 @@ from truemesh.run.tasks.finding import task_class
 _PASS_TOKENS = (4096, 8192, 16384)
 # What an H100 works through in the 3.5 ms that the host takes to launch a block's forward and backward.
 _ENOUGH_FLOPS = 1.6e12
-# Of a GPU's memory. The rest is for the logits, a reference model and a sampler's cache.
+# Of a GPU's memory. The rest is for the logits, and for what the estimate leaves out.
 _SHARE = 2 / 3
 _PATCHES_OF_A_TOKEN = 4
 
 
-def default_micro_batch(settings: Settings, model: Model, memory: float) -> int:
+def default_micro_batch(settings: Settings, model: Model, memory: float, any_rows: bool = False) -> int:
     """`model` is on one device, and `memory` is a rank's."""
     train, seq_len, has_examples = settings.train, settings.data.seq_len, hasattr(task_class(settings), "shape")
     if train.reproducible:  # examples share rows already
         return 1 if has_examples else fixed_micro_batch(train.batch, seq_len)
     if train.device == "cpu" and has_examples:  # see row_room
         return 1
-    return settings.mesh.default_micro_batch(train.batch, seq_len, _pass_tokens(settings, model, memory))
+    # A compiled pass is padded to its full size, so a larger one only pays if the step is sure to fill it.
+    has_full_rows = settings.task == "lm" and settings.data.pack and not any_rows
+    tokens = _pass_tokens(settings, model, memory) if has_full_rows else _PASS_TOKENS[0]
+    return settings.mesh.default_micro_batch(train.batch, seq_len, tokens)
 
 
 def _pass_tokens(settings: Settings, model: Model, memory: float) -> int:
     tokens, mesh = _PASS_TOKENS[0], settings.mesh
-    # The memory of other code, of a teacher and of a pipeline's micro-batches under way is not known here.
-    is_known = model.has_only_known_layers() and settings.task != "distill" and mesh.pp == 1
+    # The memory of other code and of a pipeline's micro-batches under way is not known here.
+    is_known = model.has_only_known_layers() and mesh.pp == 1
     if settings.train.device == "cpu" or not is_known:
         return tokens
     dtype, blocks = settings.options.dtype, [block for block in model.blocks if not reads_images(block)]

@@ -150,7 +150,7 @@ class TrainTable(Table):
     micro_batch: int | None = _key(
         None,
         "Rows in one forward pass of one data rank. Default: up to 4096 tokens a rank, and fewer in a pipeline. "
-        "Small blocks get up to 16384 on a GPU that has the room.",
+        "With task lm and packed rows, small blocks get up to 16384 on a GPU that has the room.",
         ge=1,
     )
     dtype: Literal["bfloat16", "float32", "float64"] | None = _key(

@@ -36,8 +36,13 @@ from truemesh.spmd import Mesh
 _DEFAULT_SEQ_LEN = 2048
 
 
-def resolve(recipe: Recipe, resumes: bool = True, reads_data: bool = False) -> tuple[Settings, ModelSource, Model]:
-    """Also the model as one device would have it. Needs neither devices nor weights."""
+def resolve(
+    recipe: Recipe, resumes: bool = True, reads_data: bool = False, any_rows: bool = False
+) -> tuple[Settings, ModelSource, Model]:
+    """Also the model as one device would have it. Needs neither devices nor weights.
+
+    With `any_rows`, a program gives each step its rows, however few.
+    """
     task = task_class(recipe)
     check_tables(recipe)
     run = RunFolder(user_path(_out(recipe)))
@@ -53,7 +58,7 @@ def resolve(recipe: Recipe, resumes: bool = True, reads_data: bool = False) -> t
     settings = _with_defaults(recipe, source.config, model)
     memory = devices.allowed_memory(settings.train.device, settings.mesh.ranks, settings.train.memory_gib)
     if recipe.train.micro_batch is None or recipe.train.reproducible:
-        settings = settings.changed("train", micro_batch=default_micro_batch(settings, model, memory))
+        settings = settings.changed("train", micro_batch=default_micro_batch(settings, model, memory, any_rows))
     check_pipeline(settings, model)
     if recipe.train.hold_weights is None:
         settings = settings.changed("train", hold_weights=holds_by_default(settings, model, memory))
@@ -64,12 +69,14 @@ def resolve(recipe: Recipe, resumes: bool = True, reads_data: bool = False) -> t
     return settings, source, model
 
 
-def resolve_any_batch(recipe: Recipe, reads_data: bool = False) -> tuple[Settings, ModelSource, Model]:
+def resolve_any_batch(
+    recipe: Recipe, reads_data: bool = False, any_rows: bool = False
+) -> tuple[Settings, ModelSource, Model]:
     """For what does not run the training loop, and so needs no batch to have been chosen."""
     recipe = with_torchruns_ranks(recipe)
     if "batch" not in recipe.train.model_fields_set:
         recipe = recipe.changed("train", batch=batch_for(recipe, recipe.mesh.data_ranks))
-    return resolve(recipe, resumes=bool(recipe.out), reads_data=reads_data)
+    return resolve(recipe, resumes=bool(recipe.out), reads_data=reads_data, any_rows=any_rows)
 
 
 def with_torchruns_ranks(recipe: Recipe) -> Recipe:
