@@ -183,7 +183,8 @@ def tensor_cores_for(like: Tensor) -> Iterator[None]:
     """Within this, if `like` is in bfloat16 on a GPU, float32 matmuls round their operands to TF32, which is finer."""
     matmul = torch.backends.cuda.matmul
     with ExitStack() as stack:
-        if is_gpu(like.device) and like.dtype == torch.bfloat16:
+        # A "tf32" may be inherited from a wider setting, and would be pinned by putting it back.
+        if is_gpu(like.device) and like.dtype == torch.bfloat16 and matmul.fp32_precision != "tf32":
             stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
             matmul.fp32_precision = "tf32"
         yield

@@ -11,6 +11,7 @@ from tests.fixtures import mesh_keys
 from tests.gpu.runs import FAMILIES, ROUNDING, VARIANTS, _make_comparable
 from tests.sampling.samples import PROMPTS, as_rows, documents_of, logprobs_of, on_ranks
 from truemesh import devices
+from truemesh.kernels.grouped import has_fused_kernel
 from truemesh.layers import cache
 from truemesh.models.registry import PRESETS
 from truemesh.sampling import Sampling, sample, setting
@@ -79,3 +80,37 @@ def test_replayed_steps_give_the_same_samples(tmp_path, family, layout):
     assert len({len(each.ids) for group in plain for each in group}) > 2
     assert [each.ids for group in replayed for each in group] == [each.ids for group in plain for each in group]
     torch.testing.assert_close(logprobs_of(replayed), logprobs_of(plain), rtol=0, atol=1e-9)
+
+
+def _replayed_and_launched(worker):
+    """In the same stretches, so that bfloat16 rounds alike."""
+    run = partial(sample, worker.engine, documents_of(PROMPTS), 2, Sampling(14, 0.9, 1.0, 0, ends=range(12)))
+    recordings, record = [], devices.recorded
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(setting, "_GPU_STRETCH", 4)
+        patch.setattr(devices, "recorded", lambda work: recordings.append(work) or record(work))
+        replayed = run()
+        patch.setattr(devices, "recorded", lambda work: work)
+        return replayed, run(), len(recordings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [name for name, kernels in (FAMILIES | VARIANTS).items() if "grouped_mm" in kernels])
+def test_replayed_experts_give_the_same_samples(gpu, family):
+    keys = {"train.device": "cuda", "train.dtype": "bfloat16", "train.compile": "none"}
+    with engine_on(f"{family}-tiny", **keys) as engine:
+        replayed, launched, recordings = on_ranks(engine, _replayed_and_launched)[0]
+    assert (recordings >= 3) == has_fused_kernel(gpu, torch.bfloat16)
+    assert [each.ids for group in replayed for each in group] == [each.ids for group in launched for each in group]
+    torch.testing.assert_close(logprobs_of(replayed), logprobs_of(launched), rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("keys", "for_weights", "cause"),
+    [({"train.kernels": "torch"}, 1 / 4, "train.kernels"), ({"train.dtype": "float32"}, 0, "the weights take over")],
+)
+def test_sampling_without_graphs_says_why(monkeypatch, untried, capfd, keys, for_weights, cause):
+    monkeypatch.setattr(setting, "FOR_WEIGHTS", for_weights)
+    with engine_on("llama-tiny", **{"train.device": "cuda", "train.compile": "none"} | keys) as engine:
+        engine.sample(PROMPTS, 1, 2)
+    assert cause in " ".join(capfd.readouterr().err.split()).partition("not from a CUDA graph")[2]

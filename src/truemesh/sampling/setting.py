@@ -74,16 +74,20 @@ class Setting(NamedTuple):
                 f"they take {weights / 2**30:.1f} GiB on a rank, over {FOR_WEIGHTS:.0%} of its memory. "
                 "More of tp, pp or ep makes them fit."
             )
-        stretch = _stretch(engine) if has_cache and holds and engine.options.kernels == "auto" else 1
+        stretch = _stretch(engine, holds) if has_cache else 1
         return cls(has_cache, holds, Room(-less_memory * FOR_CACHE, of_token, of_sequence), context, stretch)
 
 
-def _stretch(engine: RankEngine) -> int:
-    mesh = engine.mesh
+def _stretch(engine: RankEngine, holds_weights: bool) -> int:
+    mesh, is_wanted = engine.mesh, engine.options.kernels == "auto"
     is_alone = mesh.tp.size * mesh.pp.size * mesh.ep.size == 1
     if not devices.is_gpu(mesh.device):
-        return _CPU_STRETCH if is_alone else 1
-    if not is_alone:
+        return _CPU_STRETCH if is_wanted and holds_weights and is_alone else 1
+    if not is_wanted:
+        cause = 'that takes train.kernels = "auto", and no train.reproducible'
+    elif not holds_weights:
+        cause = f"the weights take over {FOR_WEIGHTS:.0%} of a rank's memory"
+    elif not is_alone:
         cause = "with tp, pp or ep, the ranks exchange activations within a step"
     elif engine.model.routers and not has_fused_kernel(mesh.device, engine.options.dtype):
         cause = "without the grouped matmul, the host reads how many rows each expert has"
