@@ -58,7 +58,8 @@ GPT_OSS = Family(
     build=build,
     forms=experts_interleaved,
     settle=_settle,
-    assumed={"experts_per_token": (), "initial_context_length": ()},
+    # The last two are read, but an older transformers would have them reported as unknown.
+    assumed=dict.fromkeys(["experts_per_token", "initial_context_length", "swiglu_alpha", "swiglu_limit"], ()),
     shrink=_shrink,
     presets={
         "gpt-oss-tiny": {

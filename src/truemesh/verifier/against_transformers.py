@@ -1,5 +1,6 @@
 """A trial's export, run by transformers. That shares no code with us, so it shows what one device has wrong too."""
 
+import importlib.metadata
 import inspect
 import itertools
 import json
@@ -46,6 +47,8 @@ from truemesh.verifier.gaps import NotCovered
 from truemesh.verifier.trials import Trial
 
 _DIFFERS = "One device does not match transformers"
+# 5.17, for one, ignores Nemotron-H's time_step_limit and gpt-oss's swiglu_limit.
+_FOLLOWED_VERSION = (5, 27)
 _SHORT, _MOST_WITH_IMAGES = 3, 4
 _MAMBA_CHUNK = 16
 _REWRITTEN = ("config.json", RECORD)
@@ -93,12 +96,23 @@ def fault_against_transformers(trial: Trial) -> str | None:
     ours.see(1, "loss", {"loss": Piece.whole(own)})
     ours.see(1, "gradient", {name: _gradient_of(engine, name) for name in reversed(gradients)})
     if ours.has_parted():
-        return f"{_DIFFERS}. The first difference is in {ours.wrong[0]}."
+        return f"{_DIFFERS}. The first difference is in {ours.wrong[0]}.{doubt_about_version()}"
     for name, content in job.source.files.items():
         if name not in _REWRITTEN and not ((folder / name).exists() and (folder / name).read_bytes() == content):
             return f"The export does not have the model's {name}."
     key = _changed_key(job.source.files["config.json"], (folder / "config.json").read_bytes())
     return key and f"The export's config.json does not have the model's {key}."
+
+
+def doubt_about_version() -> str:
+    """A sentence to follow a difference from transformers, or nothing."""
+    installed = importlib.metadata.version("transformers")
+    if tuple(map(int, installed.split(".")[:2])) >= _FOLLOWED_VERSION:
+        return ""
+    return (
+        f" Upgrade transformers and try again: truemesh's models follow {'.'.join(map(str, _FOLLOWED_VERSION))}, "
+        f"and {installed} may compute this one otherwise."
+    )
 
 
 def _changed_key(own: bytes, exported: bytes) -> str | None:

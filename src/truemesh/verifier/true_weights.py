@@ -47,7 +47,7 @@ def fault_in_reading(source: ModelSource) -> str | None:
         return None
     return (
         f"The files of {source.name} are not read as transformers reads them. "
-        f"A text has the loss {ours:.10g} here, and {theirs:.10g} there."
+        f"A text has the loss {ours:.10g} here, and {theirs:.10g} there.{against_transformers.doubt_about_version()}"
     )
 
 
