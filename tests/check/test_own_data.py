@@ -89,6 +89,15 @@ def test_a_mixture_gives_its_weights(files, tmp_path, monkeypatch):
     assert "its weight asks for" in fault(tmp_path, train)
 
 
+def test_a_short_runs_weights_change_on_time(files, tmp_path, monkeypatch):
+    train = [{"path": files["flat"], "weight": {"0": 2, "2": 1}}, {"path": files["ids"], "weight": 1}]
+    keys = {"model.name": "llama-tiny", "data.seq_len": 32, "data.train": train, "train.steps": 4, "train.batch": 4}
+    settings, source, _ = resolve_any_batch(read_recipe(None, keys))
+    assert fault_in_data(settings, source, tmp_path) is None
+    instead(monkeypatch, data, "phases_of", lambda real, changes: real((2 * row, turns) for row, turns in changes))
+    assert fault_in_data(settings, source, tmp_path).startswith("With 1,000 steps for each")
+
+
 def test_what_is_too_large_is_named(files, tmp_path, monkeypatch):
     monkeypatch.setattr(own_data, "_MOST_TOKENS", 100)
     with pytest.raises(NotCovered, match=r"flat\.npy has each target once"):

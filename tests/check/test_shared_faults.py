@@ -2,6 +2,7 @@
 
 import copy
 import json
+import operator
 import re
 import sys
 from collections import Counter, deque
@@ -51,6 +52,7 @@ from truemesh.parallel.graph import Gathered
 from truemesh.parallel.metrics import Metrics
 from truemesh.parallel.repeatable import UnitSeeds
 from truemesh.run import data, eval_job, evaluation, loop, skipping, stopping
+from truemesh.run import mixture as run_mixture
 from truemesh.run.folder import read_lines
 from truemesh.run.recipe import MeshTable
 from truemesh.run.resolving import resolve_any_batch
@@ -246,6 +248,28 @@ def a_paused_source_starts_again(monkeypatch):
         return Counter({part: rows for part, rows in real(phase, count).items() if part in phase.turns})
 
     instead(monkeypatch, Phase, "given", given)
+
+
+def a_resume_forgets_the_mixtures_later_changes(monkeypatch):
+    instead(monkeypatch, run_mixture, "phases_of", lambda real, changes: real(changes)[:2])
+
+
+def a_short_prompt_keeps_its_neighbours_tokens(monkeypatch):
+    def convolve(own, layer, x, weight, places):
+        own._keep(layer, own._last_tokens(x, weight.shape[1] - 1))
+        return cache.convolve(x, weight, places)
+
+    monkeypatch.setattr(cache.Prefill, "convolve", convolve)
+
+
+def a_missing_reward_passes_its_weight_on(monkeypatch):
+    def judge(real, own, lines, rows):
+        real(own, lines, rows)
+        for line in lines:
+            scores = [score for score in line["rewards"].values() if score is not None]
+            line["reward"] = sum(map(operator.mul, own.weights, scores)) if scores else None
+
+    instead(monkeypatch, Judging, "judge", judge)
 
 
 def a_chunk_forgets_all_but_the_last_tokens(monkeypatch):
@@ -790,6 +814,17 @@ SLOW_FAULTS = [
     (the_last_group_wins, {"optim.groups": GROUPS}, r"layers\.10\.mlp.* and should have \(0.1, "),
     (the_upper_clip_is_the_lower, GRPO | {"grpo.updates": 2, "grpo.clip_high": 0.28}, "the loss"),
     (rewards_lose_their_weights, GRPO | {"grpo.rewards": ["a:b", "a:c"], "grpo.weights": [1, 0.3]}, "step 1 .* the "),
+    (
+        a_missing_reward_passes_its_weight_on,
+        GRPO | {"grpo.rewards": ["a:b", "a:c"], "grpo.weights": [1, 0.3]},
+        "is in the loss",
+    ),
+    (
+        a_short_prompt_keeps_its_neighbours_tokens,
+        GRPO | {"model.name": "qwen3-next-tiny"},
+        "sampler's log-prob",
+    ),
+    (a_resume_forgets_the_mixtures_later_changes, {"data.train": MIXTURE}, "the mixture gives other rows"),
     (validation_batches_share_a_seed, GRPO | {"data.hold_out": 0.1}, "the same random number"),
     (a_pairs_margin_is_left_out, {"task": "reward"}, "step 1 .* the loss"),
     (
@@ -921,6 +956,12 @@ def test_the_command_does_not_blame_the_layout(truemesh, monkeypatch):
     the_keys_gradient_is_too_small(monkeypatch)
     out = truemesh("verify", keys={"model.name": "llama-tiny"}, status=1).out
     assert out.startswith("One device does not match transformers.")
+
+
+def test_a_difference_from_an_older_transformers_names_its_version(monkeypatch):
+    monkeypatch.setattr(against_transformers, "_FOLLOWED_VERSION", (6, 0))
+    the_keys_gradient_is_too_small(monkeypatch)
+    assert "Upgrade transformers" in verify(recipe_of({"model.name": "llama-tiny"}, "")).first_difference
 
 
 def test_a_model_that_transformers_cannot_run_is_named_as_not_covered(monkeypatch, deep_model):

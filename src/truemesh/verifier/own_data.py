@@ -31,6 +31,7 @@ from truemesh.verifier.gaps import NotCovered
 _MOST_BYTES, _MOST_BYTES_WITH_IMAGES, _MOST_TOKENS, _MOST_ROWS = 1 << 21, 1 << 17, 1 << 22, 1 << 13
 # So many rows do not fall into the same order by chance.
 _ORDERED_ROWS, _EPOCHS = 16, 4
+_LONGER = 1000
 # Of Megatron's .idx.
 _INDEX_HEADER_BYTES = 34
 
@@ -77,6 +78,10 @@ def _faults(settings: Settings, rows: Rows, held: Rows | None) -> Iterator[str]:
         if not due <= taken < max(1, due) + settings.train.batch:
             yield f"The run takes {taken:,} rows, and train.epochs = {epochs:g} asks for {due:,}."
     yield from _faults_in_shares(settings, rows)
+    if any(step for entry in settings.data.train for step in entry.weights):
+        longer = _made_longer(settings, settings.steps_for(len(rows)))
+        faults = _faults_in_shares(longer, training_rows(longer, [part.corpus for part in rows.parts]))
+        yield from (f"With {_LONGER:,} steps for each of the recipe's: {fault}" for fault in faults)
     large = []
     for number, part in enumerate(rows.parts):
         own_held, name = held.parts[number] if held else None, part.corpus.name
@@ -99,6 +104,15 @@ def _faults(settings: Settings, rows: Rows, held: Rows | None) -> Iterator[str]:
             yield from _faults_in_targets(settings, part, own_held)
     if large:
         raise NotCovered(f"whether an epoch of {large[0]} has each target once, since it is too large to read whole")
+
+
+def _made_longer(settings: Settings, steps: int) -> Settings:
+    """In a short run, the mixture's rounding is as large as what a misplaced change of its weights does."""
+    entries = [
+        entry.model_copy(update={"weight": {str(step * _LONGER): weight for step, weight in entry.weights.items()}})
+        for entry in settings.data.train
+    ]
+    return settings.changed("data", train=entries).changed("train", steps=steps * _LONGER, epochs=None)
 
 
 def _faults_in_shares(settings: Settings, rows: Rows) -> Iterator[str]:

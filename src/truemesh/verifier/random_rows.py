@@ -39,7 +39,8 @@ class RowWriter:
     def _row(self, draw: random.Random, index: int, image: Path, is_long: bool) -> dict[str, Any]:
         room, form, images = self.seq_len, self.form, []
         if self.shape == "prompts":  # most are long, so that the sampler reads a few in more than one row
-            ids = self._tokens(draw, *((room // 2 - 1, room // 2) if index % 3 else (1, room // 3)))
+            short = (1, 1) if index % 2 else (1, room // 3)  # one token is fewer than any layer looks back
+            ids = self._tokens(draw, *((room // 2 - 1, room // 2) if index % 3 else short))
         elif self.shape:
             ids = self._tokens(draw, *((room // 2, room // 2) if is_long else (1, room // 3)))
         else:  # one that is cut, one that fills a row, and a few short ones of one length
@@ -90,3 +91,8 @@ def reward_of_ids(completion_ids: list[list[int]]) -> list[int]:
 
 def reward_of_some(completion_ids: list[list[int]]) -> list[int | None]:
     return [ids[0] % 3 or None for ids in completion_ids]
+
+
+def reward_of_others(completion_ids: list[list[int]]) -> list[int | None]:
+    """Every sample has this or `reward_of_some`, or the run would warn."""
+    return [None if ids[0] % 3 == 1 else sum(ids) % 5 for ids in completion_ids]

@@ -176,6 +176,10 @@ def resumed(job: Job, step: int, mesh: Mesh, is_new_length: bool = False) -> Job
             job.run.reference.unlink(missing_ok=True)
     checkpoint = _newest(job.run, step, mesh, resumes=True)
     rows, _ = continued(job.rows, job.settings, checkpoint, job.identity["data"]["data.train"])
+    # To the end of the run, which may lie past this leg's.
+    indices = range(job.settings.rows_before(job.settings.train.steps))
+    if any(rows.source_of(index) != job.rows.source_of(index) for index in indices):
+        raise SharedRunError(f"After a resume at step {step}, the mixture gives other rows than without one.")
     return replace(job, rows=rows, checkpoint=checkpoint, is_validated=not is_new_length)
 
 

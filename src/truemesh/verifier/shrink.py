@@ -147,7 +147,9 @@ def _shrink_sampling(keys: GrpoTable, scale: Scale) -> None:
     # So that both bounds of the ratio are met.
     factor = min(1.0, _RATIO_CLIP / keys.clip) if keys.clip and keys.updates > 1 else 1.0
     keys.clip, keys.clip_high = factor * keys.clip, keys.clip_high and factor * keys.clip_high
-    rewards = [random_rows.reward_of_ids, random_rows.reward_of_some][: max(1, len(keys.rewards))]
+    # Of several, either may have no score for a sample.
+    several = [random_rows.reward_of_some, random_rows.reward_of_others]
+    rewards = several if len(keys.rewards) > 1 else [random_rows.reward_of_ids]
     keys.rewards = [f"{each.__module__}:{each.__name__}" for each in rewards]
     keys.weights = keys.weights[: len(rewards)]
 
@@ -160,8 +162,8 @@ def _write_data(small: Recipe, writer: RowWriter, folder: Path, steps: int) -> N
     entries = data.train[:3] if data.train[0].weights else data.train[:1]
     weights: list[Any] = [max(entry.weights.values()) or 1.0 if entry.weights else None for entry in entries]
     if any(step for entry in data.train for step in entry.weights):
-        # The first source pauses, if there is another, and comes back after the loop's first resume.
-        weights[0] = {"0": weights[0], "2": weights[0] * (len(weights) == 1), "4": weights[0] / 8}
+        # The first source pauses, if there is another, and after the loop's first resume has most of the last step.
+        weights[0] = {"0": weights[0], "2": weights[0] * (len(weights) == 1), "4": 8 * sum(weights)}
     data.train = [
         SourceTable(path=writer.write(folder / f"{index}.jsonl", -(-documents // len(weights))), weight=weight)
         for index, weight in enumerate(weights)
