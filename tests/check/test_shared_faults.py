@@ -28,6 +28,7 @@ from truemesh.checkpoint.saving import Saver
 from truemesh.checkpoint.state import State
 from truemesh.data import collate, packing, patches, tokenising
 from truemesh.data.mixture import Phase
+from truemesh.data.rows import Rows
 from truemesh.engine import RankEngine
 from truemesh.hf import adapter, adapter_reading, export, pretrained, tensors
 from truemesh.hf.trained import Trained
@@ -58,6 +59,7 @@ from truemesh.run.recipe import MeshTable
 from truemesh.run.resolving import resolve_any_batch
 from truemesh.run.saves import Saves
 from truemesh.run.setup import Setup
+from truemesh.run.skipping import Skipping
 from truemesh.run.tasks import reference
 from truemesh.run.tasks.distill import Distill
 from truemesh.run.tasks.grpo import Grpo
@@ -270,6 +272,32 @@ def a_missing_reward_passes_its_weight_on(monkeypatch):
             line["reward"] = sum(map(operator.mul, own.weights, scores)) if scores else None
 
     instead(monkeypatch, Judging, "judge", judge)
+
+
+def a_spike_widens_the_bound(monkeypatch):
+    def count(real, own, line):
+        if "skipped" in line and line.get("loss") is not None:
+            own.losses.append(line["loss"])
+        return real(own, line)
+
+    instead(monkeypatch, Skipping, "count", count)
+
+
+def only_the_first_source_has_images(monkeypatch):
+    instead(
+        monkeypatch, Rows, "image_format", lambda real, own, at: real(own, at) if own.parts[0].corpus.images else None
+    )
+
+
+def a_depth_keeps_the_images_in_place(monkeypatch):
+    instead(monkeypatch, Batch, "shifted", lambda real, own, depth: real(own, depth)._replace(images=own.images))
+
+
+def an_adapter_has_no_parts(monkeypatch):
+    def declare_parts(real, layer, name, parts):
+        real(layer, name, () if name == "lora_B" else parts)
+
+    instead(monkeypatch, Linear, "declare_parts", declare_parts)
 
 
 def a_chunk_forgets_all_but_the_last_tokens(monkeypatch):
@@ -705,6 +733,7 @@ BACKGROUND = {"model.name": "llama-tiny", "checkpoint.background": True}
 GROUPS = [{"match": "*.10.*", "lr": 0.1}, {"match": "*mlp*", "weight_decay": 0.0}]
 GRPO = {"task": "grpo", "grpo.rewards": ["a:b"], "grpo.top_p": 0.9, "data.seq_len": 128, "grpo.max_tokens": 48}
 BEST = {"data.hold_out": 0.1, "checkpoint.keep": 2, "checkpoint.keep_best": True, "train.patience": 5}
+FALLING_FAST = {"model.name": "llama-tiny", "train.batch": 2, "train.steps": 36, "train.skip_spikes": 3}
 MIXTURE = [{"path": "a.jsonl", "weight": {"0": 1, "500": 0, "600": 1}}, {"path": "b.jsonl", "weight": 1}]
 FAULTS = [
     (adam_stops_counting, {"data.seq_len": 64}, "With rows of about 64 .* updated weights"),
@@ -825,6 +854,10 @@ SLOW_FAULTS = [
         "sampler's log-prob",
     ),
     (a_resume_forgets_the_mixtures_later_changes, {"data.train": MIXTURE}, "the mixture gives other rows"),
+    (a_spike_widens_the_bound, FALLING_FAST | {"data.train": MIXTURE}, "With spikes: At step 4 .* spike"),
+    (only_the_first_source_has_images, {"model.name": "qwen3-vl-tiny", "data.train": MIXTURE}, "is in the rows"),
+    (a_depth_keeps_the_images_in_place, {"model.name": "qwen3.5-tiny", "model.mtp_weight": 0.3}, "mtp_loss"),
+    (an_adapter_has_no_parts, {"model.name": "deepseek-v3-tiny", "lora.rank": 2, "optim.kind": "muon"}, "not split"),
     (validation_batches_share_a_seed, GRPO | {"data.hold_out": 0.1}, "the same random number"),
     (a_pairs_margin_is_left_out, {"task": "reward"}, "step 1 .* the loss"),
     (
@@ -956,6 +989,13 @@ def test_the_command_does_not_blame_the_layout(truemesh, monkeypatch):
     the_keys_gradient_is_too_small(monkeypatch)
     out = truemesh("verify", keys={"model.name": "llama-tiny"}, status=1).out
     assert out.startswith("One device does not match transformers.")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", [{}, {"task": "dpo"}, GRPO])
+def test_a_mixture_of_text_and_images_passes(task):
+    keys = {"model.name": "qwen3-vl-tiny", "data.train": MIXTURE, "data.seq_len": 64} | task
+    assert verify(recipe_of(keys, "")).first_difference is None
 
 
 def test_a_difference_from_an_older_transformers_names_its_version(monkeypatch):

@@ -40,7 +40,7 @@ def working_plainly(lora: Lora | None) -> Iterator[None]:
     states: dict[int, Tensor] = {}
     with (
         _balancing_plainly(),
-        patch.object(Batch, "looking_ahead", _looking_ahead),
+        patch.multiple(Batch, looking_ahead=_looking_ahead, shifted=_shifted),
         patch.object(MtpLayer, "forward", lambda *given: _predict_ahead(states, *given)),
         patch.object(AdamW, "step", _adamw_step),
         patch.object(Muon, "step", _muon_step),
@@ -211,6 +211,12 @@ def _looking_ahead(batch: Batch, depths: int) -> Batch:
         slots = None if slots is None else moved(slots, -1)
         found.append(Ahead(moved(tokens, 0), moved(targets, NO_TARGET), slots, moved(past_end, True)))
     return batch._replace(ahead=tuple(found[1:]))
+
+
+def _shifted(batch: Batch, depth: int) -> Batch:
+    own = batch.ahead[depth]
+    images = batch.images._replace(slots=own.slots) if batch.images and own.slots is not None else None
+    return batch._replace(tokens=own.tokens, targets=own.targets, images=images, past_end=own.past_end)
 
 
 def _predict_ahead(states: dict[int, Tensor], layer: MtpLayer, x: Tensor, batch: Batch, *named: Tensor) -> Named:

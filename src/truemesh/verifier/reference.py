@@ -24,7 +24,7 @@ class _Unpacked(Job):
 
     def share_of(self, rows: Rows, indices: range, batch: int, mesh: Mesh) -> list[Batch]:
         documents = [[document] for index in indices for document in rows[index]] or [[]]
-        form = rows.parts[0].corpus.image_format if rows.parts[0].corpus.images else None
+        form = next((part.corpus.image_format for part in rows.parts if part.corpus.images), None)
         return [collate(documents, self.settings.data.seq_len, mesh, form, self.source.mtp_depths)]
 
 

@@ -164,9 +164,11 @@ def _write_data(small: Recipe, writer: RowWriter, folder: Path, steps: int) -> N
     if any(step for entry in data.train for step in entry.weights):
         # The first source pauses, if there is another, and after the loop's first resume has most of the last step.
         weights[0] = {"0": weights[0], "2": weights[0] * (len(weights) == 1), "4": 8 * sum(weights)}
+    # A mixture's first source is of text alone.
+    writers = [replace(writer, has_images=False), *[writer] * (len(weights) - 1)] if weights[1:] else [writer]
     data.train = [
-        SourceTable(path=writer.write(folder / f"{index}.jsonl", -(-documents // len(weights))), weight=weight)
-        for index, weight in enumerate(weights)
+        SourceTable(path=own.write(folder / f"{index}.jsonl", -(-documents // len(weights))), weight=weight)
+        for index, (own, weight) in enumerate(zip(writers, weights, strict=True))
     ]
     # Pairs and prompts are validated a step's worth at a time.
     rows = 2 * (batch if writer.shape else small.train.micro_batch * small.mesh.data_ranks) + 1

@@ -129,8 +129,8 @@ _TRUE_SIZES = _ONE_STEP._replace(steps=(_FULL_STEP,), meets_transformers=True)
 # A small model has the time for a resume and a second step.
 _WHOLE_MODEL = _TRUE_SIZES._replace(legs=[Leg(0, 1), Leg(1, 2)], steps=(_FULL_STEP, Step()), earlier_updates=300)
 _WITH_TRUE = {"heads": "with the true heads", "widths": "with the true widths", "all": "with the whole model"}
-# The second leg must find the first one's losses, and leave out its spike.
-_SPIKES = _ONE_STEP._replace(about="with spikes", legs=[Leg(0, 3), Leg(3, 4)], skip_spikes=-10.0)
+# The second leg must find the first one's losses, and leave out its spike. A loss may well fall by ten deviations.
+_SPIKES = _ONE_STEP._replace(about="with spikes", legs=[Leg(0, 3), Leg(3, 4)], skip_spikes=-1000.0)
 _SCRIPTED = _ONE_STEP._replace(about="with made-up validation losses", kind="scripted")
 _SAME_BITS = Plan(
     "for the same bits", LOOP.scale._replace(passes=3), [Leg(0, 2)], (_FULL_STEP, Step()), kind="same bits"

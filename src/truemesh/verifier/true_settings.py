@@ -85,7 +85,7 @@ def _faults_in_parameters(settings: Settings, source: ModelSource, model: Model)
     plain = replace(source, lora=None, freeze=()).build(Mesh())
     frozen = {name for name, each in plain.named_parameters() if not each.requires_grad}
     optim, lora, options = settings.optim, settings.lora, settings.optim_options
-    for name, entry in model.declared().items():
+    for name, entry in (declared := model.declared()).items():
         names, is_trained = [each for each, _, _ in entry.holders], model.get_parameter(name).requires_grad
         is_chosen = (
             not lora.rank or is_adapter(name) or is_mtp(name) or name == SCORE_WEIGHT or _is_in(names, lora.full)
@@ -97,6 +97,9 @@ def _faults_in_parameters(settings: Settings, source: ModelSource, model: Model)
         is_dense_adapter = name.endswith(".lora_A") and len(entry.declaration.shape) == 2
         if is_dense_adapter and lora.targets and not _is_in(names, lora.targets):
             yield f"{name} adapts what lora.targets does not name."
+        adapted = declared.get(name.removesuffix("lora_B") + "weight") if name.endswith(".lora_B") else None
+        if optim.kind == "muon" and adapted and adapted.declaration.parts != entry.declaration.parts:
+            yield f"Muon does not split {name} into the parts of the projection that it adapts."
         own = next((group for group in optim.groups if _matches(names, [group.match])), None)
         lr = optim.lr if own is None or own.lr is None else own.lr
         decay = optim.weight_decay * (len(entry.declaration.shape) > 1)
