@@ -59,7 +59,6 @@ from truemesh.run.recipe import MeshTable
 from truemesh.run.resolving import resolve_any_batch
 from truemesh.run.saves import Saves
 from truemesh.run.setup import Setup
-from truemesh.run.skipping import Skipping
 from truemesh.run.tasks import reference
 from truemesh.run.tasks.distill import Distill
 from truemesh.run.tasks.grpo import Grpo
@@ -280,7 +279,7 @@ def a_spike_widens_the_bound(monkeypatch):
             own.losses.append(line["loss"])
         return real(own, line)
 
-    instead(monkeypatch, Skipping, "count", count)
+    instead(monkeypatch, skipping.Skipping, "count", count)
 
 
 def only_the_first_source_has_images(monkeypatch):

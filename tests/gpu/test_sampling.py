@@ -48,7 +48,7 @@ def test_log_probabilities(is_simulated, record_property, family, layout):
         assert (got - other).norm() < ROUNDING * right.norm()
 
 
-def _with_and_without_graphs(worker):
+def _with_and_without_graphs(plain_stretch, worker):
     """Long enough for a second stretch, with fewer sequences, whose keys have outgrown their first room."""
     run = partial(sample, worker.engine, documents_of(PROMPTS), 2, Sampling(14, 0.9, 1.0, 0, ends=range(12)))
     recordings, record = [], devices.recorded
@@ -57,7 +57,8 @@ def _with_and_without_graphs(worker):
         patch.setattr(setting, "_GPU_STRETCH", 4)
         patch.setattr(devices, "recorded", lambda work: recordings.append(work) or record(work))
         replayed = run()
-        patch.setattr(setting, "_GPU_STRETCH", 1)
+        patch.setattr(setting, "_GPU_STRETCH", plain_stretch)
+        patch.setattr(devices, "recorded", lambda work: work)
         return replayed, run(), len(recordings)
 
 
@@ -75,23 +76,11 @@ def test_replayed_steps_give_the_same_samples(tmp_path, family, layout):
     (tmp_path / "config.json").write_text(json.dumps(config))
     keys = {"train.device": "cuda", "train.dtype": "float64", "train.compile": "none", "model.tokenizer": "bytes"}
     with engine_on(str(tmp_path), **keys | mesh_keys(layout)) as engine:
-        replayed, plain, recordings = on_ranks(engine, _with_and_without_graphs)[0]
+        replayed, plain, recordings = on_ranks(engine, partial(_with_and_without_graphs, 1))[0]
     assert recordings >= 3
     assert len({len(each.ids) for group in plain for each in group}) > 2
     assert [each.ids for group in replayed for each in group] == [each.ids for group in plain for each in group]
     torch.testing.assert_close(logprobs_of(replayed), logprobs_of(plain), rtol=0, atol=1e-9)
-
-
-def _replayed_and_launched(worker):
-    """In the same stretches, so that bfloat16 rounds alike."""
-    run = partial(sample, worker.engine, documents_of(PROMPTS), 2, Sampling(14, 0.9, 1.0, 0, ends=range(12)))
-    recordings, record = [], devices.recorded
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(setting, "_GPU_STRETCH", 4)
-        patch.setattr(devices, "recorded", lambda work: recordings.append(work) or record(work))
-        replayed = run()
-        patch.setattr(devices, "recorded", lambda work: work)
-        return replayed, run(), len(recordings)
 
 
 @pytest.mark.slow
@@ -99,7 +88,8 @@ def _replayed_and_launched(worker):
 def test_replayed_experts_give_the_same_samples(gpu, family):
     keys = {"train.device": "cuda", "train.dtype": "bfloat16", "train.compile": "none"}
     with engine_on(f"{family}-tiny", **keys) as engine:
-        replayed, launched, recordings = on_ranks(engine, _replayed_and_launched)[0]
+        # In the same stretches, so that bfloat16 rounds alike.
+        replayed, launched, recordings = on_ranks(engine, partial(_with_and_without_graphs, 4))[0]
     assert (recordings >= 3) == has_fused_kernel(gpu, torch.bfloat16)
     assert [each.ids for group in replayed for each in group] == [each.ids for group in launched for each in group]
     torch.testing.assert_close(logprobs_of(replayed), logprobs_of(launched), rtol=0, atol=1e-9)

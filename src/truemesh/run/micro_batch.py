@@ -38,8 +38,9 @@ def _pass_tokens(settings: Settings, model: Model, memory: float) -> int:
     flops = model.training_flops_per_token(settings.data.seq_len) / max(1, len(blocks)) / mesh.tp
     # As if no weight were sharded: the weight, its gradient, two moments, and room for the layers' own copies.
     room = _SHARE * memory - weight_bytes(model, settings.options.frozen_dtype or dtype, dtype, copies=5) / mesh.tp
+    bytes_of_a_token = _kept_features(model) * dtype.itemsize
     for more in _PASS_TOKENS[1:]:
-        if tokens * flops < _ENOUGH_FLOPS and more * _kept_features(model) * dtype.itemsize <= room:
+        if tokens * flops < _ENOUGH_FLOPS and more * bytes_of_a_token <= room:
             tokens = more
     return tokens
 
