@@ -53,13 +53,14 @@ from truemesh.parallel.graph import Gathered
 from truemesh.parallel.metrics import Metrics
 from truemesh.parallel.repeatable import UnitSeeds
 from truemesh.run import data, eval_job, evaluation, loop, skipping, stopping
+from truemesh.run import lora as run_lora
 from truemesh.run import mixture as run_mixture
 from truemesh.run.folder import read_lines
 from truemesh.run.recipe import MeshTable
 from truemesh.run.resolving import resolve_any_batch
 from truemesh.run.saves import Saves
 from truemesh.run.setup import Setup
-from truemesh.run.tasks import reference
+from truemesh.run.tasks import reference, rewards
 from truemesh.run.tasks.distill import Distill
 from truemesh.run.tasks.grpo import Grpo
 from truemesh.run.tasks.kto import Kto
@@ -297,6 +298,34 @@ def an_adapter_has_no_parts(monkeypatch):
         real(layer, name, () if name == "lora_B" else parts)
 
     instead(monkeypatch, Linear, "declare_parts", declare_parts)
+
+
+def a_cut_sample_loses_its_last_token(monkeypatch):
+    def line(real, own, prompt, drawn):
+        return real(own, prompt, drawn._replace(is_finished=True)) | {"finished": drawn.is_finished}
+
+    instead(monkeypatch, Rollouts, "_line", line)
+
+
+def rewards_get_the_next_rows_columns(monkeypatch):
+    instead(monkeypatch, Judging, "judge", lambda real, own, lines, rows: real(own, lines, [*rows[1:], rows[0]]))
+
+
+def scores_come_in_reverse(monkeypatch):
+    instead(monkeypatch, rewards, "_scores_of", lambda real, *given: real(*given)[::-1])
+
+
+def the_sampler_keeps_a_rounded_convolution(monkeypatch):
+    kept = {}
+
+    def convolve(real, own, layer, x, weight, places):
+        return real(own, layer, x, kept.setdefault(layer, weight) if x.dtype == torch.bfloat16 else weight, places)
+
+    instead(monkeypatch, cache.Decode, "convolve", convolve)
+
+
+def a_named_token_is_left_out(monkeypatch):
+    instead(monkeypatch, run_lora, "_tokens", lambda real, *given: real(*given)[:1])
 
 
 def a_chunk_forgets_all_but_the_last_tokens(monkeypatch):
@@ -852,6 +881,15 @@ SLOW_FAULTS = [
         GRPO | {"model.name": "qwen3-next-tiny"},
         "sampler's log-prob",
     ),
+    (a_cut_sample_loses_its_last_token, GRPO | {"model.tokenizer": "bytes"}, "not given the text of all"),
+    (rewards_get_the_next_rows_columns, GRPO, "the columns of its own row"),
+    (scores_come_in_reverse, GRPO, "the score of another"),
+    (
+        the_sampler_keeps_a_rounded_convolution,
+        GRPO | {"model.name": "qwen3-next-tiny", "train.dtype": "bfloat16"},
+        "In bfloat16: After an update, the model samples otherwise",
+    ),
+    (a_named_token_is_left_out, {"model.tokenizer": "bytes", "lora.rank": 2, "lora.tokens": ["#", "%"]}, "row of %"),
     (a_resume_forgets_the_mixtures_later_changes, {"data.train": MIXTURE}, "the mixture gives other rows"),
     (a_spike_widens_the_bound, FALLING_FAST | {"data.train": MIXTURE}, "With spikes: At step 4 .* spike"),
     (only_the_first_source_has_images, {"model.name": "qwen3-vl-tiny", "data.train": MIXTURE}, "is in the rows"),

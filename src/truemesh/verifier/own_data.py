@@ -17,6 +17,7 @@ from truemesh.data.packing import MOST_HELD_ROWS
 from truemesh.data.rows import AnyCorpus, Part, Rows
 from truemesh.data.token_files import TokenFile
 from truemesh.data.token_rows import TokenCorpus
+from truemesh.data.tokenizer_files import has_tokenizer, open_tokenizer_files
 from truemesh.errors import InputError, RunError, first_line
 from truemesh.models.family import has_tower
 from truemesh.models.source import ModelSource
@@ -26,6 +27,7 @@ from truemesh.run.job import Job
 from truemesh.run.settings import Settings
 from truemesh.verifier import thresholds
 from truemesh.verifier.gaps import NotCovered
+from truemesh.verifier.own_text import faults_in_text
 
 # What a few seconds allow. A row that names images costs far more than its bytes.
 _MOST_BYTES, _MOST_BYTES_WITH_IMAGES, _MOST_TOKENS, _MOST_ROWS = 1 << 21, 1 << 17, 1 << 22, 1 << 13
@@ -45,7 +47,9 @@ def fault_in_data(settings: Settings, source: ModelSource, cache: Path) -> str |
             corpora = training_corpora(settings, source)
             rows = training_rows(settings, corpora)
             held = None if settings.data.validation else validation_rows(settings, source, corpora)
-            return next(_faults(settings, rows, held), None)
+            return next(
+                itertools.chain(_faults_in_files(settings, source, corpora), _faults(settings, rows, held)), None
+            )
     except (InputError, RunError, OSError) as error:
         raise NotCovered(f"the recipe's data: {first_line(error).rstrip('.')}") from None
 
@@ -70,6 +74,18 @@ def _refuse_what_takes_long(settings: Settings, model: ModelSource) -> None:
     most = _MOST_BYTES_WITH_IMAGES if has_tower(model.config) else _MOST_BYTES
     if sum(file.size for source in sources for file in source.named_files() if not file.has_tokens) > most:
         raise InputError(f"it has more than {most >> 10:,} KiB to tokenise")
+
+
+def _faults_in_files(settings: Settings, source: ModelSource, corpora: list[AnyCorpus]) -> Iterator[str]:
+    cache = Path(settings.data.cache)
+    files = [file for each, is_trained in all_sources(settings.data) if is_trained for file in each.files(cache)]
+    of_rows = [corpus for corpus in corpora if not isinstance(corpus, TokenCorpus)]
+    read = {name for corpus in of_rows for name in corpus.files}
+    yield from (f"{file.name} is not read." for file in files if not (file.has_tokens or file.name in read))
+    if of_rows and has_tokenizer(source.files):
+        tokenizer = open_tokenizer_files(source.files)
+        for corpus in of_rows:
+            yield from faults_in_text(corpus, tokenizer, settings, files)
 
 
 def _faults(settings: Settings, rows: Rows, held: Rows | None) -> Iterator[str]:

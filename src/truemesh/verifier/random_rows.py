@@ -16,6 +16,8 @@ from truemesh.data.images import ImageFormat
 
 # In tokens. Its patches are more than a byte can count, and an image processor still takes its shape.
 _TALLEST = 190
+# A column of each prompt, by which a reward tells which row it is given.
+PROMPT_SUM = "prompt_sum"
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,8 @@ class RowWriter:
         if self.shape:
             chosen = self._tokens(draw, 1, room // 5)
             rejected = [*self._tokens(draw, 1, room // 6), *chosen, 0][-len(chosen) - 2 :]
-            answers: dict[str, Any] = {"prompts": {}, "labelled": {"completion_ids": chosen, "label": index % 2 == 0}}
+            answers: dict[str, Any] = {"labelled": {"completion_ids": chosen, "label": index % 2 == 0}}
+            answers["prompts"] = {PROMPT_SUM: sum(ids)}
             pair = {"chosen_ids": chosen, "rejected_ids": rejected}
             answers["scored"] = pair | {"margin": index % 3 / 2}
             row = {"prompt_ids": ids, **answers.get(self.shape, pair)}

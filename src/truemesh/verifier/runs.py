@@ -21,6 +21,7 @@ from truemesh.run.folder import RunFolder, read_lines
 from truemesh.run.job import Job
 from truemesh.run.loop import run_steps
 from truemesh.run.mixture import continued
+from truemesh.run.tasks.samples import SamplesTask
 from truemesh.spmd import Mesh
 from truemesh.verifier import dropout, exports, invariants, thresholds, watchers
 from truemesh.verifier.comparison import TOLERANCES, Comparison, Finding, numbers_in
@@ -103,6 +104,7 @@ def run_layout(trial: Trial, probed: int | None, folder: str) -> Outcome | None:
                 watchers.watching_the_teacher(watch.faults, trial.teachers_weights),
                 watchers.watching_evaluations(watch.dropout),
                 watchers.watching_the_seeds(watch.faults),
+                watchers.watching_the_rewards(watch.faults) if job.source.small else nullcontext(),
                 (watchers.watching_the_sampler if draws_once else watchers.watching_validations)(watch.faults),
             ):
                 _run_legs(job, mesh, watch)
@@ -244,6 +246,8 @@ def _read_back(job: Job, engine: WatchedEngine, watch: Watch) -> None:
             watch.faults += [f"A resume after step {step} does not give back all bits of {key}" for key in lost]
         if engine.has_only_known_layers and not job.has_examples:
             watch.faults += invariants.faults_after_update(engine, again, job.micro_batches(1, mesh))
+        if engine.has_only_known_layers and isinstance(job.new_task(), SamplesTask):
+            watch.faults += invariants.faults_in_samples_after_update(engine, again, job.rows)
         if mesh.rank == 0:
             frozen = (name for name, each in job.source.build(Mesh()).named_parameters() if not each.requires_grad)
             loaded = {name: trial.weights[name] for name in frozen if name in trial.weights}

@@ -8,6 +8,8 @@ from fnmatch import fnmatchcase
 
 import torch
 
+from truemesh.data.tokenizer import Tokenizer
+from truemesh.data.tokenizer_files import has_tokenizer
 from truemesh.engine import RankEngine
 from truemesh.layers.linear import WholeLinear
 from truemesh.layers.lora import is_adapter
@@ -18,6 +20,7 @@ from truemesh.layers.score import SCORE_WEIGHT
 from truemesh.models.custom import is_of_family
 from truemesh.models.source import ModelSource
 from truemesh.parallel.options import Options
+from truemesh.run.recipe import Recipe
 from truemesh.run.settings import Settings
 from truemesh.sampling import sampler
 from truemesh.sampling.drafts import Draft
@@ -43,6 +46,18 @@ def fault_in_settings(settings: Settings, source: ModelSource, model: Model) -> 
     if is_of_family(source.config):  # other code names its modules as it likes
         faults += _faults_in_parameters(settings, source, model)
     return faults[0] if faults else None
+
+
+def fault_in_token_rows(recipe: Recipe, source: ModelSource) -> str | None:
+    """Of the tokens that the recipe names. A model without a family trains its whole tables instead."""
+    if not (source.lora and is_of_family(source.config) and has_tokenizer(source.files)):
+        return None
+    tokenizer = Tokenizer(source.files).opened
+    for token in [*recipe.model.new_tokens, *(recipe.lora.tokens or ())]:
+        ids = {tokenizer.convert_tokens_to_ids(token), *tokenizer.encode(token, add_special_tokens=False)}
+        if ids.isdisjoint(source.lora.tokens):
+            return f"The row of {token} is not trained."
+    return None
 
 
 def _faults_in_schedule(settings: Settings) -> Iterator[str]:

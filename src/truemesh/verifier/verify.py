@@ -33,7 +33,7 @@ from truemesh.verifier.same_bits import run_alone, run_for_bits
 from truemesh.verifier.shrink import changes, small_source
 from truemesh.verifier.stopping import run_scripted
 from truemesh.verifier.trials import LOOP, Kind, Trial, full_trial, small_trials
-from truemesh.verifier.true_settings import fault_in_settings
+from truemesh.verifier.true_settings import fault_in_settings, fault_in_token_rows
 from truemesh.verifier.true_weights import fault_in_exported_adapter, fault_in_reading
 from truemesh.verifier.weight_files import fault_in_slices, is_at_hand, pretrained_models
 
@@ -101,6 +101,7 @@ def verify(
         for each in with_files:
             difference = difference or _of_layout(fault_in_slices(each))
         difference = difference or _by_itself(fault_in_settings(settings, source, model))
+        difference = difference or _by_itself(fault_in_token_rows(recipe, source))
         difference = difference or _by_itself(fault_in_tokenising(first.job, Path(name, "in parts")))
         left = [runner.not_compared]
         checks: list[Callable[[], str | None]] = [partial(fault_in_reading, each) for each in with_files]

@@ -2,21 +2,26 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
+from truemesh.data.examples import Example
 from truemesh.engine import RankEngine
 from truemesh.layers import head
+from truemesh.run.folder import Line
 from truemesh.run.job import Job
+from truemesh.run.tasks import rewards
 from truemesh.run.tasks.distill import Distill
 from truemesh.run.tasks.rollouts import Rollouts
 from truemesh.sampling import sampler
-from truemesh.sampling.drafts import Draft
+from truemesh.sampling.drafts import Draft, Sample
 from truemesh.spmd import I, S, redistribute
 from truemesh.verifier.dropout import Dropout
+from truemesh.verifier.random_rows import PROMPT_SUM
 
 
 def _add_once(faults: list[str], fault: str) -> None:
@@ -103,6 +108,35 @@ def watching_the_sampler(faults: list[str]) -> Iterator[None]:
     with patch.object(sampler, "next_uniform", noted):
         yield
     faults += ["The sampler draws two tokens with the same random number"] * (len({*drawn}) < len(drawn))
+
+
+@contextmanager
+def watching_the_rewards(faults: list[str]) -> Iterator[None]:
+    """Those of a miniature, which depend on a sample's ids alone."""
+    plainly, call, given = Rollouts._judged, rewards._call, dict[str, list[Any]]()
+
+    def noted(function: Callable[..., Any], columns: Mapping[str, list[Any]]) -> Any:
+        given.update(columns)
+        return call(function, columns)
+
+    def judged(rollouts: Rollouts, samples: list[tuple[Example, Sample]]) -> list[Line]:
+        lines, first = plainly(rollouts, samples), rollouts.judging.rewards[0]
+        for at, ((prompt, drawn), line) in enumerate(zip(samples, lines, strict=True)):
+            asked = prompt.documents[0].tokens.tolist()
+            if given["completion_ids"][at] != drawn.ids or given[PROMPT_SUM][at] != sum(asked):
+                _add_once(faults, "A reward is not given a sample's ids beside the columns of its own row")
+            (score,), (weight, *others) = first.find()([drawn.ids]), rollouts.judging.weights
+            if line["rewards"][first.name] != score if others else line["reward"] != weight * score:
+                _add_once(faults, "A sample gets the score of another")
+            if rollouts.tokenizer.exists:
+                decode = partial(rollouts.tokenizer.opened.decode, skip_special_tokens=True)
+                written, text = drawn.ids[: -1 if drawn.is_finished else None], given["completions"][at]
+                if text != decode(written) and decode(asked) + text != decode(asked + written):
+                    _add_once(faults, "A reward is not given the text of all of a sample but its end token")
+        return lines
+
+    with patch.object(Rollouts, "_judged", judged), patch.object(rewards, "_call", noted):
+        yield
 
 
 @contextmanager
