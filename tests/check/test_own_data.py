@@ -8,6 +8,7 @@ import pytest
 from tests.check.test_verify import instead
 from tests.data.megatron import write_megatron
 from truemesh.data import mixture, packing, token_rows
+from truemesh.data.rows import Rows
 from truemesh.run import data
 from truemesh.run.recipe_file import read_recipe
 from truemesh.run.resolving import resolve_any_batch
@@ -75,6 +76,16 @@ def test_epochs_reach_their_last_rows(files, tmp_path, monkeypatch):
     assert fault_in_data(settings, source, tmp_path) is None
     instead(monkeypatch, type(settings), "steps_for", lambda real, *given: real(*given) - 1)
     assert "train.epochs = 1.5 asks for" in fault_in_data(settings, source, tmp_path)
+
+
+def test_an_epoch_has_the_sources_that_come_in_later(files, tmp_path, monkeypatch):
+    weights = {"flat": 1, "ids": {"0": 0, "2": 1}, "endless": 0}
+    train = [{"path": files[kind], "weight": weight} for kind, weight in weights.items()]
+    keys = {"model.name": "llama-tiny", "data.seq_len": 32, "data.train": train, "train.epochs": 1}
+    settings, source, _ = resolve_any_batch(read_recipe(None, keys))
+    assert fault_in_data(settings, source, tmp_path) is None
+    monkeypatch.setattr(Rows, "__len__", lambda rows: len(rows.parts[0]))
+    assert "train.epochs = 1 asks for" in fault_in_data(settings, source, tmp_path)
 
 
 def test_epochs_in_one_order(files, tmp_path, monkeypatch):

@@ -300,6 +300,16 @@ def an_adapter_has_no_parts(monkeypatch):
     instead(monkeypatch, Linear, "declare_parts", declare_parts)
 
 
+def logits_are_kept_if_one_row_fits_a_chunk(monkeypatch):
+    def in_chunks(real, x, weight, rows, targets, goal, *rest, kept=None, **keys):
+        is_forward = not any(rest[1:]) and not keys
+        if is_forward and kept is None and x.shape[1] <= goal.head.chunk:
+            kept = []
+        return real(x, weight, rows, targets, goal, *rest, kept=kept, **keys)
+
+    instead(monkeypatch, head, "_in_chunks", in_chunks)
+
+
 def a_cut_sample_loses_its_last_token(monkeypatch):
     def line(real, own, prompt, drawn):
         return real(own, prompt, drawn._replace(is_finished=True)) | {"finished": drawn.is_finished}
@@ -883,6 +893,7 @@ SLOW_FAULTS = [
     ),
     (a_cut_sample_loses_its_last_token, GRPO | {"model.tokenizer": "bytes"}, "not given the text of all"),
     (rewards_get_the_next_rows_columns, GRPO, "the columns of its own row"),
+    (logits_are_kept_if_one_row_fits_a_chunk, {"task": "dpo", "train.micro_batch": 2}, "step 5"),
     (scores_come_in_reverse, GRPO, "the score of another"),
     (
         the_sampler_keeps_a_rounded_convolution,

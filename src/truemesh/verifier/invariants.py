@@ -19,7 +19,8 @@ from truemesh.engine import RankEngine
 from truemesh.layers.model import Model, reads_images
 from truemesh.parallel.shard import Piece
 from truemesh.run.job import Job
-from truemesh.sampling import Sampling, sample
+from truemesh.sampling import Sampling, sample, sampler
+from truemesh.sampling.choice import next_uniform
 from truemesh.spmd import Mesh
 from truemesh.verifier.comparison import TOLERANCES
 from truemesh.verifier.random_weights import router_weights
@@ -51,7 +52,8 @@ def faults_after_update(engine: RankEngine, resumed: RankEngine, batches: Sequen
 def faults_in_samples_after_update(engine: RankEngine, resumed: RankEngine, prompts: Rows) -> list[str]:
     """As `faults_after_update`. Stale weights move a sample by less than the dtype's tolerance."""
     asked, form = prompts.examples(range(1))[0].documents, prompts.parts[0].corpus.image_format
-    own, fresh = (sample(each, asked, 2, Sampling(4, 1.0, 1.0, 0), form)[0] for each in (engine, resumed))
+    with patch.object(sampler, "next_uniform", next_uniform):  # unwatched, since both draw the same numbers
+        own, fresh = (sample(each, asked, 2, Sampling(4, 1.0, 1.0, 0), form)[0] for each in (engine, resumed))
     is_alike = all(torch.allclose(one.logprobs, other.logprobs, 1e-6) for one, other in zip(own, fresh, strict=True))
     return (
         [] if is_alike else ["After an update, the model samples otherwise than one that is resumed with its weights"]

@@ -90,7 +90,10 @@ def _faults_in_files(settings: Settings, source: ModelSource, corpora: list[AnyC
 
 def _faults(settings: Settings, rows: Rows, held: Rows | None) -> Iterator[str]:
     if epochs := settings.train.epochs:
-        taken, due = settings.rows_before(settings.steps_for(len(rows))), math.ceil(round(epochs * len(rows), 6))
+        entries = settings.data.train
+        weights = [max(entry.weights.values()) for entry in entries] if entries[0].weights else [1.0] * len(rows.parts)
+        size = sum(len(part) for part, weight in zip(rows.parts, weights, strict=True) if weight)
+        taken, due = settings.rows_before(settings.steps_for(len(rows))), math.ceil(round(epochs * size, 6))
         if not due <= taken < max(1, due) + settings.train.batch:
             yield f"The run takes {taken:,} rows, and train.epochs = {epochs:g} asks for {due:,}."
     yield from _faults_in_shares(settings, rows)

@@ -31,7 +31,7 @@ from truemesh.verifier.plain_tasks import plain_tasks
 from truemesh.verifier.probe import Recording
 from truemesh.verifier.random_weights import drawing_rough
 from truemesh.verifier.reference import losses_as_trained, plain_job, reads_rows
-from truemesh.verifier.trials import Trial
+from truemesh.verifier.trials import Leg, Trial
 from truemesh.verifier.varied_rows import ending_groups_early
 from truemesh.verifier.watched import Watch, WatchedEngine
 
@@ -141,9 +141,8 @@ def _run_legs(job: Job, mesh: Mesh, watch: Watch) -> None:
             job = resumed(job, leg.start, mesh, is_new_length=leg is legs[-1])
         # They have no thresholds, and would take the place of the kernels whose thresholds are scaled.
         is_for_cpp = watch.trial.builds_kernels and (not leg.thresholds or watch.trial.dtype == "float32")
-        of_picks = thresholds.WITHOUT_PICKS if job.has_examples and leg.thresholds == thresholds.MOST else {}
         with (
-            thresholds.using(leg.thresholds, of_packing if leg.thresholds else {}, of_picks),
+            thresholds.using(leg.thresholds, of_packing if leg.thresholds else {}, _of_whole_rows(job, leg)),
             cpp.allowed() if is_for_cpp else nullcontext(),
             _holding_back_the_writer(),
             watchers.watching_the_head(watch.faults) if leg.start else nullcontext(),
@@ -152,6 +151,14 @@ def _run_legs(job: Job, mesh: Mesh, watch: Watch) -> None:
         if probed and probed <= leg.stop:
             return
     _read_back(job, engine, watch)
+
+
+def _of_whole_rows(job: Job, leg: Leg) -> thresholds.Thresholds:
+    """For the leg in which the head is given all tokens of its rows."""
+    if leg.thresholds != (thresholds.MOST if job.has_examples else thresholds.SOME):
+        return {}
+    of_chunks = thresholds.OF_SEVERAL_ROWS if job.settings.train.micro_batch > 1 else {}
+    return {**of_chunks, **(thresholds.WITHOUT_PICKS if job.has_examples else {})}
 
 
 def in_folder(job: Job, trial: Trial, name: str) -> Job:

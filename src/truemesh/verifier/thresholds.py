@@ -60,6 +60,8 @@ NONE: Thresholds = dict.fromkeys(
 OF_PACKING: Thresholds = {"run.dealing._CPU_ROW": 12}
 # Made-up answers are short, and would otherwise always be picked out of their rows.
 WITHOUT_PICKS: Thresholds = {"batch.FEW_TARGETS": 0}
+# A row fits in a chunk, and a micro-batch does not.
+OF_SEVERAL_ROWS: Thresholds = {"layers.head._CPU_CHUNK": 28}
 # For the files, which are opened once for both runs.
 OF_FILES: Thresholds = {"hf.tensors._SLAB_ROWS": 16}
 # For made-up rows, which are far below the true ones.
