@@ -123,6 +123,7 @@ LONG_ROWS = Plan(
     earlier_updates=300,
 )
 _ONE_STEP = Plan("", LOOP.scale._replace(layers=2, micro_batch=1, passes=1), [Leg(0, 1)], (Step(),))
+_TINY_DOCUMENTS = _ONE_STEP._replace(about="with documents of one token", steps=(Step("all", "one token", "all"),))
 # More than 16 bits can count. A vocabulary of up to so many tokens is little more than the other trials have.
 _LARGE_VOCABULARY, _SMALL_VOCABULARY = 70_000, 4096
 _TRUE_SIZES = _ONE_STEP._replace(steps=(_FULL_STEP,), meets_transformers=True)
@@ -224,6 +225,8 @@ def small_trials(settings: Settings, source: ModelSource, meshes: list[MeshTable
         yield trial(_MANY_LAYERS._replace(about=f"with {min(depth, DEEP)} layers"), mesh)
     if longest > 2 * LOOP.scale.tokens:
         yield trial(LONG_ROWS._replace(about=f"with rows of about {longest} tokens"))
+    if meshes[0].cp > 1 and settings.data.pack and not first.job.has_examples:
+        yield trial(_TINY_DOCUMENTS)
     vocabulary = min(text_of(source.config)["vocab_size"], _LARGE_VOCABULARY)
     if vocabulary > _SMALL_VOCABULARY and is_of_family(source.config):
         plan = _ONE_STEP._replace(about=f"with a vocabulary of {vocabulary:,}", meets_transformers=True)

@@ -21,8 +21,8 @@ class Step(NamedTuple):
     # "ragged" ones divide neither between the data ranks nor into micro-batches. The others are then empty.
     rows: Literal["all", "few", "ragged"] = "all"
     # Filled rows leave nothing to pack again, and short ones are packed into a few. Documents of equal length share
-    # their attention's tiles. The last two have no images.
-    length: Literal["as given", "filled", "short", "equal"] = "as given"
+    # their attention's tiles. Single tokens end at every edge of cp's chunks. The last three have no images.
+    length: Literal["as given", "filled", "short", "equal", "one token"] = "as given"
     targets: Literal["as given", "all", "few", "in one row", "none"] = "as given"
     is_whole: bool = False
 
@@ -43,8 +43,9 @@ class VariedRows(Rows):
             documents[-1] = documents[-1]._replace(tokens=tokens, targets=targets)
         elif documents and step.length != "as given":
             third = self.seq_len // 3
-            lengths = [third - index % 3] if step.length == "short" else [third, third, *[2] * (third // 2)]
-            lengths = lengths if self.packs else lengths[:1]
+            equal = [third, third, *[2] * (third // 2)]
+            kinds = {"short": [third - index % 3], "equal": equal, "one token": [1] * self.seq_len}
+            lengths = kinds[step.length][: None if self.packs else 1]
             documents = [self._made_up(documents[0], length, seed) for seed, length in enumerate(lengths)]
         is_that_row = index % self.batch == self._count(step) // 2
         kind = step.targets if step.targets != "in one row" else "all" if is_that_row else "none"

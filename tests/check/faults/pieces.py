@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from tests.check.faults.planting import after_building, before_first_norm, swap_axes, watched, wrap, wrap_move
 from tests.check.faults.table import CP, DP, TP, fault, moe_fault, twin
+from truemesh.kernels import tiles
 from truemesh.layers import (
     Batch,
     GatedMLP,
@@ -141,6 +142,14 @@ def attention_to_own_keys_alone():
         return real(q, k, v, places, Mesh().cp, **options)
 
     wrap(context, "attend_across", attend)
+
+
+@fault(CP, "verify", r"With documents of one token: .* the loss")
+def tiles_joined_across_a_seam():
+    def continues(real, previous, tile):
+        return previous.queries.length == tile.queries.length and previous.keys[1:] == tile.keys[1:]
+
+    wrap(tiles, "_continues", continues)
 
 
 @fault(CP, "verify", r"forward of model\.layers\.0\b")
