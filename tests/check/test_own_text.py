@@ -2,6 +2,7 @@
 
 import json
 
+import datasets
 import pytest
 
 from tests.check.test_verify import instead
@@ -12,6 +13,7 @@ from truemesh.data import chat, corpus, example_rows
 from truemesh.data.tokenizer import Tokenizer
 from truemesh.files import write_files
 from truemesh.models.source import find_model
+from truemesh.run import data
 from truemesh.run.recipe_file import read_recipe
 from truemesh.run.resolving import resolve_any_batch
 from truemesh.verifier.gaps import NotCovered
@@ -21,11 +23,14 @@ ASKED = [user("Ask?"), answer("An answer."), user(" Again,\n\nplease ")]
 ROWS = {
     "lm": [
         {"text": "Some  text, and é.\n", "id": 3},
-        {"text": " "},
+        {"input_ids": [5, 6, 7, 8, 9], "labels": [5, 6, -100, 8, 3]},
         {"text": "It ends itself<eos>"},
         {"messages": [*ASKED, answer(" A last one\n")]},
         {"messages": [{"role": "system", "content": "Rule."}, user("Ask?"), answer("\nYes")]},
         {"messages": [user("Ask?"), answer("Ans.", "Why.")]},
+        {"text": " "},
+        {"input_ids": [5]},
+        {"input_ids": [5, 6], "labels": [-100, -100]},
         {"prompt": "Ask?", "completion": " A reply"},
         {"prompt": ASKED, "completion": [answer("Reply")]},
     ],
@@ -88,6 +93,15 @@ def test_nor_are_rows_that_share_a_line(tmp_path):
     (path := tmp_path / "rows.json").write_text(json.dumps([{"text": "One"}, {"text": "Two"}]))
     recipe = read_recipe(None, {"model.name": "llama-tiny", "data.train": str(path)})
     assert fault_in_data(*resolve_any_batch(recipe)[:2], tmp_path / "cache") is None
+
+
+def test_validation_reads_its_own_split(tmp_path, monkeypatch):
+    splits = {name: datasets.Dataset.from_dict({"text": [f"For {name}"]}) for name in ("train", "test")}
+    datasets.DatasetDict(splits).save_to_disk(path := str(tmp_path / "splits"))
+    recipe = read_recipe(None, {"model.name": "llama-tiny", "data.train": path, "data.validation": path})
+    assert fault_in_data(*resolve_any_batch(recipe)[:2], tmp_path / "cache") is None
+    instead(monkeypatch, data, "_open", lambda real, *given: real(*given[:3]))
+    assert "/test/" in fault_in_data(*resolve_any_batch(recipe)[:2], tmp_path / "cache")
 
 
 def no_end_token(monkeypatch):

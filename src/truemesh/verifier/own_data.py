@@ -15,6 +15,7 @@ from truemesh.data.example_corpus import ExampleCorpus
 from truemesh.data.mixture import ROUND
 from truemesh.data.packing import MOST_HELD_ROWS
 from truemesh.data.rows import AnyCorpus, Part, Rows
+from truemesh.data.sources import DataSource
 from truemesh.data.token_files import TokenFile
 from truemesh.data.token_rows import TokenCorpus
 from truemesh.data.tokenizer_files import has_tokenizer, open_tokenizer_files
@@ -43,13 +44,7 @@ def fault_in_data(settings: Settings, source: ModelSource, cache: Path) -> str |
     settings = settings.changed("data", cache=str(cache))
     try:
         with console.capture():  # the run says what there is to say of it
-            _refuse_what_takes_long(settings, source)
-            corpora = training_corpora(settings, source)
-            rows = training_rows(settings, corpora)
-            held = None if settings.data.validation else validation_rows(settings, source, corpora)
-            return next(
-                itertools.chain(_faults_in_files(settings, source, corpora), _faults(settings, rows, held)), None
-            )
+            return next(_all_faults(settings, source), None)
     except (InputError, RunError, OSError) as error:
         raise NotCovered(f"the recipe's data: {first_line(error).rstrip('.')}") from None
 
@@ -67,8 +62,21 @@ def fault_in_tokenising(job: Job, cache: Path) -> str | None:
     return None
 
 
-def _refuse_what_takes_long(settings: Settings, model: ModelSource) -> None:
-    sources = [source for source, is_trained in all_sources(settings.data) if is_trained]
+def _all_faults(settings: Settings, model: ModelSource) -> Iterator[str]:
+    trained = [source for source, is_trained in all_sources(settings.data) if is_trained]
+    _refuse_what_takes_long(trained, model)
+    corpora = training_corpora(settings, model)
+    yield from _faults_in_files(settings, model, trained, corpora)
+    held = None if settings.data.validation else validation_rows(settings, model, corpora)
+    yield from _faults(settings, training_rows(settings, corpora), held)
+    if others := [source for source, is_trained in all_sources(settings.data) if not is_trained]:
+        _refuse_what_takes_long(others, model)
+        rows = validation_rows(settings, model)
+        assert rows
+        yield from _faults_in_files(settings, model, others, [part.corpus for part in rows.parts])
+
+
+def _refuse_what_takes_long(sources: list[DataSource], model: ModelSource) -> None:
     if others := [each.name for each in sources if each.is_data_set or is_url(each.path) or each.path == PYTHON_DOCS]:
         raise InputError(f"{others[0]} is no file on this machine")
     most = _MOST_BYTES_WITH_IMAGES if has_tower(model.config) else _MOST_BYTES
@@ -76,14 +84,15 @@ def _refuse_what_takes_long(settings: Settings, model: ModelSource) -> None:
         raise InputError(f"it has more than {most >> 10:,} KiB to tokenise")
 
 
-def _faults_in_files(settings: Settings, source: ModelSource, corpora: list[AnyCorpus]) -> Iterator[str]:
-    cache = Path(settings.data.cache)
-    files = [file for each, is_trained in all_sources(settings.data) if is_trained for file in each.files(cache)]
+def _faults_in_files(
+    settings: Settings, model: ModelSource, sources: list[DataSource], corpora: list[AnyCorpus]
+) -> Iterator[str]:
+    files = [file for source in sources for file in source.files(Path(settings.data.cache))]
     of_rows = [corpus for corpus in corpora if not isinstance(corpus, TokenCorpus)]
     read = {name for corpus in of_rows for name in corpus.files}
     yield from (f"{file.name} is not read." for file in files if not (file.has_tokens or file.name in read))
-    if of_rows and has_tokenizer(source.files):
-        tokenizer = open_tokenizer_files(source.files)
+    if of_rows and has_tokenizer(model.files):
+        tokenizer = open_tokenizer_files(model.files)
         for corpus in of_rows:
             yield from faults_in_text(corpus, tokenizer, settings, files)
 

@@ -84,9 +84,13 @@ def _first_turns(corpus: Corpus) -> dict[str, list[_Turn]]:
 
 
 def _turns_in(ids: list[int], labels: list[int]) -> list[_Turn]:
-    stretches = itertools.groupby(range(1, len(ids)), lambda at: labels[at] != NO_TARGET)
+    stretches = itertools.groupby(range(1, len(labels)), lambda at: labels[at] != NO_TARGET)
     places = [list(each) for is_learnt, each in stretches if is_learnt]
     return [_Turn(ids[: each[0]], [labels[at] for at in each]) for each in places] or [_Turn(ids, [])]
+
+
+def _are_lists(*values: Any) -> bool:
+    return all(isinstance(each, list) and each for each in values)
 
 
 @dataclass(frozen=True)
@@ -101,7 +105,9 @@ class _PlainReading:
             case None, ["text"]:
                 ids = [*self._prompt(self._text(row["text"])), self.tokenizer.eos_token_id]
                 return _turns_in(ids, ids)
-            case None, ["messages"] if isinstance(row["messages"], list) and len(row["messages"]) > 1:
+            case None, ["input_ids"] | ["input_ids", "labels"] if _are_lists(row["input_ids"], row.get("labels", [0])):
+                return _turns_in(row["input_ids"], row.get("labels") or row["input_ids"])
+            case None, ["messages"] if _are_lists(row["messages"]):
                 messages = self._messages(row["messages"], "assistant")
                 ends = range(2 + len(messages) % 2, len(messages) + 1, 2)
                 return [self._answered(messages[: end - 1], messages[end - 1 : end]) for end in ends]
@@ -129,7 +135,7 @@ class _PlainReading:
     def _answered(self, prompt: Any, answer: Any) -> _Turn:
         if isinstance(prompt, str):
             return _Turn(self._prompt(prompt), self._text(answer))
-        if not (isinstance(prompt, list) and isinstance(answer, list) and len(answer) == 1):
+        if not (_are_lists(prompt, answer) and len(answer) == 1):
             raise _NotPlain
         return _Turn(self._prompt(prompt), self._messages(prompt + answer, "assistant")[-1]["content"], is_chat=True)
 
