@@ -9,7 +9,7 @@ from tests.check.test_verify import instead
 from tests.data.chatting import answer, calling, tokenizer_files, trl_template, user
 from tests.data.test_chat import TEMPLATES
 from tests.data.test_published_templates import cases
-from truemesh.data import chat, corpus, example_rows
+from truemesh.data import chat, corpus, example_corpus, example_rows
 from truemesh.data.tokenizer import Tokenizer
 from truemesh.files import write_files
 from truemesh.models.source import find_model
@@ -41,6 +41,7 @@ ROWS = {
     ],
     "kto": [
         {"prompt": "Ask?", "completion": "Good", "label": True},
+        {"prompt": "Ask?", "completion": "Poor", "label": "false"},
         {"prompt": ASKED, "chosen": [answer("Good")], "rejected": [answer("Bad")]},
     ],
     "grpo": [{"prompt": "Ask?", "answer": "4"}, {"prompt": ASKED, "answer": "5"}],
@@ -128,6 +129,14 @@ def the_templates_arguments_are_lost(monkeypatch):
     instead(monkeypatch, chat, "ChatTemplate", lambda real, opened, tools, _, stops: real(opened, tools, {}, stops))
 
 
+def any_label_in_words_is_good(monkeypatch):
+    monkeypatch.setattr(example_rows, "_label", lambda value: float(bool(value["label"])))
+
+
+def a_prompt_trades_with_itself(monkeypatch):
+    instead(monkeypatch, example_corpus, "mismatched", lambda real, own, size: [real([each], size)[0] for each in own])
+
+
 def a_file_is_not_read(monkeypatch):
     instead(monkeypatch, corpus, "shards_of", lambda real, groups, how: real(groups[:1], how))
 
@@ -142,6 +151,8 @@ def a_file_is_not_read(monkeypatch):
         (prompts_are_learnt, "lm", "0.jsonl:4 does not have the tokens"),
         (the_sides_are_swapped, "dpo", "0.jsonl:1 are not its own text"),
         (the_templates_arguments_are_lost, "grpo", "0.jsonl:2 does not have the tokens"),
+        (any_label_in_words_is_good, "kto", "0.jsonl:2 has the wrong label"),
+        (a_prompt_trades_with_itself, "kto", "is not given the answer to another"),
         (a_file_is_not_read, "lm", "1.jsonl is not read"),
     ],
 )

@@ -26,7 +26,7 @@ from truemesh.checkpoint import saving
 from truemesh.checkpoint.pieces import PieceReader
 from truemesh.checkpoint.saving import Saver
 from truemesh.checkpoint.state import State
-from truemesh.data import collate, packing, patches, tokenising
+from truemesh.data import collate, images, packing, patches, tokenising
 from truemesh.data.mixture import Phase
 from truemesh.data.rows import Rows
 from truemesh.engine import RankEngine
@@ -40,6 +40,8 @@ from truemesh.layers import cache, head, linear, lora, picking, rope, router, sc
 from truemesh.layers.branched_block import BranchedBlock
 from truemesh.layers.linear import Linear
 from truemesh.layers.mtp import MtpLayer
+from truemesh.layers.parameter import Declaration
+from truemesh.layers.reporting import MtpLoss
 from truemesh.layers.router import Router
 from truemesh.layers.stacked import StackAdapter, StackedExperts
 from truemesh.models import gpt_oss
@@ -308,6 +310,31 @@ def logits_are_kept_if_one_row_fits_a_chunk(monkeypatch):
         return real(x, weight, rows, targets, goal, *rest, kept=kept, **keys)
 
     instead(monkeypatch, head, "_in_chunks", in_chunks)
+
+
+def depths_are_summed(monkeypatch):
+    instead(
+        monkeypatch, MtpLoss, "__init__", lambda real, own, mesh, depths, weight: real(own, mesh, depths, 2 * weight)
+    )
+
+
+def routers_share_too_small_a_weight(monkeypatch):
+    def start(real, own, *given, **keys):
+        real(own, *given, **keys)
+        for each in own.metrics.routers:
+            each.aux_weight /= 2
+
+    instead(monkeypatch, RankEngine, "__init__", start)
+
+
+def a_column_counts_as_a_matrix(monkeypatch):
+    real = Declaration.rows_of_parts.fget
+    rows = property(lambda own: own.shape[:1] if own.matrix and own.shape[1:] == (1,) else real(own))
+    monkeypatch.setattr(Declaration, "rows_of_parts", rows)
+
+
+def photographs_lie_on_their_side(monkeypatch):
+    monkeypatch.setattr(images.ImageOps, "exif_transpose", lambda image: image)
 
 
 def a_cut_sample_loses_its_last_token(monkeypatch):
@@ -894,6 +921,10 @@ SLOW_FAULTS = [
     (a_cut_sample_loses_its_last_token, GRPO | {"model.tokenizer": "bytes"}, "not given the text of all"),
     (rewards_get_the_next_rows_columns, GRPO, "the columns of its own row"),
     (logits_are_kept_if_one_row_fits_a_chunk, {"task": "dpo", "train.micro_batch": 2}, "step 5"),
+    (depths_are_summed, MTP, "step 1 .* the gradient"),
+    (routers_share_too_small_a_weight, {"model.name": "qwen3-moe-tiny", "moe.aux_loss": 0.1}, "step 1 .* the gradient"),
+    (a_column_counts_as_a_matrix, {"lora.rank": 1, "optim.kind": "muon"}, "only a vector"),
+    (photographs_lie_on_their_side, {"model.name": "qwen3-vl-tiny"}, "A turned image"),
     (scores_come_in_reverse, GRPO, "the score of another"),
     (
         the_sampler_keeps_a_rounded_convolution,

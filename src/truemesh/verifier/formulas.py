@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partialmethod
 from typing import Any
 from unittest.mock import patch
 
@@ -20,6 +21,7 @@ from truemesh.layers.linear import Linear
 from truemesh.layers.lora import Lora, is_adapter
 from truemesh.layers.model import Named
 from truemesh.layers.mtp import MtpLayer
+from truemesh.layers.reporting import MtpLoss
 from truemesh.layers.router import AUX_LOSS, Router
 from truemesh.layers.stacked import StackAdapter
 from truemesh.optim import gradients
@@ -29,17 +31,19 @@ from truemesh.optim.muon import Muon
 from truemesh.parallel.metrics import Metrics
 from truemesh.run import skipping
 from truemesh.run.folder import Line
+from truemesh.run.settings import Settings
 from truemesh.run.tasks.reference import Reference, is_base
 from truemesh.sampling import Sampling, sampler
 from truemesh.sampling.drafts import Draft
 
 
 @contextmanager
-def working_plainly(lora: Lora | None) -> Iterator[None]:
+def working_plainly(settings: Settings, lora: Lora | None) -> Iterator[None]:
     """A reference's log-probabilities are worked out anew each time, too."""
     states: dict[int, Tensor] = {}
     with (
-        _balancing_plainly(),
+        _balancing_plainly(settings.moe.aux_loss or 0.0),
+        patch.object(MtpLoss, "report", partialmethod(_report_depths, settings.model.mtp_weight)),
         patch.multiple(Batch, looking_ahead=_looking_ahead, shifted=_shifted),
         patch.object(MtpLayer, "forward", lambda *given: _predict_ahead(states, *given)),
         patch.object(AdamW, "step", _adamw_step),
@@ -162,9 +166,14 @@ def orthogonal(x: Tensor) -> Tensor:
 
 
 @contextmanager
-def _balancing_plainly() -> Iterator[None]:
+def _balancing_plainly(aux_loss: float) -> Iterator[None]:
     """Counts are kept under the router that made them, so that no key or order can give them to another."""
-    finish_step, counts = Metrics.finish_step, dict[Router, Tensor]()
+    divide_by, finish_step, counts = Metrics.divide_by, Metrics.finish_step, dict[Router, Tensor]()
+
+    def started(metrics: Metrics, *given: Any) -> None:
+        divide_by(metrics, *given)
+        for router in metrics.routers:
+            router.aux_weight = aux_loss / len(metrics.routers)
 
     def finished(metrics: Metrics, *totals: Tensor) -> Any:
         counts.update({router: metrics.totals.get(router, torch.zeros(router.experts)) for router in metrics.routers})
@@ -179,7 +188,7 @@ def _balancing_plainly() -> Iterator[None]:
 
     with (
         patch.object(Router, "_report", _report_load),
-        patch.object(Metrics, "finish_step", finished),
+        patch.multiple(Metrics, divide_by=started, finish_step=finished),
         patch.object(engine, "balance", balanced),
     ):
         yield
@@ -194,6 +203,13 @@ def _report_load(router: Router, scores: Tensor, choices: Tensor, is_real: Tenso
             term = router.experts * (counts * shares.sum(0)).sum() / tokens**2
             reports.add_sum(AUX_LOSS, term)
             reports.add_loss("rows", router.aux_weight * term)
+
+
+def _report_depths(
+    loss: MtpLoss, weight: float, totals: Sequence[Tensor], batch: Batch, real: Any = MtpLoss.report
+) -> None:
+    loss.loss_weight = weight / len(totals)
+    real(loss, totals, batch)
 
 
 def _looking_ahead(batch: Batch, depths: int) -> Batch:

@@ -12,6 +12,7 @@ from truemesh.batch import NO_TARGET
 from truemesh.console import console
 from truemesh.data.builtin import PYTHON_DOCS
 from truemesh.data.example_corpus import ExampleCorpus
+from truemesh.data.examples import Answer, targets_in
 from truemesh.data.mixture import ROUND
 from truemesh.data.packing import MOST_HELD_ROWS
 from truemesh.data.rows import AnyCorpus, Part, Rows
@@ -91,10 +92,30 @@ def _faults_in_files(
     of_rows = [corpus for corpus in corpora if not isinstance(corpus, TokenCorpus)]
     read = {name for corpus in of_rows for name in corpus.files}
     yield from (f"{file.name} is not read." for file in files if not (file.has_tokens or file.name in read))
+    for corpus in of_rows:
+        if isinstance(corpus, ExampleCorpus) and corpus.shape == "labelled":
+            yield from _faults_in_trading(corpus, max(2, settings.train.batch))
     if of_rows and has_tokenizer(model.files):
         tokenizer = open_tokenizer_files(model.files)
         for corpus in of_rows:
             yield from faults_in_text(corpus, tokenizer, settings, files)
+
+
+def _faults_in_trading(corpus: ExampleCorpus, size: int) -> Iterator[str]:
+    """KTO's reference point takes each of the first so many prompts with the answer to another."""
+    examples = [corpus.example(index) for index in range(min(size, corpus.documents))]
+
+    def split(answer: Answer) -> tuple[bytes, bytes]:
+        """The tokens of its prompt, and its targets."""
+        first = targets_in(document := answer[0])[0]
+        return document.tokens[: first + 1].tobytes(), document.targets[first:].tobytes()
+
+    own = [split(example.answers[0]) for example in examples]
+    for example, (prompt, _) in zip(examples, own, strict=True):
+        others, (asked, traded) = [answer for other, answer in own if other != prompt], split(example.answers[1])
+        # It may have been cut to fit.
+        if others and not (asked == prompt and any(answer.startswith(traded) for answer in others)):
+            yield f"The prompt of {example.where} is not given the answer to another, for KTO's reference point."
 
 
 def _faults(settings: Settings, rows: Rows, held: Rows | None) -> Iterator[str]:

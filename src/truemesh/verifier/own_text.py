@@ -30,6 +30,8 @@ class _Turn(NamedTuple):
     answer: list[int] | str
     # Whether a chat template may have written more around the text.
     is_chat: bool = False
+    # Whether it is a good answer, where answers are labelled.
+    label: bool | None = None
 
 
 class _NotPlain(Exception):
@@ -61,6 +63,8 @@ def faults_in_text(corpus: Corpus, tokenizer: Any, settings: Settings, files: Se
             is_cut = "cut_answer" in corpus.left_out and len(turn.prompt) + len(turn.answer) > data.seq_len
             if turn.prompt != expected.prompt:
                 yield f"The prompt of {where} does not have the tokens that transformers gives it."
+            elif turn.label != expected.label:
+                yield f"An answer of {where} has the wrong label."
             elif not (is_cut or reading.is_answer(turn.answer, expected)):
                 yield f"The targets of {where} are not its own text and one end token."
 
@@ -79,7 +83,9 @@ def _first_turns(corpus: Corpus) -> dict[str, list[_Turn]]:
     starts = range(corpus.documents) if isinstance(corpus, ExampleCorpus) else [0, *corpus.array("ends")[:-1].tolist()]
     for index, start in enumerate(starts[:_MOST_DOCUMENTS]):
         own = turns.setdefault(corpus.where(start), [])
-        own += (turn for ids, labels in corpus.labelled(index) for turn in _turns_in(ids, labels))
+        values = corpus.example(index).values if isinstance(corpus, ExampleCorpus) else {}
+        label = bool(values["label"][0]) if "label" in values else None
+        own += (turn._replace(label=label) for each in corpus.labelled(index) for turn in _turns_in(*each))
     return turns
 
 
@@ -114,10 +120,15 @@ class _PlainReading:
             case None, ["completion", "prompt"] if self.tokenizer.chat_template and isinstance(row["prompt"], str):
                 asked, answer = {"role": "user", "content": row["prompt"]}, {"role": "assistant"}
                 return [self._answered([asked], [answer | {"content": row["completion"]}])]
-            case (None, ["completion", "prompt"]) | ("labelled", ["completion", "label", "prompt"]):
+            case None, ["completion", "prompt"]:
                 return [self._answered(row["prompt"], row["completion"])]
+            case "labelled", ["completion", "label", "prompt"]:
+                is_good = str(row["label"]).strip().lower() in ("true", "1", "1.0")
+                return [self._answered(row["prompt"], row["completion"])._replace(label=is_good)]
             case "pairs" | "labelled", ["chosen", "prompt", "rejected"]:
-                return [self._answered(row["prompt"], row[side]) for side in ("chosen", "rejected")]
+                labels = {"chosen": True, "rejected": False} if shape == "labelled" else {}
+                sides = ("chosen", "rejected")
+                return [self._answered(row["prompt"], row[side])._replace(label=labels.get(side)) for side in sides]
             case "prompts", ["prompt"]:
                 return [_Turn(self._prompt(row["prompt"]), [])]
         raise _NotPlain

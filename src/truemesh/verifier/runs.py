@@ -60,7 +60,7 @@ def run_reference(trial: Trial, probed: int | None = None) -> Recording:
         as_both_runs_are(trial),
         watch.dropout.replaced(),
         thresholds.using(whole),
-        working_plainly(job.source.lora),
+        working_plainly(job.settings, job.source.lora),
         plain_tasks(job),
     ):
         engine, last = _engine(job, job.connect(), watch), probed or trial.compared_steps

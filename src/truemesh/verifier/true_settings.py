@@ -115,6 +115,8 @@ def _faults_in_parameters(settings: Settings, source: ModelSource, model: Model)
         adapted = declared.get(name.removesuffix("lora_B") + "weight") if name.endswith(".lora_B") else None
         if optim.kind == "muon" and adapted and adapted.declaration.parts != entry.declaration.parts:
             yield f"Muon does not split {name} into the parts of the projection that it adapts."
+        if optim.kind == "muon" and entry.declaration.rows_of_parts and min(entry.declaration.shape[-2:]) == 1:
+            yield f"Muon takes {name}, which is only a vector."
         own = next((group for group in optim.groups if _matches(names, [group.match])), None)
         lr = optim.lr if own is None or own.lr is None else own.lr
         decay = optim.weight_decay * (len(entry.declaration.shape) > 1)

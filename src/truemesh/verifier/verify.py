@@ -27,6 +27,7 @@ from truemesh.verifier.evaluating import fault_in_evaluation
 from truemesh.verifier.exports import fault_in_untrained
 from truemesh.verifier.meshes import USUAL_RANKS, small_meshes
 from truemesh.verifier.own_data import fault_in_data, fault_in_tokenising
+from truemesh.verifier.pixels import fault_in_pixels
 from truemesh.verifier.probe import first_parting
 from truemesh.verifier.runs import Outcome, differs_on_one_device, run_layout, run_reference
 from truemesh.verifier.same_bits import run_alone, run_for_bits
@@ -102,6 +103,7 @@ def verify(
             difference = difference or _of_layout(fault_in_slices(each))
         difference = difference or _by_itself(fault_in_settings(settings, source, model))
         difference = difference or _by_itself(fault_in_token_rows(recipe, source))
+        difference = difference or _by_itself(fault_in_pixels(source, settings.data.max_pixels, Path(name, "images")))
         difference = difference or _by_itself(fault_in_tokenising(first.job, Path(name, "in parts")))
         left = [runner.not_compared]
         checks: list[Callable[[], str | None]] = [partial(fault_in_reading, each) for each in with_files]
