@@ -88,6 +88,13 @@ def test_an_epoch_has_the_sources_that_come_in_later(files, tmp_path, monkeypatc
     assert "train.epochs = 1 asks for" in fault_in_data(settings, source, tmp_path)
 
 
+def test_sources_without_weights_give_each_row_once(files, tmp_path, monkeypatch):
+    train = [files["rows10"], files["ids"]]
+    assert fault(tmp_path, train, pack=False) is None
+    instead(monkeypatch, Rows, "of", lambda real, *parts: real(*parts, weights=[1] * len(parts)))
+    assert "each row of the sources once" in fault(tmp_path, train, pack=False)
+
+
 def test_epochs_in_one_order(files, tmp_path, monkeypatch):
     instead(monkeypatch, token_rows, "permuted", lambda real, index, count, seed, _: real(index, count, seed))
     assert "Two epochs" in fault(tmp_path, [files["flat"]])

@@ -45,6 +45,7 @@ from truemesh.layers.reporting import MtpLoss
 from truemesh.layers.router import Router
 from truemesh.layers.stacked import StackAdapter, StackedExperts
 from truemesh.models import gpt_oss
+from truemesh.models import source as model_source
 from truemesh.models.source import find_model
 from truemesh.optim import muon, newton_schulz
 from truemesh.optim.adamw import AdamW
@@ -335,6 +336,46 @@ def a_column_counts_as_a_matrix(monkeypatch):
 
 def photographs_lie_on_their_side(monkeypatch):
     monkeypatch.setattr(images.ImageOps, "exif_transpose", lambda image: image)
+
+
+def a_depths_loss_is_a_mean_over_tokens(monkeypatch):
+    def report(real, own, totals, batch):
+        real(own, totals, batch)
+        losses = batch.reports.losses
+        losses["tokens"] = sum(losses.pop(name) for name in own.counts)
+
+    instead(monkeypatch, MtpLoss, "report", report)
+
+
+def a_frozen_copy_packs_what_is_trained_in_full(monkeypatch):
+    def mark(real, model, declarations):
+        if not any(each.requires_grad for each in model.parameters()):
+            model.trained_in_full = set()
+        real(model, declarations)
+
+    instead(monkeypatch, model_source, "mark_packed", mark)
+
+
+def the_tower_is_adapted_unasked(monkeypatch):
+    monkeypatch.setattr(lora, "reads_images", lambda unit: False)
+
+
+def a_token_is_trained_twice(monkeypatch):
+    instead(monkeypatch, run_lora, "Lora", lambda real, *given: real(*given[:-1], 2 * given[-1]))
+
+
+def prompts_are_packed(monkeypatch):
+    instead(
+        monkeypatch, packing.Packing, "of", lambda real, corpus, length, _, *rest: real(corpus, length, True, *rest)
+    )
+
+
+def the_last_block_is_wrong_when_compiled(monkeypatch):
+    def compiled(real, forward, *given):
+        return real(lambda *inputs: 2 * forward(*inputs), *given)
+
+    instead(monkeypatch, blocks, "_compiled", compiled)
+    instead(monkeypatch, blocks, "compiled_units", lambda real, *given: real(*given)[-2:-1])
 
 
 def a_cut_sample_loses_its_last_token(monkeypatch):
@@ -925,6 +966,16 @@ SLOW_FAULTS = [
     (routers_share_too_small_a_weight, {"model.name": "qwen3-moe-tiny", "moe.aux_loss": 0.1}, "step 1 .* the gradient"),
     (a_column_counts_as_a_matrix, {"lora.rank": 1, "optim.kind": "muon"}, "only a vector"),
     (photographs_lie_on_their_side, {"model.name": "qwen3-vl-tiny"}, "A turned image"),
+    (a_depths_loss_is_a_mean_over_tokens, MTP, "step 1 .* the gradient"),
+    (
+        a_frozen_copy_packs_what_is_trained_in_full,
+        {"task": "dpo", "lora.rank": 2, "lora.base": "nf4", "lora.full": ["down_proj"]},
+        "is in the loss",
+    ),
+    (the_tower_is_adapted_unasked, {"model.name": "qwen3-vl-tiny", "lora.rank": 2}, "adapts a vision tower"),
+    (a_token_is_trained_twice, {"model.tokenizer": "bytes", "lora.rank": 2, "lora.tokens": ["#"]}, "two trained rows"),
+    (prompts_are_packed, GRPO, "several prompts"),
+    (the_last_block_is_wrong_when_compiled, {"train.compile": "blocks"}, "With all tokens as targets"),
     (scores_come_in_reverse, GRPO, "the score of another"),
     (
         the_sampler_keeps_a_rounded_convolution,

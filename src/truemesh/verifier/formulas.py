@@ -113,11 +113,11 @@ def _reference_sums(reference: Reference, examples: Sequence[Example]) -> list[n
 
 
 @contextmanager
-def _as_it_started(reference: Reference, real: Any = Reference._as_it_started) -> Iterator[RankEngine]:
-    """Adapters of zeros are none."""
+def _as_it_started(reference: Reference) -> Iterator[RankEngine]:
+    """Adapters of zeros are none. A copy is built as the policy is."""
     if not is_base(reference.job):
-        with real(reference) as copy:
-            yield copy
+        reference._copy = reference._copy or reference.job.build_engine(reference.engine.mesh)
+        yield reference._copy
         return
     own = [shard.tensor for name, shard in reference.engine.shards.items() if is_adapter(name)]
     kept = [each.clone() for each in own]
@@ -205,11 +205,12 @@ def _report_load(router: Router, scores: Tensor, choices: Tensor, is_real: Tenso
             reports.add_loss("rows", router.aux_weight * term)
 
 
-def _report_depths(
-    loss: MtpLoss, weight: float, totals: Sequence[Tensor], batch: Batch, real: Any = MtpLoss.report
-) -> None:
-    loss.loss_weight = weight / len(totals)
-    real(loss, totals, batch)
+def _report_depths(loss: MtpLoss, weight: float, totals: Sequence[Tensor], batch: Batch) -> None:
+    assert batch.reports is not None
+    for total, ahead, of_loss, of_targets in zip(totals, batch.ahead, loss.losses, loss.counts, strict=True):
+        batch.reports.add_sum(of_loss, total)
+        batch.reports.add_sum(of_targets, (ahead.targets != NO_TARGET).sum())
+        batch.reports.add_loss(of_targets, weight / len(totals) * total)
 
 
 def _looking_ahead(batch: Batch, depths: int) -> Batch:

@@ -126,6 +126,12 @@ def faults_in_order(rows: Rows, count: int, is_shuffled: bool) -> list[str]:
     return []
 
 
+def faults_in_prompts(rows: Rows) -> list[str]:
+    """A step has train.batch of them."""
+    of_prompts = [part for part in rows.parts if getattr(part.corpus, "shape", None) == "prompts"]
+    return ["A row has several prompts to sample from"] * any(len(each) < each.corpus.documents for each in of_prompts)
+
+
 def faults_in_images(rows: Rows) -> list[str]:
     """Each image token is given its own part of its image, also where a row starts or ends inside one."""
     if not (form := rows.parts[0].corpus.image_format):

@@ -168,6 +168,8 @@ def _faults_in_shares(settings: Settings, rows: Rows) -> Iterator[str]:
     """At the run's last step."""
     entries, last = settings.data.train, settings.steps_for(len(rows))
     if not entries[0].weights:
+        if [*rows.given(len(rows))] != [*map(len, rows.parts)]:
+            yield "An epoch does not have each row of the sources once."
         return
     changes = sorted({step for entry in entries for step in entry.weights if step < last})
     weights, due = np.zeros(len(entries)), np.zeros(len(entries))

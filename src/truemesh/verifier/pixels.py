@@ -40,5 +40,7 @@ def _write_images(folder: Path, side: int) -> dict[str, np.ndarray]:
     Image.fromarray(colours).save(folder / "turned.png", exif=turned)
     Image.fromarray(grey.astype(np.uint16) * 257).save(folder / "16-bit.png")
     Image.fromarray(np.dstack([colours, is_opaque * np.uint8(255)])).save(folder / "transparent.png")
-    on_white = np.where(is_opaque, colours, np.uint8(255))
-    return {"plain": colours, "turned": np.rot90(colours, -1), "16-bit": np.dstack([grey] * 3), "transparent": on_white}
+    Image.fromarray(np.dstack([grey, is_opaque * np.uint8(255)])).save(folder / "transparent grey.png")
+    shown = {"plain": colours, "turned": np.rot90(colours, -1), "16-bit": np.dstack([grey] * 3)}
+    on_white = [np.where(is_opaque, shown[kind], np.uint8(255)) for kind in ("plain", "16-bit")]
+    return shown | {"transparent": on_white[0], "transparent grey": on_white[1]}

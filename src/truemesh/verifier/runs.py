@@ -90,7 +90,7 @@ def differs_on_one_device(trial: Trial, first: Finding) -> bool:
 def run_layout(trial: Trial, probed: int | None, folder: str) -> Outcome | None:
     """On each rank, up to the first step that differs. The first rank has the outcome."""
     # A probe compares activations token by token.
-    job = in_folder(replace(trial.job, takes_shortcuts=not probed), trial, folder)
+    job = in_folder(replace(trial.job, takes_shortcuts=trial.plan.takes_shortcuts and not probed), trial, folder)
     mesh = job.connect()
     comparison = Comparison(trial.folder, False, mesh.rank, TOLERANCES[trial.dtype])
     watch = Watch(trial, comparison, probed)
@@ -241,7 +241,7 @@ def _read_back(job: Job, engine: WatchedEngine, watch: Watch) -> None:
     if trial.plan.goes_to_the_end and job.source.small and mesh.rank == 0:
         count = job.settings.rows_before(trial.steps) + _ROWS_AHEAD
         watch.faults += invariants.faults_in_order(job.rows, count, job.settings.data.shuffle)
-        watch.faults += [] if job.has_examples else invariants.faults_in_images(job.rows)
+        watch.faults += (invariants.faults_in_prompts if job.has_examples else invariants.faults_in_images)(job.rows)
     watch.faults += invariants.faults_in_seeding(engine) if watch.dropout.draws else []
     if job.has_examples and watch.dropout.draws:
         watch.faults.append("Dropout is on, in a task that compares log-probabilities")

@@ -63,8 +63,9 @@ class Plan(NamedTuple):
     dtype: str = "float64"
     # Whether it validates, and its last checkpoint is then read on another mesh and exported.
     goes_to_the_end: bool = False
-    # Tracing the graphs takes longer than all else, so only the first trial does.
+    # Tracing the graphs takes longer than all else, so few trials do.
     compiles: bool = False
+    takes_shortcuts: bool = True
     # Whether it is also exported in bfloat16.
     exports_rounded: bool = False
     # In standard deviations. A large negative number makes a spike of every step that has two before it.
@@ -124,6 +125,10 @@ LONG_ROWS = Plan(
 )
 _ONE_STEP = Plan("", LOOP.scale._replace(layers=2, micro_batch=1, passes=1), [Leg(0, 1)], (Step(),))
 _TINY_DOCUMENTS = _ONE_STEP._replace(about="with documents of one token", steps=(Step("all", "one token", "all"),))
+# Made-up documents have few targets, so a run that picks them out always or never would only be met picking.
+_WITHOUT_PICKS = _ONE_STEP._replace(
+    about="with all tokens as targets", steps=(_FULL_STEP,), compiles=True, takes_shortcuts=False
+)
 # More than 16 bits can count. A vocabulary of up to so many tokens is little more than the other trials have.
 _LARGE_VOCABULARY, _SMALL_VOCABULARY = 70_000, 4096
 _TRUE_SIZES = _ONE_STEP._replace(steps=(_FULL_STEP,), meets_transformers=True)
@@ -227,6 +232,8 @@ def small_trials(settings: Settings, source: ModelSource, meshes: list[MeshTable
         yield trial(LONG_ROWS._replace(about=f"with rows of about {longest} tokens"))
     if meshes[0].cp > 1 and settings.data.pack and not first.job.has_examples:
         yield trial(_TINY_DOCUMENTS)
+    if first.job.picking == "always" and not first.job.has_examples:
+        yield trial(_WITHOUT_PICKS)
     vocabulary = min(text_of(source.config)["vocab_size"], _LARGE_VOCABULARY)
     if vocabulary > _SMALL_VOCABULARY and is_of_family(source.config):
         plan = _ONE_STEP._replace(about=f"with a vocabulary of {vocabulary:,}", meets_transformers=True)

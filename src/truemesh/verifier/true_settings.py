@@ -13,7 +13,7 @@ from truemesh.data.tokenizer_files import has_tokenizer
 from truemesh.engine import RankEngine
 from truemesh.layers.linear import WholeLinear
 from truemesh.layers.lora import is_adapter
-from truemesh.layers.model import Model
+from truemesh.layers.model import Model, reads_images
 from truemesh.layers.mtp import is_mtp
 from truemesh.layers.parameter import constant
 from truemesh.layers.score import SCORE_WEIGHT
@@ -52,6 +52,8 @@ def fault_in_token_rows(recipe: Recipe, source: ModelSource) -> str | None:
     """Of the tokens that the recipe names. A model without a family trains its whole tables instead."""
     if not (source.lora and is_of_family(source.config) and has_tokenizer(source.files)):
         return None
+    if len({*source.lora.tokens}) < len(source.lora.tokens):
+        return "A token has two trained rows."
     tokenizer = Tokenizer(source.files).opened
     for token in [*recipe.model.new_tokens, *(recipe.lora.tokens or ())]:
         ids = {tokenizer.convert_tokens_to_ids(token), *tokenizer.encode(token, add_special_tokens=False)}
@@ -100,6 +102,7 @@ def _faults_in_parameters(settings: Settings, source: ModelSource, model: Model)
     plain = replace(source, lora=None, freeze=()).build(Mesh())
     frozen = {name for name, each in plain.named_parameters() if not each.requires_grad}
     optim, lora, options = settings.optim, settings.lora, settings.optim_options
+    towers = tuple(f"{name}." for name, unit in model.units.items() if reads_images(unit))
     for name, entry in (declared := model.declared()).items():
         names, is_trained = [each for each, _, _ in entry.holders], model.get_parameter(name).requires_grad
         is_chosen = (
@@ -112,6 +115,8 @@ def _faults_in_parameters(settings: Settings, source: ModelSource, model: Model)
         is_dense_adapter = name.endswith(".lora_A") and len(entry.declaration.shape) == 2
         if is_dense_adapter and lora.targets and not _is_in(names, lora.targets):
             yield f"{name} adapts what lora.targets does not name."
+        if is_dense_adapter and not lora.targets and name.startswith(towers):
+            yield f"{name} adapts a vision tower, which lora.targets does not name."
         adapted = declared.get(name.removesuffix("lora_B") + "weight") if name.endswith(".lora_B") else None
         if optim.kind == "muon" and adapted and adapted.declaration.parts != entry.declaration.parts:
             yield f"Muon does not split {name} into the parts of the projection that it adapts."
