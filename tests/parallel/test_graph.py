@@ -133,3 +133,18 @@ def test_one_graph_matches_one_device(truemesh, awkward, tmp_path, model, layout
     assert fixtures.metrics(tmp_path / "whole") == [
         pytest.approx(line, abs=1e-9) for line in fixtures.metrics(tmp_path / "eager")
     ]
+
+
+def _take_a_step(engine, batches):
+    return float(step(engine, batches)["loss"])
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(120)
+def test_ranks_with_few_and_many_targets_enter_the_same_collectives(tmp_path):
+    ids = [*range(250), *range(250)]
+    rows = [{"input_ids": ids, "labels": [-100] * masked + ids[masked:]} for masked in (20, 492)]
+    keys = {"model.name": "llama-tiny", "data.train": [str(fixtures.write_jsonl(tmp_path / "rows.jsonl", rows))]}
+    keys |= {"data.seq_len": 512, "train.batch": 2, "train.steps": 1}
+    compiled = on_ranks(_take_a_step, keys | mesh_keys(f"dp_shard=2,{WHOLE},{EACH_PASS}"), tmp_path / "compiled")
+    assert compiled == pytest.approx(on_ranks(_take_a_step, keys, tmp_path / "plain"), rel=1e-5)

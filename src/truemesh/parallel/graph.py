@@ -18,8 +18,9 @@ from truemesh.devices import is_gpu
 from truemesh.kernels.accumulate import add_compiled_
 from truemesh.kernels.four_bit import unpack
 from truemesh.kernels.precision import sum_dtype
+from truemesh.layers.head import Head
 from truemesh.layers.model import Declared, Model
-from truemesh.parallel.blocks import recomputed_blocks
+from truemesh.parallel.blocks import compiled_units, recomputed_blocks
 from truemesh.parallel.options import Options
 from truemesh.parallel.packed import lines_of, packed_shape, stored_order
 from truemesh.parallel.shard import NOBODY, Cut
@@ -205,6 +206,9 @@ class GraphWeights:
             shard = nn.Parameter(torch.zeros(cut.shape, dtype=like.dtype, device=mesh.device), like.requires_grad)
             entry.hold(shard)
             self.gathered |= self.uses_of(name, entry, shard, mesh, options)
+        compiled_heads = {
+            unit for unit in compiled_units(model, options.compile, mesh.device.type) if isinstance(unit, Head)
+        }
         for weight in self.gathered.values():
             in_a_block = any(layer in in_blocks for layer, _ in weight.holders)
             if any(layer in recomputed for layer, _ in weight.holders):  # which gathers it again anyway
@@ -212,6 +216,10 @@ class GraphWeights:
             elif len(weight.holders) > 1 and not in_a_block:
                 weight.frees = False
                 self.tied.append(weight)
+            elif any(layer in compiled_heads for layer, _ in weight.holders):
+                # The compiler puts off a head's gradients to the backward if this rank first had few picks. It alone
+                # would then gather the weight again, and wait for ever.
+                weight.frees = False
             for layer, attribute in weight.holders:
                 of_layers[layer][attribute] = weight
         # As torch's parametrizations do it: a layer reads `self.weight`, and a property gathers it.
