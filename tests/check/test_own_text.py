@@ -48,7 +48,17 @@ ROWS = {
 }
 
 
-def fault(tmp_path, rows, template="qwen3", task="lm", copies=1, **keys):
+def fault(*given, **keys):
+    """In the rows that can be compared."""
+    try:
+        return fault_or_gap(*given, **keys)
+    except NotCovered as gap:
+        if all(each.startswith("the tokens of ") for each in str(gap).split("; ")):
+            return None
+        raise
+
+
+def fault_or_gap(tmp_path, rows, template="qwen3", task="lm", copies=1, **keys):
     template = trl_template(template) if template.isidentifier() else template
     (folder := tmp_path / str(len([*tmp_path.iterdir()]))).mkdir()
     config = dict(find_model("llama-tiny").config) | {"vocab_size": 512, "max_position_embeddings": 4096}
@@ -93,7 +103,18 @@ def test_nor_are_rows_that_are_cut_or_dropped(tmp_path):
 def test_nor_are_rows_that_share_a_line(tmp_path):
     (path := tmp_path / "rows.json").write_text(json.dumps([{"text": "One"}, {"text": "Two"}]))
     recipe = read_recipe(None, {"model.name": "llama-tiny", "data.train": str(path)})
-    assert fault_in_data(*resolve_any_batch(recipe)[:2], tmp_path / "cache") is None
+    with pytest.raises(NotCovered, match=r"not plain, such as \S+rows\.json:1 \(1 of the first 1\)$"):
+        fault_in_data(*resolve_any_batch(recipe)[:2], tmp_path / "cache")
+
+
+def test_rows_that_are_not_compared_are_named(tmp_path):
+    assert fault_or_gap(tmp_path, ROWS["lm"][:2]) is None
+    with pytest.raises(NotCovered, match=r"not plain, such as \S+0\.jsonl:3 \(2 of the first 6\)$"):
+        fault_or_gap(tmp_path, ROWS["lm"][:6])
+    with pytest.raises(NotCovered, match=r"0\.jsonl, since its rows are a reward model's$"):
+        fault_or_gap(tmp_path, ROWS["dpo"], task="reward")
+    with pytest.raises(NotCovered, match=r"since some of its answers are not learnt as they are written$"):
+        fault_or_gap(tmp_path, [{"messages": [user("Ask?"), answer("One<|im_end|>two")]}])
 
 
 def test_validation_reads_its_own_split(tmp_path, monkeypatch):

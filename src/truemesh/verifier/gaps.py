@@ -40,6 +40,10 @@ class NotCovered(Exception):
     """What cannot be checked here, and why."""
 
 
+# Of a check that goes on past what it cannot cover.
+FaultOrGap = str | NotCovered
+
+
 def of_full_run(settings: Settings) -> list[str]:
     return [
         *[f"{settings.train.dtype}, and so its sums"] * (settings.train.dtype != "float64"),

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,7 @@ from truemesh.run.data import all_sources, training_corpora, training_rows, vali
 from truemesh.run.job import Job
 from truemesh.run.settings import Settings
 from truemesh.verifier import thresholds
-from truemesh.verifier.gaps import NotCovered
+from truemesh.verifier.gaps import FaultOrGap, NotCovered
 from truemesh.verifier.own_text import faults_in_text
 
 # What a few seconds allow. A row that names images costs far more than its bytes.
@@ -43,11 +44,18 @@ _INDEX_HEADER_BYTES = 34
 def fault_in_data(settings: Settings, source: ModelSource, cache: Path) -> str | None:
     """Raises NotCovered once all that can be checked has been."""
     settings = settings.changed("data", cache=str(cache))
+    gaps = []
     try:
         with console.capture():  # the run says what there is to say of it
-            return next(_all_faults(settings, source), None)
+            for found in _all_faults(settings, source):
+                if isinstance(found, str):
+                    return found
+                gaps.append(str(found))
     except (InputError, RunError, OSError) as error:
-        raise NotCovered(f"the recipe's data: {first_line(error).rstrip('.')}") from None
+        gaps.append(f"the recipe's data: {first_line(error).rstrip('.')}")
+    if gaps:
+        raise NotCovered("; ".join(dict.fromkeys(gaps)))
+    return None
 
 
 def fault_in_tokenising(job: Job, cache: Path) -> str | None:
@@ -63,18 +71,19 @@ def fault_in_tokenising(job: Job, cache: Path) -> str | None:
     return None
 
 
-def _all_faults(settings: Settings, model: ModelSource) -> Iterator[str]:
+def _all_faults(settings: Settings, model: ModelSource) -> Iterator[FaultOrGap]:
     trained = [source for source, is_trained in all_sources(settings.data) if is_trained]
     _refuse_what_takes_long(trained, model)
     corpora = training_corpora(settings, model)
-    yield from _faults_in_files(settings, model, trained, corpora)
+    tokenizer = open_tokenizer_files(model.files) if has_tokenizer(model.files) else None
+    yield from _faults_in_files(settings, tokenizer, trained, corpora)
     held = None if settings.data.validation else validation_rows(settings, model, corpora)
     yield from _faults(settings, training_rows(settings, corpora), held)
     if others := [source for source, is_trained in all_sources(settings.data) if not is_trained]:
         _refuse_what_takes_long(others, model)
         rows = validation_rows(settings, model)
         assert rows
-        yield from _faults_in_files(settings, model, others, [part.corpus for part in rows.parts])
+        yield from _faults_in_files(settings, tokenizer, others, [part.corpus for part in rows.parts])
 
 
 def _refuse_what_takes_long(sources: list[DataSource], model: ModelSource) -> None:
@@ -86,8 +95,8 @@ def _refuse_what_takes_long(sources: list[DataSource], model: ModelSource) -> No
 
 
 def _faults_in_files(
-    settings: Settings, model: ModelSource, sources: list[DataSource], corpora: list[AnyCorpus]
-) -> Iterator[str]:
+    settings: Settings, tokenizer: Any, sources: list[DataSource], corpora: list[AnyCorpus]
+) -> Iterator[FaultOrGap]:
     files = [file for source in sources for file in source.files(Path(settings.data.cache))]
     of_rows = [corpus for corpus in corpora if not isinstance(corpus, TokenCorpus)]
     read = {name for corpus in of_rows for name in corpus.files}
@@ -95,9 +104,7 @@ def _faults_in_files(
     for corpus in of_rows:
         if isinstance(corpus, ExampleCorpus) and corpus.shape == "labelled":
             yield from _faults_in_trading(corpus, max(2, settings.train.batch))
-    if of_rows and has_tokenizer(model.files):
-        tokenizer = open_tokenizer_files(model.files)
-        for corpus in of_rows:
+        if tokenizer is not None:
             yield from faults_in_text(corpus, tokenizer, settings, files)
 
 
@@ -118,7 +125,7 @@ def _faults_in_trading(corpus: ExampleCorpus, size: int) -> Iterator[str]:
             yield f"The prompt of {example.where} is not given the answer to another, for KTO's reference point."
 
 
-def _faults(settings: Settings, rows: Rows, held: Rows | None) -> Iterator[str]:
+def _faults(settings: Settings, rows: Rows, held: Rows | None) -> Iterator[FaultOrGap]:
     if epochs := settings.train.epochs:
         entries = settings.data.train
         weights = [max(entry.weights.values()) for entry in entries] if entries[0].weights else [1.0] * len(rows.parts)
@@ -152,7 +159,7 @@ def _faults(settings: Settings, rows: Rows, held: Rows | None) -> Iterator[str]:
         elif not isinstance(part.corpus, ExampleCorpus):
             yield from _faults_in_targets(settings, part, own_held)
     if large:
-        raise NotCovered(f"whether an epoch of {large[0]} has each target once, since it is too large to read whole")
+        yield NotCovered(f"whether an epoch of {large[0]} has each target once, since it is too large to read whole")
 
 
 def _made_longer(settings: Settings, steps: int) -> Settings:

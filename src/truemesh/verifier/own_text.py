@@ -15,6 +15,7 @@ from truemesh.data.formats import read_records
 from truemesh.data.shapes import ROW_KEYS
 from truemesh.data.sources import DataFile
 from truemesh.run.settings import Settings
+from truemesh.verifier.gaps import FaultOrGap, NotCovered
 
 _MOST_DOCUMENTS = 128
 _KEYS = {*ROW_KEYS, *EXAMPLE_KEYS}
@@ -38,20 +39,24 @@ class _NotPlain(Exception):
     """The row has more than text, or a form that only truemesh reads."""
 
 
-def faults_in_text(corpus: Corpus, tokenizer: Any, settings: Settings, files: Sequence[DataFile]) -> Iterator[str]:
+def faults_in_text(
+    corpus: Corpus, tokenizer: Any, settings: Settings, files: Sequence[DataFile]
+) -> Iterator[FaultOrGap]:
     """`tokenizer` is transformers', and `files` are those of all sources."""
     data, files = settings.data, [file for file in files if file.name in corpus.files]
     shape = corpus.shape if isinstance(corpus, ExampleCorpus) else None
-    if shape == "scored" or corpus.left_out.keys() & _LOST_TEXT or len({each.name for each in files}) < len(files):
+    if reason := _why_not_compared(corpus, shape, files):
+        yield NotCovered(f"the tokens of {corpus.name}, since {reason}")
         return
     found, reading = _first_turns(corpus), _PlainReading(tokenizer, data.chat_template_kwargs)
-    last = next(reversed(found))
+    last, not_plain = next(reversed(found)), []
     for where, row in _rows(files):
         if where == last and corpus.documents > _MOST_DOCUMENTS:  # it may have more documents
-            return
+            break
         try:
             wanted, own = reading.turns(row, shape), found.get(where, [])
         except _NotPlain:
+            not_plain += [where] * (where in found)
             continue
         if len(own) < len(wanted) and corpus.left_out.keys() & _LOST_ROWS:
             continue
@@ -67,6 +72,17 @@ def faults_in_text(corpus: Corpus, tokenizer: Any, settings: Settings, files: Se
                 yield f"An answer of {where} has the wrong label."
             elif not (is_cut or reading.is_answer(turn.answer, expected)):
                 yield f"The targets of {where} are not its own text and one end token."
+    if not_plain:
+        count = f"{len(not_plain)} of the first {len(found)}"
+        yield NotCovered(f"the tokens of rows that are not plain, such as {not_plain[0]} ({count})")
+
+
+def _why_not_compared(corpus: Corpus, shape: str | None, files: Sequence[DataFile]) -> str:
+    if shape == "scored":
+        return "its rows are a reward model's"
+    if corpus.left_out.keys() & _LOST_TEXT:
+        return "some of its answers are not learnt as they are written"
+    return "one of its files is named twice" if len({each.name for each in files}) < len(files) else ""
 
 
 def _rows(files: Iterable[DataFile]) -> Iterator[tuple[str, Any]]:
