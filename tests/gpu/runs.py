@@ -18,6 +18,7 @@ from truemesh.layers.linear import Linear
 from truemesh.layers.parameter import uniform
 from truemesh.layers.stacked import ADAPTER, StackedExperts
 from truemesh.models.registry import PRESETS
+from truemesh.models.source import find_model
 from truemesh.spmd import R, S, redistribute
 from truemesh.spmd.mesh import TOKENS
 
@@ -52,9 +53,10 @@ TOLERANCE = 2 * 0.42 * ROUNDING * (25 * 4) ** 0.5
 
 def keys_of(family, folder, options=""):
     """Two passes a step. Each row packs a few documents, and ends in padding."""
-    draw, token = random.Random(0), PRESETS[f"{family}-tiny"].get("image_token_id")
+    draw = random.Random(0)
     rows = [{"input_ids": draw.choices(range(256), k=draw.randint(2, 150))} for _ in range(24)]
-    if token:
+    if "vision_config" in PRESETS[f"{family}-tiny"]:
+        token = find_model(f"{family}-tiny", "").config["image_token_id"]
         Image.frombytes("RGB", (32, 48), draw.randbytes(32 * 48 * 3)).save(folder / "image.png")
         rows[::3] = [{"input_ids": [1, *[token] * 24, *row["input_ids"]], "images": ["image.png"]} for row in rows[::3]]
     keys = {"model.name": f"{family}-tiny", "data.train": [str(write_jsonl(folder / "rows.jsonl", rows))]}

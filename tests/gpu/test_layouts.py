@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 
+from tests.fixtures import write_jsonl
 from tests.gpu.runs import FAMILIES, compare_with_float32, expected_kernels, keys_of
 from tests.tracing import trace
 from truemesh import devices
@@ -25,6 +26,16 @@ LAYOUTS = [
 def test_gradients(gpu, is_simulated, tmp_path, record_property, family, layout):
     keys = keys_of(family, tmp_path, layout) | {"train.compiler": "aot_eager" if is_simulated else "inductor"}
     assert compare_with_float32(keys, tmp_path, record_property) == expected_kernels(family, gpu)
+
+
+@pytest.mark.slow
+def test_a_compiled_head_with_few_targets_on_one_rank(is_simulated, tmp_path, record_property):
+    ids = [*range(250), *range(250)]
+    rows = [{"input_ids": ids, "labels": [-100] * masked + ids[masked:]} for masked in (20, 492)]
+    options = "dp_shard=2,train.weights=graph,train.hold_weights=false,train.compile=blocks,train.micro_batch=1"
+    keys = keys_of("llama", tmp_path, options) | {"train.compiler": "aot_eager" if is_simulated else "inductor"}
+    keys |= {"data.train": [str(write_jsonl(tmp_path / "uneven.jsonl", rows))], "data.seq_len": 512, "train.batch": 2}
+    assert compare_with_float32(keys, tmp_path, record_property) == {"flash"}
 
 
 @pytest.mark.parametrize("under_torchrun", [False, True])

@@ -24,6 +24,15 @@ def test_the_bits(tmp_path, family, layouts):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "layout"), [("qwen3", "dp_shard=2,train.recompute=full"), ("qwen3-moe", "dp_replicate=2")]
+)
+def test_the_bits_of_compiled_blocks(is_simulated, tmp_path, family, layout):
+    compiled = {"train.compile": "blocks", "train.compiler": "aot_eager" if is_simulated else "inductor"}
+    assert_same_bits(keys_of(family, tmp_path) | KEYS | compiled, [layout])
+
+
+@pytest.mark.slow
 def test_the_host_waits_no_more_often(tmp_path):
     keys = keys_of("llama", tmp_path, "dp_shard=2")
     assert waits_in_a_step(keys | KEYS, tmp_path / "with") == waits_in_a_step(keys, tmp_path / "without")
