@@ -67,6 +67,7 @@ from truemesh.run.tasks import reference, rewards
 from truemesh.run.tasks.distill import Distill
 from truemesh.run.tasks.grpo import Grpo
 from truemesh.run.tasks.kto import Kto
+from truemesh.run.tasks.packed import Answers
 from truemesh.run.tasks.reference import Reference
 from truemesh.run.tasks.reward import Reward
 from truemesh.run.tasks.rewards import Judging
@@ -553,6 +554,25 @@ def a_pairs_margin_is_left_out(monkeypatch):
     instead(monkeypatch, Reward, "loss", lambda real, own, x, given: real(own, x, {"margin": 0 * given["margin"]}))
 
 
+def a_rows_first_target_is_padding(monkeypatch):
+    monkeypatch.setattr(Answers, "mask", property(lambda own: own.tokens.flatten(0, 1) > 0))
+
+
+def a_short_answer_reads_on_into_the_next_document(monkeypatch):
+    def documents(real, places):
+        found, tokens = real(places), places.shape[0] * places.shape[1]
+        return found._replace(lengths=tokens - found.starts)
+
+    instead(monkeypatch, convolution, "documents", documents)
+
+
+def sixteen_bits_keep_their_low_byte(monkeypatch):
+    def swapped(real, image):
+        return images.Image.fromarray(np.asarray(image).byteswap()) if image.mode == "I;16" else real(image)
+
+    instead(monkeypatch, images.ImageOps, "exif_transpose", swapped)
+
+
 def the_teacher_is_not_capped(monkeypatch):
     instead(monkeypatch, Distill, "_with_teacher", lambda real, *given: real(*given[:-1], None))
 
@@ -989,6 +1009,13 @@ SLOW_FAULTS = [
     (a_depth_keeps_the_images_in_place, {"model.name": "qwen3.5-tiny", "model.mtp_weight": 0.3}, "mtp_loss"),
     (an_adapter_has_no_parts, {"model.name": "deepseek-v3-tiny", "lora.rank": 2, "optim.kind": "muon"}, "not split"),
     (validation_batches_share_a_seed, GRPO | {"data.hold_out": 0.1}, "the same random number"),
+    (
+        a_rows_first_target_is_padding,
+        {"task": "dpo", "model.name": "llama-tiny", "train.batch": 4, "data.seq_len": 128, "train.steps": 3},
+        "the loss",
+    ),
+    (a_short_answer_reads_on_into_the_next_document, {"task": "dpo", "model.name": "qwen3-next-tiny"}, "the loss"),
+    (sixteen_bits_keep_their_low_byte, {"model.name": "qwen3-vl-tiny"}, "A 16-bit image"),
     (a_pairs_margin_is_left_out, {"task": "reward"}, "step 1 .* the loss"),
     (
         the_teacher_is_not_capped,

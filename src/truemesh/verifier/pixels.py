@@ -38,7 +38,7 @@ def _write_images(folder: Path, side: int) -> dict[str, np.ndarray]:
     folder.mkdir()
     Image.fromarray(colours).save(folder / "plain.png")
     Image.fromarray(colours).save(folder / "turned.png", exif=turned)
-    Image.fromarray(grey.astype(np.uint16) * 257).save(folder / "16-bit.png")
+    Image.fromarray(grey.astype(np.uint16) * 256 + pixels[..., 1] // 2).save(folder / "16-bit.png")
     Image.fromarray(np.dstack([colours, is_opaque * np.uint8(255)])).save(folder / "transparent.png")
     Image.fromarray(np.dstack([grey, is_opaque * np.uint8(255)])).save(folder / "transparent grey.png")
     shown = {"plain": colours, "turned": np.rot90(colours, -1), "16-bit": np.dstack([grey] * 3)}

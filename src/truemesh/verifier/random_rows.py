@@ -44,7 +44,7 @@ class RowWriter:
             short = (1, 1) if index % 2 else (1, room // 3)  # one token is fewer than any layer looks back
             ids = self._tokens(draw, *((room // 2 - 1, room // 2) if index % 3 else short))
         elif self.shape:
-            ids = self._tokens(draw, *((room // 2, room // 2) if is_long else (1, room // 3)))
+            ids = self._tokens(draw, *((room // 2, room // 2) if is_long else (1, room // 3 if index % 3 else 1)))
         else:  # one that is cut, one that fills a row, and a few short ones of one length
             usual = draw.randint(2, room * 3 // 4)
             ids = self._tokens(draw, *[{1: room + room // 3, 2: room, 4: 4, 5: 4, 7: 4}.get(index % 12, usual)] * 2)
@@ -63,6 +63,8 @@ class RowWriter:
         if self.shape:
             chosen = self._tokens(draw, 1, room // 5)
             rejected = [*self._tokens(draw, 1, room // 6), *chosen, 0][-len(chosen) - 2 :]
+            if index % 4 == 1:  # shorter than a convolution's reach
+                rejected = [*self._tokens(draw, 1, 1), 0][: 1 + index // 4 % 2]
             answers: dict[str, Any] = {"labelled": {"completion_ids": chosen, "label": index % 2 == 0}}
             answers["prompts"] = {PROMPT_SUM: sum(ids)}
             pair = {"chosen_ids": chosen, "rejected_ids": rejected}
