@@ -59,6 +59,15 @@ def test_held_rows_that_are_trained_on(files, tmp_path, monkeypatch):
     assert "more often than the data does" in fault(tmp_path, [files["flat"]], hold_out=0.1)
 
 
+def test_a_cut_that_misses_a_documents_start(files, tmp_path, monkeypatch):
+    def spans(real, shard, share):
+        kept, held = real(shard, share)
+        return kept._replace(stop=kept.stop - 2), held._replace(start=held.start - 2)
+
+    instead(monkeypatch, token_rows, "_spans", spans)
+    assert " of the data's " in fault(tmp_path, [files["flat"]], hold_out=0.1)
+
+
 def test_held_rows_that_stop_short(files, tmp_path, monkeypatch):
     monkeypatch.setattr(token_rows, "MOST_HELD_ROWS", 5)
     instead(monkeypatch, token_rows.TokenRows, "_window", lambda real, own, at: real(own, at // (1 + own.is_held)))

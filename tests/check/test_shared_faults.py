@@ -566,6 +566,13 @@ def a_short_answer_reads_on_into_the_next_document(monkeypatch):
     instead(monkeypatch, convolution, "documents", documents)
 
 
+def a_sample_that_ends_at_the_limit_is_cut(monkeypatch):
+    def sample(real, ids, logprobs, is_finished):
+        return real(ids, logprobs, is_finished and len(ids) <= 3)
+
+    instead(monkeypatch, sampler, "Sample", sample)
+
+
 def sixteen_bits_keep_their_low_byte(monkeypatch):
     def swapped(real, image):
         return images.Image.fromarray(np.asarray(image).byteswap()) if image.mode == "I;16" else real(image)
@@ -1015,6 +1022,7 @@ SLOW_FAULTS = [
         "the loss",
     ),
     (a_short_answer_reads_on_into_the_next_document, {"task": "dpo", "model.name": "qwen3-next-tiny"}, "the loss"),
+    (a_sample_that_ends_at_the_limit_is_cut, GRPO | {"grpo.max_tokens": 4}, "has ended counts as cut"),
     (sixteen_bits_keep_their_low_byte, {"model.name": "qwen3-vl-tiny"}, "A 16-bit image"),
     (a_pairs_margin_is_left_out, {"task": "reward"}, "step 1 .* the loss"),
     (

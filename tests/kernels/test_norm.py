@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from truemesh.kernels.norm import rms_norm
+from truemesh.kernels.norm import layer_norm, rms_norm
 
 
 @pytest.mark.parametrize("shape", [(3, 5, 7), (2, 3, 4, 1), (2, 0, 7)])
@@ -23,3 +23,10 @@ def test_the_input_may_be_wider_than_the_weight():
     x, weight = torch.randn(3, 8, requires_grad=True), torch.randn(8, dtype=torch.bfloat16, requires_grad=True)
     ours, theirs = rms_norm(x, weight, 1e-3), F.rms_norm(x, (8,), weight, 1e-3)
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), [x, weight]) for y in (ours, theirs)))
+
+
+def test_a_layer_norm_in_bfloat16_is_float32s_rounded_once():
+    draw = torch.Generator().manual_seed(0)
+    x, weight, bias = (torch.randn(*shape, 8, generator=draw).bfloat16() for shape in ([5], [], []))
+    wanted = F.layer_norm(x.float(), [8], weight.float(), bias.float(), 0.5)
+    assert torch.equal(layer_norm(x, [8], weight, bias, 0.5), wanted.bfloat16())

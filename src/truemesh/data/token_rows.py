@@ -21,7 +21,7 @@ from truemesh.errors import InputError, RunError
 from truemesh.files import json_digest
 
 # How far a flat array's cut moves to reach a document's start, and how much is read at once for a person to look at.
-_NEAR, _SHOWN = 1 << 16, 1 << 20
+CUT_REACH, _SHOWN = 1 << 16, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -173,6 +173,6 @@ def _spans(shard: TokenFile, hold_out: float) -> Sequence[_Span]:
         cut = shard.start_of(kept := max(1, kept - max(1, round(hold_out * kept))))
     elif hold_out:
         cut = max(1, cut - max(2, round(hold_out * cut)))
-        *before, last = shard.split(max(0, cut - _NEAR), cut + 1)
+        *before, last = shard.split(max(0, cut - CUT_REACH), cut + 1)
         cut -= len(last) - 1 if before else 0
     return _Span(shard, 0, cut, kept), _Span(shard, cut, shard.tokens, shard.documents - kept)

@@ -19,7 +19,7 @@ from truemesh.data.packing import MOST_HELD_ROWS
 from truemesh.data.rows import AnyCorpus, Part, Rows
 from truemesh.data.sources import DataSource
 from truemesh.data.token_files import TokenFile
-from truemesh.data.token_rows import TokenCorpus
+from truemesh.data.token_rows import CUT_REACH, TokenCorpus
 from truemesh.data.tokenizer_files import has_tokenizer, open_tokenizer_files
 from truemesh.errors import InputError, RunError, first_line
 from truemesh.models.family import has_tower
@@ -199,7 +199,8 @@ def _faults_in_targets(settings: Settings, part: Part, held: Part | None) -> Ite
     cuts_documents = not (data.pack or held or are_tokens)
     longest = data.seq_len if cuts_documents else None
     expected = _pairs((tokens[:longest], targets[:longest]) for tokens, targets in _documents(corpus))
-    may_lack = len(corpus.shards) if held and are_tokens else 0  # a file's one long document is cut in two
+    token_files = corpus.shards if isinstance(corpus, TokenCorpus) else ()
+    may_lack = sum(_may_cut_a_document(each, data.hold_out) for each in token_files) if held else 0
     if not (data.pack or cuts_documents) or (are_tokens and data.skip_bad):
         may_lack = len(expected)
     of_held = [document[:2] for index in range(len(held)) for document in held.row(index)] if held else []
@@ -213,6 +214,12 @@ def _faults_in_targets(settings: Settings, part: Part, held: Part | None) -> Ite
             yield f"{what} has the token {token} with the target {target} more often than the data does."
         if len(found) < len(expected) - may_lack:
             yield f"{what} has {len(found):,} of the data's {len(expected):,} targets."
+
+
+def _may_cut_a_document(shard: TokenFile, hold_out: float) -> bool:
+    """Holding out does so only if it finds no document's start to move back to."""
+    trained = shard.tokens - max(2, round(hold_out * shard.tokens))
+    return max(map(len, _documents_in(shard))) >= min(trained, CUT_REACH)
 
 
 def _pairs(documents: Iterable[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:

@@ -32,7 +32,7 @@ from truemesh.verifier.probe import Recording
 from truemesh.verifier.random_weights import drawing_rough
 from truemesh.verifier.reference import losses_as_trained, plain_job, reads_rows
 from truemesh.verifier.trials import Leg, Trial
-from truemesh.verifier.varied_rows import ending_groups_early
+from truemesh.verifier.varied_rows import ending_samples
 from truemesh.verifier.watched import Watch, WatchedEngine
 
 _READ_ELSEWHERE = "checkpoint, read on another mesh"
@@ -105,6 +105,7 @@ def run_layout(trial: Trial, probed: int | None, folder: str) -> Outcome | None:
                 watchers.watching_evaluations(watch.dropout),
                 watchers.watching_the_seeds(watch.faults),
                 watchers.watching_the_rewards(watch.faults) if job.source.small else nullcontext(),
+                watchers.watching_samples_end(watch.faults) if job.source.small else nullcontext(),
                 (watchers.watching_the_sampler if draws_once else watchers.watching_validations)(watch.faults),
             ):
                 _run_legs(job, mesh, watch)
@@ -125,7 +126,7 @@ def as_both_runs_are(trial: Trial) -> Iterator[None]:
     with (
         thresholds.using(trial.shared_thresholds),
         drawing_rough(trial.has_outliers, trial.dtype != "float64"),
-        ending_groups_early() if trial.job.source.small else nullcontext(),
+        ending_samples() if trial.job.source.small else nullcontext(),
     ):
         yield
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -12,7 +12,7 @@ from truemesh.batch import NO_TARGET
 from truemesh.data.corpus import Corpus
 from truemesh.data.documents import Document
 from truemesh.data.rows import Rows
-from truemesh.sampling.drafts import Draft
+from truemesh.sampling.drafts import Draft, Sampling
 
 
 class Step(NamedTuple):
@@ -77,14 +77,18 @@ class VariedRows(Rows):
         return Document(tokens, targets)
 
 
+def is_made_to_end(prompt: int, ids: list[int], sampling: Sampling) -> bool:
+    """All samples of some prompts end together, and so leave the cache early. A few others end just at the limit."""
+    return (prompt % 3 == 1 and len(ids) == 3) or (len(ids) == sampling.max_tokens and ids[-1] % 4 == 0)
+
+
 @contextmanager
-def ending_groups_early() -> Iterator[None]:
-    """All samples of some prompts end together, so that those prompts leave the cache while others go on."""
+def ending_samples() -> Iterator[None]:
     plainly = Draft.add
 
-    def add(draft: Draft, *drawn: Any) -> None:
-        plainly(draft, *drawn)
-        draft.is_finished |= draft.prompt % 3 == 1 and len(draft.ids) == 3
+    def add(draft: Draft, token: int, logprob: float, sampling: Sampling) -> None:
+        plainly(draft, token, logprob, sampling)
+        draft.is_finished |= is_made_to_end(draft.prompt, draft.ids, sampling)
 
     with patch.object(Draft, "add", add):
         yield

@@ -18,10 +18,11 @@ from truemesh.run.tasks import rewards
 from truemesh.run.tasks.distill import Distill
 from truemesh.run.tasks.rollouts import Rollouts
 from truemesh.sampling import sampler
-from truemesh.sampling.drafts import Draft, Sample
+from truemesh.sampling.drafts import Draft, Sample, Sampling
 from truemesh.spmd import I, S, redistribute
 from truemesh.verifier.dropout import Dropout
 from truemesh.verifier.random_rows import PROMPT_SUM
+from truemesh.verifier.varied_rows import is_made_to_end
 
 
 def _add_once(faults: list[str], fault: str) -> None:
@@ -108,6 +109,22 @@ def watching_the_sampler(faults: list[str]) -> Iterator[None]:
     with patch.object(sampler, "next_uniform", noted):
         yield
     faults += ["The sampler draws two tokens with the same random number"] * (len({*drawn}) < len(drawn))
+
+
+@contextmanager
+def watching_samples_end(faults: list[str]) -> Iterator[None]:
+    """Those of a miniature, of which some are made to."""
+
+    def checked(engine: RankEngine, prompts: Any, count: int, sampling: Sampling, *rest: Any) -> list[list[Sample]]:
+        groups = sampler.sample(engine, prompts, count, sampling, *rest)
+        for prompt, group in enumerate(groups):
+            for ids, _, is_finished, _ in group:
+                if is_finished != (ids[-1] in sampling.ends or is_made_to_end(prompt, ids, sampling)):
+                    _add_once(faults, "A sample that has ended counts as cut, or one that is cut as ended")
+        return groups
+
+    with patch("truemesh.run.tasks.rollouts.sample", checked):
+        yield
 
 
 @contextmanager
