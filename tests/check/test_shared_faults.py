@@ -564,6 +564,8 @@ def a_short_answer_reads_on_into_the_next_document(monkeypatch):
         return found._replace(lengths=tokens - found.starts)
 
     instead(monkeypatch, convolution, "documents", documents)
+    # Without its cache, which would keep the fault for later tests.
+    monkeypatch.setattr(convolution, "_reads_of_trunks", convolution._reads_of_trunks.__wrapped__)
 
 
 def a_sample_that_ends_at_the_limit_is_cut(monkeypatch):
