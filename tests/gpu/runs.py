@@ -89,6 +89,8 @@ def compare_with_float32(keys, folder, record_property):
     errors = {
         name: ((got[name] - right[name]).norm() / _scale(right, name)).item() for name in right if "/grad/" in name
     }
+    has_tower = any(".visual." in name for name in right)
+    assert any(".visual." in name for name in errors) == (has_tower and "lora.rank" not in keys), "no row has an image"
     worst = max(errors, key=errors.get)
     record_property("largest error", f"{errors[worst]:.1%} in {worst.rpartition('/')[2]}")
     assert all(error < TOLERANCE for error in errors.values()), f"{worst} is off by {errors[worst]:.1%}"
