@@ -7,6 +7,7 @@ import pytest
 
 from tests.check.test_verify import instead
 from tests.data.megatron import write_megatron
+from tests.fixtures import write_jsonl
 from truemesh.data import mixture, packing, token_rows
 from truemesh.data.rows import Rows
 from truemesh.run import data
@@ -114,6 +115,27 @@ def test_a_mixture_gives_its_weights(files, tmp_path, monkeypatch):
     assert fault(tmp_path, train) is None
     monkeypatch.setattr(data, "turns_of", lambda weights: mixture.turns_of([each**2 for each in weights]))
     assert "its weight asks for" in fault(tmp_path, train)
+
+
+def test_a_short_runs_weights_are_not_rounded(files, tmp_path, monkeypatch):
+    train = [{"path": files["flat"], "weight": 0.58}, {"path": files["ids"], "weight": 0.42}]
+    keys = {"model.name": "llama-tiny", "data.seq_len": 32, "data.train": train, "train.steps": 4, "train.batch": 4}
+    settings, source, _ = resolve_any_batch(read_recipe(None, keys))
+    assert fault_in_data(settings, source, tmp_path) is None
+    monkeypatch.setattr(data, "turns_of", lambda weights: dict.fromkeys(range(len(weights)), 1))
+    assert fault_in_data(settings, source, tmp_path).startswith("With 1,000 steps for each")
+
+
+def test_examples_that_an_epoch_lacks(tmp_path, monkeypatch):
+    rows = [{"prompt": f"Ask {number}", "chosen": "Good", "rejected": "Bad"} for number in range(20)]
+    keys = {"task": "dpo", "model.name": "llama-tiny", "data.seq_len": 32, "data.hold_out": 0.2}
+    keys |= {"data.train": str(write_jsonl(tmp_path / "pairs.jsonl", rows))}
+    settings, source, _ = resolve_any_batch(read_recipe(None, keys))
+    assert fault_in_data(settings, source, tmp_path) is None
+    instead(
+        monkeypatch, packing.Packing, "pieces_of", lambda real, own, at: real(own, 0 if own.seed is not None else at)
+    )
+    assert "each example once" in fault_in_data(settings, source, tmp_path)
 
 
 def test_a_short_runs_weights_change_on_time(files, tmp_path, monkeypatch):

@@ -1252,9 +1252,10 @@ def test_a_recomputation_must_have_its_own_micro_batchs_mask():
     assert "other masks than the forward" in fault_in([[*forwards, Draw(0, 1, "recomputation", 0.2, masked=1.0)]])
 
 
-def test_the_loop_rounds_nothing():
+@pytest.mark.parametrize("module", [loop, sampler])
+def test_the_loop_and_the_sampler_round_nothing(module):
     for code in ("torch.ones(1).to(x.dtype)", "torch.arange(2).to(x.dtype)"):
-        assert faults_of(code, loop)[0].startswith("A loss, a metric or the optimizer's state")
+        assert faults_of(code, module)[0].startswith("A sample, a loss, a metric or the optimizer's state")
 
 
 def test_the_head_takes_only_products_in_bfloat16():

@@ -58,8 +58,16 @@ _WORKS_WIDE = {
 }
 _OF_ACTIVATIONS = ("layers/", "kernels/")
 _HARMLESS = {"mul", "neg", "clone", "where", "masked_fill"}
-# These handle losses, metrics and the optimizer's state, and no activation. Muon's own work is in the run's dtype.
-_NEVER_ROUNDS = ("run/", "engine.py", "parallel/metrics.py", "optim/adamw.py", "optim/gradients.py", "optim/balance.py")
+# These handle losses, metrics, samples and the optimizer's state, and no activation. Muon works in the run's dtype.
+_NEVER_ROUNDS = (
+    "sampling/sampler.py",
+    "run/",
+    "engine.py",
+    "parallel/metrics.py",
+    "optim/adamw.py",
+    "optim/gradients.py",
+    "optim/balance.py",
+)
 
 
 class Narrowing(tracing.DispatchMode):
@@ -159,7 +167,7 @@ class Narrowing(tracing.DispatchMode):
         if is_picked and result.numel() > _MOST_COPIES * args[0].numel():
             return "The gradients of a row's many copies are summed"
         if name in _CASTS and args[name == "copy"].dtype not in _HALF and file.startswith(_NEVER_ROUNDS):
-            return "A loss, a metric or the optimizer's state is held"
+            return "A sample, a loss, a metric or the optimizer's state is held"
         # Even if they fit here: the run's are larger, and so are the products that are made of them.
         if name in _CASTS | _ARITHMETIC and any(getattr(each, "dtype", None) in _COUNTING for each in args[:2]):
             return "Whole numbers are held"

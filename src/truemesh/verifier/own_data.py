@@ -134,7 +134,7 @@ def _faults(settings: Settings, rows: Rows, held: Rows | None) -> Iterator[Fault
         if not due <= taken < max(1, due) + settings.train.batch:
             yield f"The run takes {taken:,} rows, and train.epochs = {epochs:g} asks for {due:,}."
     yield from _faults_in_shares(settings, rows)
-    if any(step for entry in settings.data.train for step in entry.weights):
+    if settings.data.train[0].weights:
         longer = _made_longer(settings, settings.steps_for(len(rows)))
         faults = _faults_in_shares(longer, training_rows(longer, [part.corpus for part in rows.parts]))
         yield from (f"With {_LONGER:,} steps for each of the recipe's: {fault}" for fault in faults)
@@ -156,14 +156,19 @@ def _faults(settings: Settings, rows: Rows, held: Rows | None) -> Iterator[Fault
             or (own_held and len(own_held) >= MOST_HELD_ROWS)
         ):
             large.append(name)
-        elif not isinstance(part.corpus, ExampleCorpus):
+        elif isinstance(part.corpus, ExampleCorpus):
+            both = [Rows.of(each) for each in (part, own_held) if each]
+            numbers = [number for each in both for _, number in each.origins(range(len(each)))]
+            if sorted(numbers) != [*range(part.corpus.documents)]:
+                yield f"An epoch of {name} and the rows that are held out do not have each example once."
+        else:
             yield from _faults_in_targets(settings, part, own_held)
     if large:
         yield NotCovered(f"whether an epoch of {large[0]} has each target once, since it is too large to read whole")
 
 
 def _made_longer(settings: Settings, steps: int) -> Settings:
-    """In a short run, the mixture's rounding is as large as what a misplaced change of its weights does."""
+    """In a short run, the mixture's rounding is as large as what a wrong weight, or a misplaced change of one, does."""
     entries = [
         entry.model_copy(update={"weight": {str(step * _LONGER): weight for step, weight in entry.weights.items()}})
         for entry in settings.data.train
