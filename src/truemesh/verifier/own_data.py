@@ -1,8 +1,9 @@
 """The data against its files as they are read plainly: the recipe's own, in rows of their true length, and made-up."""
 
+import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -75,7 +76,8 @@ def _all_faults(settings: Settings, model: ModelSource) -> Iterator[FaultOrGap]:
     trained = [source for source, is_trained in all_sources(settings.data) if is_trained]
     _refuse_what_takes_long(trained, model)
     corpora = training_corpora(settings, model)
-    tokenizer = open_tokenizer_files(model.files) if has_tokenizer(model.files) else None
+    # Token files need none.
+    tokenizer = functools.cache(lambda: open_tokenizer_files(model.files)) if has_tokenizer(model.files) else None
     yield from _faults_in_files(settings, tokenizer, trained, corpora)
     held = None if settings.data.validation else validation_rows(settings, model, corpora)
     yield from _faults(settings, training_rows(settings, corpora), held)
@@ -95,7 +97,7 @@ def _refuse_what_takes_long(sources: list[DataSource], model: ModelSource) -> No
 
 
 def _faults_in_files(
-    settings: Settings, tokenizer: Any, sources: list[DataSource], corpora: list[AnyCorpus]
+    settings: Settings, tokenizer: Callable[[], Any] | None, sources: list[DataSource], corpora: list[AnyCorpus]
 ) -> Iterator[FaultOrGap]:
     files = [file for source in sources for file in source.files(Path(settings.data.cache))]
     of_rows = [corpus for corpus in corpora if not isinstance(corpus, TokenCorpus)]
@@ -105,7 +107,7 @@ def _faults_in_files(
         if isinstance(corpus, ExampleCorpus) and corpus.shape == "labelled":
             yield from _faults_in_trading(corpus, max(2, settings.train.batch))
         if tokenizer is not None:
-            yield from faults_in_text(corpus, tokenizer, settings, files)
+            yield from faults_in_text(corpus, tokenizer(), settings, files)
 
 
 def _faults_in_trading(corpus: ExampleCorpus, size: int) -> Iterator[str]:
